@@ -1,0 +1,1 @@
+"""Benchmark suites; run one with ``python -m benchmarks <suite>``."""
