@@ -1,0 +1,1 @@
+"""Sparse @ dense on plain tensors."""
