@@ -1,1 +1,1 @@
-"""Benchmark suites; run one with ``python -m benchmarks <suite>``."""
+"""Benchmarks of sparsa beside its peers: `python -m benchmarks <suite>`."""

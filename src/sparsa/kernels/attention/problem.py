@@ -1,0 +1,91 @@
+"""What every attention back end is given.
+
+A back end is a module with three functions::
+
+    obstacle(problem) -> str | None     # why it cannot serve the call
+    forward(problem, out, lse) -> None
+    backward(problem, out, lse, grad_out, grad_lse, grads) -> None
+
+The caller allocates the results, and the back end writes every element of them. `out` is `(B, H, Lq, Dv)`; it, `q`,
+`k`, `v` and the gradients of those three have a last stride of 1 and any other strides. `grad_out` has any strides.
+`lse` and `grad_lse` (or None) are contiguous `(B, H, Lq)`, float32 (float64 for float64 inputs). `lse` is a natural
+logarithm with sinks included, minus infinity for an empty row, and unspecified without softmax. No size is zero.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from sparsa.pattern import Pattern
+from sparsa.pattern.support import Support
+
+ACTIVATIONS = ("softmax", "silu", "relu", "identity")
+
+
+class Bias(NamedTuple):
+    """An addend to the scores, of any float dtype.
+
+    Dense: `pattern` is None and `values` is `(B | 1, H | 1, Lq | 1, Lk | 1)`, with any strides.
+    Sparse: `values` is contiguous `(B | 1, H | 1, nnz, b, b)` and `lead` gives the pattern's own `(B | 1, H | 1)`.
+    """
+
+    values: Tensor
+    pattern: Pattern | None = None
+    lead: tuple[int, int] = (1, 1)
+
+
+class RelativeTerms(NamedTuple):
+    """Relative positions, with the queries already multiplied by the tables.
+
+    With `lo, hi, start = ranges[t]`, term `t` adds
+    `projected[b, h, i - first_query, start + clip(q_coords[b, t, i] - k_coords[b, t, j], lo, hi) - lo]`,
+    unless either coordinate is `INVALID_COORDINATE`. Large tables are projected a range of queries at a time:
+    `first_query` is a multiple of 128, and the mask keeps no query outside the range.
+    """
+
+    projected: Tensor  # contiguous (B, H, queries, table rows), typed like lse
+    q_coords: Tensor  # contiguous int32 (B, terms, Lq)
+    k_coords: Tensor  # contiguous int32 (B, terms, Lk)
+    ranges: Tensor  # contiguous int32 (terms, 3)
+    first_query: int = 0
+
+
+INVALID_COORDINATE = -(2**31)
+
+
+class Scoring(NamedTuple):
+    """How a product of a query and a key becomes a weight: scale, soft cap, relative, ALiBi, bias, mask."""
+
+    scale: float
+    softcap: float | None = None
+    relative: RelativeTerms | None = None
+    alibi_slopes: Tensor | None = None  # contiguous (B, H), typed like lse; adds -slope * |i + Lk - Lq - j|
+    bias: Bias | None = None
+    sinks: Tensor | None = None  # contiguous (H,), typed like lse; the caller derives their gradient from lse
+    activation: str = "softmax"
+    out_scale: float = 1.0  # multiplies the output, with every activation
+    dropout_p: float = 0.0  # in [0, 1); kept weights are divided by 1 - p, and lse ignores dropout
+    seed: Tensor | None = None  # int64 (2,), each below 2**31, on q's device; see dropout.py
+
+
+class Problem(NamedTuple):
+    """One attention call. `q` is `(B, H, Lq, D)`, `k` is `(B, Hk, Lk, D)` and `v` is `(B, Hk, Lk, Dv)`."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    support: Support
+    # The support's leading entries as (B | 1, H | Hk | 1); head h uses entry h // (H // mask_lead[1]).
+    mask_lead: tuple[int, int]
+    scoring: Scoring
+
+
+class Gradients(NamedTuple):
+    """Where a backward pass writes. The optional ones arrive as contiguous zeros, typed like lse, and are added to."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None = None  # shaped like the bias's values; the caller clears absent entries
+    projected: Tensor | None = None
+    alibi_slopes: Tensor | None = None

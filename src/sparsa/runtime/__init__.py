@@ -1,0 +1,1 @@
+"""Choosing, compiling, caching and launching kernels."""

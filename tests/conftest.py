@@ -1,0 +1,69 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    # Read when a kernel is defined, so it must precede every import of one.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(2)
+
+from sparsa.runtime.backend import backend  # noqa: E402
+from tests.support.targets import TARGETS  # noqa: E402
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not HAS_GPU and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def _poisoning(allocate):
+    def poisoned(*args, **kwargs):
+        tensor = allocate(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() or type(tensor) is not torch.Tensor or tensor.layout != torch.strided:
+            return tensor
+        if (tensor.is_floating_point() or tensor.is_complex()) and not tensor.requires_grad:
+            tensor.fill_(torch.nan)
+        return tensor
+
+    return poisoned
+
+
+@pytest.fixture(autouse=True)
+def poisoned_allocations(request, monkeypatch):
+    """Fresh float memory holds NaN, so an element that a kernel leaves unwritten fails the comparison.
+
+    Tracing knows these functions by identity, so tests named for compile, export or opcheck keep the real ones.
+    """
+    torch.manual_seed(0)
+    if any(word in request.node.nodeid for word in ("compil", "export", "opcheck", "test_docs")):
+        return
+    for name in ("empty", "empty_like", "empty_strided"):
+        monkeypatch.setattr(torch, name, _poisoning(getattr(torch, name)))
+    for name in ("new_empty", "new_empty_strided"):
+        monkeypatch.setattr(torch.Tensor, name, _poisoning(getattr(torch.Tensor, name)))
+
+
+@pytest.fixture(params=TARGETS, ids=str)
+def target(request):
+    """Each back end that can run here, forced for the length of the test."""
+    with backend(request.param.backend):
+        yield request.param
+
+
+@pytest.fixture(params=["cpu", "cuda"] if HAS_GPU else ["cpu"])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def data_dir():
+    """The folder of public matrices and lengths, which is not part of the project."""
+    folder = Path(os.environ.get("SPARSA_DATA_DIR", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("set SPARSA_DATA_DIR to a folder of public data")
+    return folder
