@@ -83,6 +83,19 @@ SPARSA_INLINE Vec select_by_bits(uint32_t bits, Vec set, Vec clear) {
 #endif
 }
 
+// Bit i of the result says whether lane i is other than zero.
+SPARSA_INLINE uint32_t nonzero_bits(WordVec words) {
+#if SPARSA_AVX512
+  return _mm512_test_epi32_mask((__m512i)words, (__m512i)words);
+#elif SPARSA_AVX2
+  return _mm256_movemask_ps((__m256)(words != 0));
+#else
+  uint32_t bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits |= uint32_t{words[lane] != 0} << lane;
+  return bits;
+#endif
+}
+
 // ---- Conversions, rounding to nearest even ----
 
 SPARSA_INLINE Vec widen(HalfBitsVec bits, bfloat16) {
