@@ -15,7 +15,8 @@ from sparsa.pattern import bitmaps as bitmap_tools
 from sparsa.pattern import validate
 from sparsa.pattern.bitmaps import FULL, BitmapPool, chunks, no_bitmaps
 from sparsa.pattern.validate import ceil_div
-from sparsa.runtime.lifetime import keep_if_capturing
+from sparsa.runtime.lifetime import is_capturing, keep_if_capturing
+from sparsa.runtime.torch_private.subclass import in_fake_mode
 from sparsa.runtime.torch_private.versions import versions
 
 Derived = TypeVar("Derived")
@@ -31,6 +32,25 @@ def _identity(tensors: Sequence[Tensor], shape: Sequence[int], block_size: int) 
     return offsets.data_ptr(), columns.data_ptr(), ids.data_ptr(), bitmaps.data_ptr(), tuple(shape), block_size
 
 
+class _Token:
+    """Stands for a pattern in a weak dictionary, where the pattern itself would be compared by content."""
+
+
+def _remembered(tables: dict[Hashable, Any], key: Hashable, build: Callable[[], Derived]) -> Derived:
+    if key in tables:
+        table: Derived = tables[key]
+    elif torch.compiler.is_dynamo_compiling() or in_fake_mode():
+        return build()
+    else:
+        with torch.inference_mode(False):
+            table = build()
+        # What a CUDA graph computes has no contents until the graph is replayed.
+        if not is_capturing():
+            tables[key] = table
+    keep_if_capturing(table)
+    return table
+
+
 def offsets_of(sorted_rows: Tensor, row_count: int) -> Tensor:
     """CSR offsets for ascending row numbers, without waiting for a GPU."""
     bounds = torch.arange(row_count + 1, dtype=sorted_rows.dtype, device=sorted_rows.device)
@@ -40,7 +60,7 @@ def offsets_of(sorted_rows: Tensor, row_count: int) -> Tensor:
 def rows_of(row_offsets: Tensor, count: int) -> Tensor:
     """The int64 row of each of a CSR structure's `count` entries, without waiting for a GPU."""
     entries = torch.arange(count, dtype=row_offsets.dtype, device=row_offsets.device)
-    if row_offsets.is_cpu and count:
+    if type(row_offsets) is Tensor and row_offsets.is_cpu and count:
         return torch.repeat_interleave(row_offsets.diff().long(), output_size=count)
     return torch.searchsorted(row_offsets[1:], entries, right=True)
 
@@ -86,7 +106,8 @@ class Pattern:
             tensors = [tensor.clone() if tensor.is_inference() else tensor for tensor in tensors]
         pattern = Pattern._wrap(tensors, shape, block_size)
         pattern._versions = versions(tensors)
-        _live[_identity(tensors, shape, block_size)] = pattern
+        if not is_capturing():
+            _live[_identity(tensors, shape, block_size)] = pattern
         return pattern
 
     @staticmethod
@@ -238,12 +259,29 @@ class Pattern:
 
     def _cached(self, key: Hashable, build: Callable[[], Derived]) -> Derived:
         """A derived table, built once. It must not refer back to this pattern, or both outlive their users."""
-        if key not in self._derived:
-            with torch.inference_mode(False):
-                self._derived[key] = build()
-        table: Derived = self._derived[key]
-        keep_if_capturing(table)
-        return table
+        return _remembered(self._derived, key, build)
+
+    def _cached_with(self, other: Pattern, key: Hashable, build: Callable[[], Derived]) -> Derived:
+        """A table derived from two patterns, kept while both live. It must refer to neither."""
+        tables = self._derived.setdefault("partners", weakref.WeakKeyDictionary())
+        return _remembered(tables.setdefault(other._derived.setdefault("token", _Token()), {}), key, build)
+
+    @property
+    def _has_data(self) -> bool:
+        """False while tracing and on the meta device, where indices cannot be read."""
+        return _are_real(self._tensors)
+
+    def _reshaped(self, lead: Sequence[int]) -> Pattern:
+        """The same indices under other leading dimensions with as many entries."""
+        shape = (*lead, *self.shape[-2:])
+        if shape == self.shape:
+            return self
+        if "_versions" not in self.__dict__:
+            return Pattern._wrap(self._tensors, shape, self.block_size)
+        found = _live.get(_identity(self._tensors, shape, self.block_size))
+        if found is not None:
+            return found
+        return self._cached(("reshaped", shape), lambda: Pattern._adopt(self._tensors, shape, self.block_size))
 
     def _rows(self) -> Tensor:
         """Each block's int64 row, counted over all leading entries stacked."""
@@ -312,8 +350,18 @@ class Pattern:
         """The pattern with its leading dimensions broadcast to `lead`."""
         if self.shape[:-2] == tuple(lead):
             return self
-        entries = torch.arange(math.prod(self.shape[:-2])).view(self.shape[:-2]).expand(tuple(lead))
-        return self._select(entries, lead)[0]
+        if math.prod(lead) == math.prod(self.shape[:-2]) > 0:
+            return self._reshaped(lead)
+        return self._expansion(lead)[0]
+
+    def _expansion(self, lead: Sequence[int]) -> tuple[Pattern, Tensor]:
+        """A new pattern with the leading dimensions broadcast to `lead`, and the source of each of its blocks."""
+
+        def build() -> tuple[Pattern, Tensor]:
+            entries = torch.arange(math.prod(self.shape[:-2])).view(self.shape[:-2]).expand(tuple(lead))
+            return self._select(entries, lead)
+
+        return self._cached(("expanded", tuple(lead)), build)
 
     def to_layout(self) -> Tensor:
         """Bool `(*lead, R, C)`, True where a block is stored."""

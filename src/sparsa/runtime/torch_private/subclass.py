@@ -1,0 +1,68 @@
+"""What a wrapper subclass needs from PyTorch's internals, with and without a compiler."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+Subclass = TypeVar("Subclass", bound=Tensor)
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+plain_calls = torch._C.DisableTorchFunctionSubclass
+"""A context in which calls skip ``__torch_function__`` and reach autograd and ``__torch_dispatch__``."""
+
+overridable_calls = torch._C._EnableTorchFunction
+"""The opposite of `plain_calls`."""
+
+_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
+
+
+def make_wrapper(cls: type[Subclass], shape: Sequence[int], like: Tensor) -> Subclass:
+    """A tensor with no memory of its own, and the dtype and device of ``like``."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)  # type: ignore[return-value]
+
+
+def in_fake_mode() -> bool:
+    """Whether tensors made now would hold no data, as while compiling or exporting."""
+    return torch._C._get_dispatch_mode(_FAKE_MODE) is not None
+
+
+def outside_tracing() -> AbstractContextManager[Any]:
+    """A context in which tensors are real and operations go unrecorded, even while compiling."""
+    return _disable_current_modes()
+
+
+def is_view(tensor: Tensor) -> bool:
+    with plain_calls():
+        return tensor._is_view()
+
+
+def mark_unbacked(tensor: Tensor, dim: int) -> None:
+    """Make Dynamo compile once for every size of ``dim``, 0 and 1 included, without importing it."""
+    if type(tensor) is Tensor:
+        tensor.__dict__.update(_dynamo_unbacked_indices={dim}, _has_dynamo_dim_marking=True)
+
+
+def run_while_tracing(function: Function) -> Function:
+    """``torch.compiler.assume_constant_result`` without importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def foreach_function(name: str) -> Callable[..., Any] | None:
+    """The list form of a pointwise operation, as optimisers call it."""
+    return getattr(torch, f"_foreach_{name}", None)
+
+
+FUSED_UPDATES = (
+    torch._fused_adam_,
+    torch._fused_adamw_,
+    torch._fused_sgd_,
+    torch._fused_adagrad_,
+    torch._amp_foreach_non_finite_check_and_unscale_,
+)
+COPY_OPERATOR = torch.ops.aten._to_copy
+ANY_TRUE_OPERATOR = torch.ops.aten._is_any_true

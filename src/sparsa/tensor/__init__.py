@@ -1,0 +1,11 @@
+"""The sparse tensor classes."""
+
+from sparsa.tensor import operators as operators
+from sparsa.tensor.base import SparseTensor
+from sparsa.tensor.base import unwrap as unwrap
+from sparsa.tensor.base import unwrap_stored as unwrap_stored
+from sparsa.tensor.base import wrap as wrap
+from sparsa.tensor.classes import BlockSparseTensor, SparseCSRTensor
+from sparsa.tensor.tracing import traced as traced
+
+__all__ = ["BlockSparseTensor", "SparseCSRTensor", "SparseTensor"]

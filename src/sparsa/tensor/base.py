@@ -1,0 +1,322 @@
+"""`SparseTensor`, and the differentiable steps between it and its plain values.
+
+Autograd tracks the wrapper. The values inside never require gradients.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from sparsa.pattern import Pattern
+from sparsa.runtime.dispatch import HANDLERS, dispatch, unsupported
+from sparsa.runtime.torch_private.interception import forward_mode_is_active
+from sparsa.runtime.torch_private.subclass import make_wrapper, plain_calls
+from sparsa.tensor import entries
+from sparsa.tensor.tracing import dispatch_in_graph, is_handled, traced
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+OPERATORS: dict[Any, Callable[..., Any]] = {}
+"""The few ATen operators that autograd and `nn.Module` call on a sparse tensor, by overload packet."""
+
+_INDEX_NAMES = ("_row_offsets", "_column_indices", "_bitmap_ids", "_bitmaps")
+
+
+class Contents:
+    """What a tensor shares with its aliases, so that all of them see a `copy_` that brings another pattern."""
+
+    __slots__ = ("pattern", "values")
+
+    def __init__(self, values: Tensor, pattern: Pattern) -> None:
+        self.values, self.pattern = values, pattern
+
+
+class _NoOperator(NotImplementedError):
+    """Raised below autograd, where the name of the function that the user called is unknown."""
+
+
+def _inner_tensor(position: int) -> Any:
+    """One of the plain tensors, as the attribute that PyTorch's compiler reads and replaces."""
+
+    def read(self: SparseTensor) -> Tensor:
+        return self._contents.pattern._tensors[position - 1] if position else self._contents.values
+
+    def replace(self: SparseTensor, tensor: Tensor) -> None:
+        pattern = self._contents.pattern
+        tensors = [self._contents.values, *pattern._tensors]
+        tensors[position] = tensor
+        if position:
+            pattern = Pattern._from_tensors(tensors[1:], pattern.shape, pattern.block_size)
+        self._contents = Contents(tensors[0], pattern)
+
+    return property(read, replace)
+
+
+class SparseTensor(Tensor):
+    """Values on a `Pattern`: the base class of `BlockSparseTensor` and `SparseCSRTensor`.
+
+    The shape is `(*batch, *pattern.shape)`. Batch dimensions share the pattern; its own leading dimensions do not.
+    """
+
+    _contents: Contents
+    _is_transposed: bool  # A transpose is a view: it shares its contents and swaps their last two dimensions.
+
+    _block_class: ClassVar[type[SparseTensor]]
+    _csr_class: ClassVar[type[SparseTensor]]
+
+    _stored_values = _inner_tensor(0)
+    _row_offsets, _column_indices, _bitmap_ids, _bitmaps = map(_inner_tensor, range(1, 5))
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> SparseTensor:
+        raise TypeError("SparseTensor is a base class; build a BlockSparseTensor or a SparseCSRTensor")
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @property
+    def pattern(self) -> Pattern:
+        """Which entries are stored."""
+        if torch.compiler.is_dynamo_compiling():
+            values, *indices = _plain_tensors(self)
+            size = values.shape[-1]
+            return Pattern._wrap(indices, self.shape[values.dim() - 3 :], size)
+        pattern = self._contents.pattern
+        return pattern.mT if self._is_transposed else pattern
+
+    def values(self) -> Tensor:
+        """`(*batch, nnz, b, b)`, or `(*batch, nnz)` for CSR, with 0 at absent entries. Differentiable."""
+        return _values(self)
+
+    def to_dense(self, dtype: torch.dtype | None = None, *, fill_value: entries.Number = 0) -> Tensor:  # type: ignore[override]
+        """A dense copy, with `fill_value` at absent entries. Differentiable."""
+        return _to_dense(self, dtype, fill_value)
+
+    def with_pattern(self, pattern: Pattern) -> SparseTensor:
+        """This tensor on another pattern: entries outside it are dropped, and new ones are 0. Differentiable."""
+        return _with_pattern(self, pattern)
+
+    def reblock(self, block_size: int) -> SparseTensor:
+        """The same entries in blocks of another size; 1 gives a `SparseCSRTensor`. Differentiable."""
+        return self.with_pattern(self.pattern.reblock(block_size))
+
+    def to_torch(self, layout: torch.layout | None = None) -> Tensor:
+        """A `torch.sparse` tensor of the stored entries: CSR for a matrix and COO otherwise, unless `layout` says."""
+        from sparsa.tensor.interop import to_torch
+
+        return to_torch(self, layout)
+
+    def to_scipy(self) -> csr_array:
+        """A copy of a matrix as a `scipy.sparse.csr_array`."""
+        from sparsa.tensor.interop import to_scipy
+
+        return to_scipy(self)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        from sparsa.tensor.printing import describe
+
+        return describe(self)
+
+    def __format__(self, spec: str) -> str:
+        return format(repr(self), spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        from sparsa.tensor.saving import reduce
+
+        return reduce(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> SparseTensor:
+        from sparsa.tensor.saving import deep_copy
+
+        return deep_copy(self, memo)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            if is_handled(func):
+                return dispatch_in_graph(func, args, kwargs)
+            with plain_calls():
+                return func(*args, **kwargs)
+        if func in HANDLERS:
+            result = dispatch(func, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        try:
+            with plain_calls():
+                return func(*args, **kwargs)
+        except _NoOperator as error:
+            if func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+                raise
+            raise unsupported(func.__self__ if func.__name__ == "__get__" else func) from error
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        operator = OPERATORS.get(func.overloadpacket)
+        # Under inference mode, composite operators arrive whole.
+        result = func.decompose(*args, **kwargs) if operator is None else operator(*args, **kwargs)
+        if result is NotImplemented:
+            raise _NoOperator(*unsupported(func.overloadpacket).args)
+        return result
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[int, int, bool]]:
+        pattern = self._contents.pattern
+        return ["_stored_values", *_INDEX_NAMES], (len(pattern.shape), pattern.block_size, self._is_transposed)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        tensors: Mapping[str, Tensor], context: tuple[int, int, bool], shape: Sequence[int], strides: Sequence[int]
+    ) -> SparseTensor:
+        dimensions, block_size, transposed = context
+        stored_shape = (*shape[:-2], shape[-1], shape[-2]) if transposed else tuple(shape)
+        pattern = Pattern._from_tensors(
+            [tensors[name] for name in _INDEX_NAMES], stored_shape[-dimensions:], block_size
+        )
+        return assemble(Contents(tensors["_stored_values"], pattern), transposed, shape)
+
+    def __coerce_same_metadata_as_tangent__(self, context: Any, kind: type | None = None) -> SparseTensor | None:
+        if context is None or context[:2] != self.__tensor_flatten__()[1][:2]:
+            return None
+        return assemble(Contents(*entries.transpose(self._contents.values, self._contents.pattern)), context[2])
+
+    def _stable_hash_for_caching(self) -> str:
+        names, context = self.__tensor_flatten__()
+        inner = [(tensor.shape, tensor.stride()) for tensor in (getattr(self, name) for name in names)]
+        return repr((context, self.shape, self.dtype, self.device, self.requires_grad, inner))
+
+
+def assemble(contents: Contents, transposed: bool = False, shape: Sequence[int] | None = None) -> SparseTensor:
+    """A wrapper around the contents, outside autograd."""
+    values, pattern = contents.values, contents.pattern
+    is_csr = pattern.block_size == 1
+    if shape is None:
+        shape = values.shape[: -1 if is_csr else -3] + pattern.shape
+        if transposed:
+            shape = (*shape[:-2], shape[-1], shape[-2])
+    sparse = make_wrapper(SparseTensor._csr_class if is_csr else SparseTensor._block_class, shape, values)
+    sparse._contents, sparse._is_transposed = contents, transposed
+    return sparse
+
+
+def _refuse_tangents() -> None:
+    raise NotImplementedError("forward-mode differentiation is not supported for sparsa's sparse tensors")
+
+
+class _Wrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, pattern: Pattern, transposed: bool) -> SparseTensor:
+        ctx.pattern, ctx.transposed = pattern, transposed
+        ctx.set_materialize_grads(False)
+        return assemble(Contents(values.detach(), pattern), transposed)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+        return None if grad is None else values_on(grad, ctx.pattern, ctx.transposed), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> None:
+        _refuse_tangents()
+
+
+class _Unwrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sparse: SparseTensor, clean_gradient: bool) -> Tensor:
+        contents = sparse._contents
+        ctx.pattern, ctx.transposed, ctx.clean_gradient = contents.pattern, sparse._is_transposed, clean_gradient
+        return contents.values.view_as(contents.values)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        if ctx.clean_gradient:
+            grad = entries.fill_absent(grad, ctx.pattern)
+        return wrap(grad, ctx.pattern, ctx.transposed), None
+
+
+def wrap(values: Tensor, pattern: Pattern, transposed: bool = False) -> SparseTensor:
+    """The sparse tensor that shares these values, or its transpose. Unchecked: absent entries must hold 0."""
+    if torch.compiler.is_dynamo_compiling():
+        return _wrap_in_graph(values, pattern, transposed)
+    if (values.requires_grad and torch.is_grad_enabled()) or forward_mode_is_active():
+        return _Wrap.apply(values, pattern, transposed)
+    return assemble(Contents(values.detach(), pattern), transposed)
+
+
+_wrap_in_graph = traced(wrap)
+
+
+def unwrap_stored(sparse: SparseTensor, clean_gradient: bool = False) -> tuple[Tensor, Pattern, bool]:
+    """The values and pattern as they lie in memory, and whether `sparse` is their transpose. Nothing is copied.
+
+    The gradient that the values receive must be 0 at absent entries, unless `clean_gradient` asks for that here.
+    Call it from a handler or a `traced` function, which Dynamo does not enter.
+    """
+    contents = sparse._contents
+    if torch.is_grad_enabled():
+        with plain_calls():
+            if sparse.requires_grad:
+                return _Unwrap.apply(sparse, clean_gradient), contents.pattern, sparse._is_transposed
+    return contents.values, contents.pattern, sparse._is_transposed
+
+
+def unwrap(sparse: SparseTensor, clean_gradient: bool = False) -> tuple[Tensor, Pattern]:
+    """`unwrap_stored`, with a transpose carried out."""
+    values, pattern, transposed = unwrap_stored(sparse, clean_gradient)
+    return entries.transpose(values, pattern) if transposed else (values, pattern)
+
+
+def values_on(tensor: Tensor, pattern: Pattern, transposed: bool = False) -> Tensor:
+    """The values on `pattern` of a dense or sparse tensor (or of its transpose), whose shape ends with its shape."""
+    if not isinstance(tensor, SparseTensor):
+        return entries.sample(tensor.mT if transposed else tensor, pattern)
+    values, own, is_transposed = unwrap_stored(tensor, clean_gradient=tensor._contents.pattern is not pattern)
+    if is_transposed != transposed:
+        values, own = entries.transpose(values, own)
+    return entries.conform(values, own, pattern)
+
+
+@traced
+def _plain_tensors(sparse: SparseTensor) -> tuple[Tensor, ...]:
+    stored = sparse._contents
+    return entries.to_blocks(stored.values, stored.pattern), *sparse.pattern._tensors
+
+
+@traced
+def _values(sparse: SparseTensor) -> Tensor:
+    values = unwrap(sparse, clean_gradient=True)[0]
+    return values.detach() if values is sparse._contents.values else values
+
+
+@traced
+def _to_dense(sparse: SparseTensor, dtype: torch.dtype | None, fill_value: entries.Number) -> Tensor:
+    values, pattern = unwrap(sparse)
+    return entries.scatter(values if dtype is None else values.to(dtype), pattern, fill_value)
+
+
+def leading_shape(pattern: Pattern, shape: Sequence[int]) -> torch.Size:
+    """The leading dimensions of a tensor of this shape, broadcast with the pattern's."""
+    try:
+        if len(shape) >= 2 and shape[-2:] == pattern.shape[-2:]:
+            return torch.broadcast_shapes(shape[:-2], pattern.shape[:-2])
+    except RuntimeError:
+        pass
+    raise ValueError(f"a tensor of shape {tuple(shape)} does not fit a pattern of shape {tuple(pattern.shape)}")
+
+
+@traced
+def _with_pattern(sparse: SparseTensor, pattern: Pattern) -> SparseTensor:
+    if not isinstance(pattern, Pattern):
+        raise TypeError(f"with_pattern takes a Pattern, got {type(pattern).__name__}")
+    leading = leading_shape(pattern, sparse.shape)
+    values, own = entries.broadcast(*unwrap(sparse, clean_gradient=True), leading)
+    target = entries.broadcast_pattern(pattern.to(values.device), leading)[0]
+    moved = entries.conform(values, own, target)
+    return wrap(moved.clone(memory_format=torch.contiguous_format) if entries.is_same(own, target) else moved, target)

@@ -1,0 +1,170 @@
+"""The ATen operators behind copies, aliases and transposes, whose gradients PyTorch derives itself.
+
+Every other operation is handled above autograd, in `functional/`, where its gradient stays sparse.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from sparsa.pattern import Pattern
+from sparsa.runtime.dispatch import Handler, dispatch
+from sparsa.runtime.torch_private.subclass import COPY_OPERATOR, overridable_calls
+from sparsa.tensor import entries
+from sparsa.tensor.base import OPERATORS, Contents, SparseTensor, assemble
+
+aten = torch.ops.aten
+
+
+def _operator(*packets: Any) -> Callable[[Handler], Handler]:
+    def register(function: Handler) -> Handler:
+        OPERATORS.update(dict.fromkeys(packets, function))
+        return function
+
+    return register
+
+
+def _view(sparse: SparseTensor, transposed: bool) -> SparseTensor:
+    # A view of an ordinary tensor shares its version counter, which an inference tensor could not take.
+    if torch.is_inference_mode_enabled() != sparse.is_inference():
+        with torch.inference_mode(sparse.is_inference()):
+            return assemble(sparse._contents, transposed)
+    return assemble(sparse._contents, transposed)
+
+
+@_operator(aten.detach, aten.alias)
+def _alias(sparse: SparseTensor) -> SparseTensor:
+    return _view(sparse, sparse._is_transposed)
+
+
+@_operator(aten.view, aten.expand)
+def _same_shape(sparse: SparseTensor, shape: Sequence[int], **options: Any) -> Any:
+    return _alias(sparse) if tuple(shape) == sparse.shape else NotImplemented
+
+
+@_operator(aten.transpose)
+def _transpose(sparse: SparseTensor, first: int, second: int) -> Any:
+    count = sparse.dim()
+    if sorted(dim + count if dim < 0 else dim for dim in (first, second)) != [count - 2, count - 1]:
+        return NotImplemented
+    return _view(sparse, not sparse._is_transposed)
+
+
+@_operator(aten.t)
+def _transpose_matrix(sparse: SparseTensor) -> SparseTensor:
+    if sparse.dim() != 2:
+        raise ValueError(f"t() takes a matrix, got shape {tuple(sparse.shape)}; use mT")
+    return _view(sparse, not sparse._is_transposed)
+
+
+def _like(sparse: SparseTensor, values: Tensor) -> SparseTensor:
+    pattern = sparse._contents.pattern
+    # Values on the meta device keep real indices, so that `to_empty` gives a usable tensor.
+    if not values.is_meta and pattern.device != values.device:
+        pattern = pattern.to(values.device)
+    return assemble(Contents(values, pattern), sparse._is_transposed)
+
+
+def _for_values(options: dict[str, Any]) -> dict[str, Any]:
+    if options.get("layout") not in (None, torch.strided):
+        raise ValueError(f"a sparse tensor cannot take the layout {options['layout']}; use to_torch()")
+    return {**options, "memory_format": torch.contiguous_format}
+
+
+@_operator(aten.clone)
+def _clone(sparse: SparseTensor, **options: Any) -> SparseTensor:
+    return _like(sparse, sparse._contents.values.clone(memory_format=torch.contiguous_format))
+
+
+@_operator(COPY_OPERATOR)
+def _convert(sparse: SparseTensor, **options: Any) -> SparseTensor:
+    return _like(sparse, COPY_OPERATOR(sparse._contents.values, **_for_values(options)))
+
+
+def _filled_by(factory: Callable[..., Tensor]) -> Callable[..., SparseTensor]:
+    def build(sparse: SparseTensor, *args: Any, **options: Any) -> SparseTensor:
+        filled = _like(sparse, factory(sparse._contents.values, *args, **_for_values(options)))
+        if factory is not aten.zeros_like and not filled.is_meta:
+            filled._contents.values = entries.fill_absent(filled._contents.values, filled._contents.pattern)
+        return filled
+
+    return build
+
+
+for _factory in (aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like, aten.randn_like):
+    OPERATORS[_factory] = _filled_by(_factory)
+OPERATORS[aten.empty_like] = OPERATORS[aten.zeros_like]
+
+
+@_operator(aten.new_empty_strided)
+def _room_for_gradient(sparse: SparseTensor, shape: Sequence[int], strides: Sequence[int], **options: Any) -> Any:
+    return OPERATORS[aten.zeros_like](sparse, **options) if tuple(shape) == sparse.shape else NotImplemented
+
+
+def _dense_factory(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda sparse, *args, **options: factory(sparse._contents.values, *args, **options)
+
+
+for _factory in (aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full):
+    OPERATORS[_factory] = _dense_factory(_factory)
+
+
+def _in_storage_order(source: SparseTensor, target: SparseTensor) -> tuple[Tensor, Pattern]:
+    values, pattern = source._contents.values, source._contents.pattern
+    return (values, pattern) if source._is_transposed == target._is_transposed else entries.transpose(values, pattern)
+
+
+@_operator(aten.copy_)
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+    if not isinstance(target, SparseTensor):
+        return NotImplemented
+    if not isinstance(source, SparseTensor):
+        raise TypeError("cannot copy a dense tensor into a sparse one; use s.copy_(s.pattern.sample(d))")
+    if source.shape != target.shape:
+        raise ValueError(f"cannot copy a sparse tensor of shape {tuple(source.shape)} into {tuple(target.shape)}")
+    contents, (values, pattern) = target._contents, _in_storage_order(source, target)
+    if entries.is_same(contents.pattern, pattern):
+        contents.values.copy_(values, non_blocking)
+        increment_version(contents.values)
+        return target
+    if not pattern._has_data and not source.is_meta:
+        # A compiled graph cannot change the size of its inputs, so the patterns must turn out equal.
+        contents.values.copy_(entries.require_same(values, pattern, contents.pattern))
+        return target
+    if pattern.block_size != contents.pattern.block_size:
+        reblocked = pattern.reblock(contents.pattern.block_size)
+        values, pattern = entries.resample(values, pattern, reblocked), reblocked
+    with torch.inference_mode(contents.values.is_inference()):
+        values = values.to(target.device, target.dtype, copy=True, memory_format=torch.contiguous_format)
+    contents.values, contents.pattern = values, pattern if values.is_meta else pattern.to(values.device)
+    return target
+
+
+@_operator(aten.add)
+def _accumulate(first: Tensor, second: Any, **options: Any) -> Any:
+    """How autograd sums gradients."""
+    if not (isinstance(first, SparseTensor) and isinstance(second, SparseTensor)):
+        return NotImplemented
+    one, other = first._contents, second._contents
+    if first._is_transposed == second._is_transposed and entries.is_same(one.pattern, other.pattern):
+        return _like(first, torch.add(one.values, other.values, **options))
+    with overridable_calls(), torch.no_grad():
+        return dispatch(torch.add, (first, second), options)
+
+
+@_operator(aten.add_)
+def _accumulate_in_place(first: Tensor, second: Any, **options: Any) -> Any:
+    total = _accumulate(first, second, **options)
+    if total is not NotImplemented and isinstance(first, SparseTensor):
+        # The first gradient may be the memory of an incoming one, which is never written to.
+        first._contents.values, first._contents.pattern = _in_storage_order(total, first)
+        return first
+    return total
+
+
+@_operator(aten.is_same_size)
+def _is_same_size(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape

@@ -1,0 +1,85 @@
+"""Public functions as single nodes of a ``torch.compile`` graph."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from sparsa.pattern import Pattern
+from sparsa.runtime.dispatch import HANDLERS, dispatch, unsupported
+from sparsa.runtime.torch_private.subclass import overridable_calls, run_while_tracing
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+_PATTERN_TAG = "sparsa.Pattern"
+
+
+def traced(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Keep Dynamo out of a function, whose body is then traced on fake tensors like that of any PyTorch operator.
+
+    Dynamo cannot follow the pattern of a sparse tensor that was computed inside the graph. Arguments may be tensors,
+    constants, containers of those, and patterns.
+    """
+    name = f"{function.__module__}.{function.__qualname__}"
+    _FUNCTIONS[name] = function
+
+    @functools.wraps(function)
+    def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        if not torch.compiler.is_dynamo_compiling():
+            return function(*args, **kwargs)
+        _allow_in_graph()
+        return _call_by_name(name, *[_flatten(x) for x in args], **{key: _flatten(x) for key, x in kwargs.items()})
+
+    return call
+
+
+def _flatten(argument: Any) -> Any:
+    if isinstance(argument, Pattern):
+        return _PATTERN_TAG, tuple(argument._tensors), tuple(argument.shape), argument.block_size
+    return argument
+
+
+def _unflatten(argument: Any) -> Any:
+    if isinstance(argument, tuple) and argument and argument[0].__class__ is str and argument[0] == _PATTERN_TAG:
+        return Pattern._from_tensors(*argument[1:])
+    return argument
+
+
+def _call_by_name(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    # Dynamo turns __torch_function__ off around a graph, believing that it has inlined every use.
+    with overridable_calls():
+        return _FUNCTIONS[name](*map(_unflatten, args), **{key: _unflatten(x) for key, x in kwargs.items()})
+
+
+@run_while_tracing
+def is_handled(function: Callable[..., Any]) -> bool:
+    """Whether the dispatch table has a PyTorch function, asked so that Dynamo does not guard on the table."""
+    return function in HANDLERS
+
+
+def dispatch_in_graph(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """What `__torch_function__` does under Dynamo: one node that runs the function's handler."""
+    _allow_in_graph()
+    return _call_by_name(_name_of_handled(function), *args, **kwargs)
+
+
+@run_while_tracing
+def _name_of_handled(function: Callable[..., Any]) -> str:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = dispatch(function, args, kwargs)
+        if result is NotImplemented:
+            raise unsupported(function)
+        return result
+
+    name = torch.overrides.resolve_name(function) or f"{function.__module__}.{function.__name__}"
+    _FUNCTIONS[name] = call
+    return name
+
+
+@run_while_tracing
+def _allow_in_graph() -> None:
+    # Registered only once Dynamo is running, because doing so imports it.
+    torch.compiler.allow_in_graph(_call_by_name)
