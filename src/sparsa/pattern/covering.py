@@ -34,6 +34,14 @@ def moved(pattern: Pattern, device: torch.device) -> Pattern:
     return result
 
 
+def plannable(pattern: Pattern) -> Pattern:
+    """The pattern, with a copy on the host. For callers that have had to wait for the GPU anyway."""
+    if pattern.device.type not in ("cpu", "meta") and pattern.nnz <= _MOST_BLOCKS_PLANNED_ON_HOST:
+        copy = Pattern._adopt([tensor.cpu() for tensor in pattern._tensors], pattern.shape, pattern.block_size)
+        pattern._cached(_HOST_COPY, lambda: copy)
+    return pattern
+
+
 def transposed(pattern: Pattern) -> Pattern:
     """`pattern.mT`, planned where the pattern is."""
     copy = planning_copy(pattern)

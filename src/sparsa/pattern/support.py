@@ -22,7 +22,7 @@ from sparsa.pattern.rules.encoding import Reader, encode
 from sparsa.pattern.spans import Outline, count_kept, outline_of
 from sparsa.pattern.tiles import Tiles
 from sparsa.pattern.validate import checked_shape
-from sparsa.runtime.lifetime import keep_if_capturing
+from sparsa.runtime.lifetime import is_capturing, keep_if_capturing
 
 Derived = TypeVar("Derived")
 DEFAULT_BLOCK_SIZE = 64
@@ -121,10 +121,14 @@ class Support:
     def cached(self, key: Hashable, build: Callable[[], Derived]) -> Derived:
         """A derived table, built once for all equal supports."""
         tables = self._tables
-        if key not in tables:
+        if key in tables:
+            table: Derived = tables[key]
+        else:
             with torch.inference_mode(False):
-                tables[key] = build()
-        table: Derived = tables[key]
+                table = build()
+            # What a CUDA graph computes exists only once it is replayed.
+            if not is_capturing():
+                tables[key] = table
         keep_if_capturing(table)
         return table
 
@@ -236,6 +240,13 @@ class Support:
         if self.explicit is not None and self.explicit.shape == self.shape and not factors(self.rule):
             return self.explicit.reblock(size)
         return self.cached(("pattern", size), lambda: covering.unstacked(self._distinct_pattern(size), self.shape))
+
+    def to_dense(self, device: torch.device) -> Tensor:
+        """A new bool tensor of the support's shape."""
+        if math.prod(self.shape) == 0:
+            return torch.zeros(self.shape, dtype=torch.bool, device=device)
+        distinct = self._distinct_pattern(self.block_size or DEFAULT_BLOCK_SIZE).to(device).to_dense()
+        return distinct.expand(self.entries, -1, -1).contiguous().view(self.shape)
 
     def count(self) -> int:
         """The number of entries kept."""

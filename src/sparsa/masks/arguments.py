@@ -1,0 +1,80 @@
+"""Checks on what users pass to builders, and the shapes that those arguments imply."""
+
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparsa.masks.mask import Mask
+from sparsa.pattern.rules.base import Array
+from sparsa.pattern.support import DEFAULT_BLOCK_SIZE, Support
+from sparsa.pattern.validate import INDEX_LIMIT, checked_shape
+
+Device = torch.device | str | int | None
+Integers = Any  # ints in a list, a range, an array or a tensor
+
+
+def integer(name: str, value: Any, lowest: int = 0, highest: int | None = None) -> int:
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an int, got {value!r}") from None
+    if number < lowest or (highest is not None and number > highest):
+        bounds = f"be at least {lowest}" if highest is None else f"lie between {lowest} and {highest}"
+        raise ValueError(f"{name} must {bounds}, got {number}")
+    return number
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def integers(name: str, values: Integers, lowest: int, highest: int, dimensions: int | None = 1) -> Array:
+    """A new int64 array. With `dimensions` None it may have any number but 0."""
+    if isinstance(values, Tensor) and values.is_floating_point():
+        raise TypeError(f"{name} must hold integers, got {values.dtype}")
+    try:
+        array = values.cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
+    except ValueError:
+        raise ValueError(f"{name} must have rows of equal length, got {values!r}") from None
+    if array.size and array.dtype.kind not in "iu":
+        raise TypeError(f"{name} must hold integers, got {array.dtype} in a {type(values).__name__}")
+    if array.ndim != (max(1, array.ndim) if dimensions is None else dimensions):
+        raise ValueError(f"{name} must have {dimensions or 'at least 1'} dimension, got shape {array.shape}")
+    if array.size:
+        least, most = int(array.min()), int(array.max())
+        if least < lowest or most > highest:
+            raise ValueError(f"{name} must lie between {lowest} and {highest}, got {least if least < lowest else most}")
+    return array.astype(np.int64)
+
+
+def both_lengths(q_len: Any, kv_len: Any) -> tuple[int, int]:
+    q_len = integer("q_len", q_len, 0, INDEX_LIMIT)
+    return q_len, q_len if kv_len is None else integer("kv_len", kv_len, 0, INDEX_LIMIT)
+
+
+def finished(support: Support, block_size: int | None, device: Device) -> Mask:
+    """The mask of a support, on the device that `builder` filled in."""
+    assert isinstance(device, torch.device)
+    checked_shape(support.shape, DEFAULT_BLOCK_SIZE if block_size is None else block_size)
+    if block_size is not None:
+        support = Support(support.shape, support.rule, support.explicit, block_size)
+    return Mask._of(support, device)
+
+
+def plain_shape(q_len: Any, *_: Any, kv_len: Any = None, heads: Any = None, **__: Any) -> tuple[Any, ...]:
+    """The shape of most families."""
+    return *(() if heads is None else (heads,)), q_len, q_len if kv_len is None else kv_len
+
+
+def shape_of_integers(values: Integers) -> tuple[Any, ...]:
+    """The shape of a tensor or of nested lists, without reading them."""
+    if isinstance(values, list | tuple | range):
+        return len(values), *(shape_of_integers(values[0]) if len(values) else ())
+    return tuple(getattr(values, "shape", ()))

@@ -1,0 +1,154 @@
+"""What PyTorch's functions and methods do with a mask."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsa.masks.arguments import Device, finished
+from sparsa.masks.explicit import from_dense
+from sparsa.masks.mask import Mask
+from sparsa.masks.tracing import CPU, builder
+from sparsa.pattern.support import combined_shape
+from sparsa.runtime.dispatch import implements, unsupported
+from sparsa.runtime.torch_private.subclass import COPY_OPERATOR, in_fake_mode
+from sparsa.tensor import SparseTensor
+
+aten = torch.ops.aten
+
+
+def on_masks(*functions: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`implements`, for calls whose first argument is a mask and which write to no `out`."""
+
+    def register(handler: Callable[..., Any]) -> Callable[..., Any]:
+        @implements(*functions)
+        def if_mask(*args: Any, **kwargs: Any) -> Any:
+            ours = args and isinstance(args[0], Mask) and kwargs.pop("out", None) is None
+            return handler(*args, **kwargs) if ours else NotImplemented
+
+        return handler
+
+    return register
+
+
+def _combined_shape(first: Mask, second: Mask) -> tuple[int, ...]:
+    return combined_shape(first.shape, second.shape)
+
+
+@builder(_combined_shape)
+def intersection(first: Mask, second: Mask, *, device: Device = None) -> Mask:
+    return finished(first._support & second._support, None, device)
+
+
+@builder(_combined_shape)
+def union(first: Mask, second: Mask, *, device: Device = None) -> Mask:
+    return finished(first._support | second._support, None, device)
+
+
+@builder(lambda mask: mask.shape)
+def complement(mask: Mask, *, device: Device = None) -> Mask:
+    return finished(~mask._support, None, device)
+
+
+@builder(lambda mask: (*mask.shape[:-2], mask.shape[-1], mask.shape[-2]))
+def transposed(mask: Mask, *, device: Device = None) -> Mask:
+    return finished(mask._support.mT, None, device)
+
+
+@builder(lambda mask, entries: (*entries.shape, *mask.shape[-2:]))
+def selected(mask: Mask, entries: Tensor, *, device: Device = None) -> Mask:
+    return finished(mask._support.select(entries.numpy()), None, device)
+
+
+@builder(lambda mask: mask.shape)
+def moved(mask: Mask, *, device: Device = None) -> Mask:
+    return finished(mask._support, None, device)
+
+
+def _combine(operation: Callable[[Mask, Mask], Mask], first: Any, second: Any, *, out: Any = None) -> Any:
+    if not isinstance(first, Mask):
+        first, second = second, first
+    if not isinstance(first, Mask) or isinstance(second, SparseTensor) or out is not None:
+        return NotImplemented
+    if not isinstance(second, Mask):
+        if not isinstance(second, Tensor) or second.dtype != torch.bool:
+            got = getattr(second, "dtype", type(second).__name__)
+            raise TypeError(f"a mask combines with masks and bool tensors, got {got}")
+        lengths = first.shape[-2:]
+        if any(size != 1 and size != full for size, full in zip(second.shape[::-1], lengths[::-1], strict=False)):
+            raise ValueError(
+                f"a tensor of shape {tuple(second.shape)} does not broadcast to a {tuple(first.shape)} mask"
+            )
+        second = from_dense(second.expand(*second.shape[:-2], *lengths))
+    return operation(first, second)
+
+
+def _rebind(operation: Callable[[Mask, Mask], Mask], first: Any, second: Any) -> Any:
+    """`mask &= other` makes a new mask, as with a tuple."""
+    return _combine(operation, first, second) if isinstance(first, Mask) else NotImplemented
+
+
+for _name, _operation in ("and", intersection), ("or", union):
+    _spellings = [getattr(owner, f"{kind}_{_name}") for owner in (torch, Tensor) for kind in ("logical", "bitwise")]
+    _spellings += [getattr(Tensor, f"__{side}{_name}__") for side in ("", "r")]
+    implements(*_spellings)(functools.partial(_combine, _operation))
+    implements(getattr(Tensor, f"__i{_name}__"))(functools.partial(_rebind, _operation))
+
+on_masks(Tensor.__invert__, Tensor.logical_not, Tensor.bitwise_not, torch.logical_not, torch.bitwise_not)(complement)
+on_masks(Tensor.mT.__get__)(transposed)  # type: ignore[attr-defined]
+
+
+@on_masks(Tensor.to_dense)
+def _to_dense(mask: Mask, dtype: torch.dtype | None = None) -> Tensor:
+    dense = torch.ops.sparsa.mask_to_dense(mask._tensors, mask.shape)
+    return dense if dtype is None else dense.to(dtype)
+
+
+@on_masks(torch.equal, Tensor.equal)
+def _equal(mask: Mask, other: Tensor) -> Any:
+    if not isinstance(other, Mask):
+        return NotImplemented
+    size = max(mask.block_size, other.block_size)
+    return mask.shape == other.shape and mask._support.pattern(size) == other._support.pattern(size)
+
+
+@on_masks(Tensor.detach, torch.detach, Tensor.clone, torch.clone, aten.detach.default, aten.clone.default)
+def _same(mask: Mask, *, memory_format: object = None) -> Mask:
+    if "_support" in mask.__dict__:
+        return Mask._of(mask._support, mask.device)
+    return Mask._of_tensors(mask._tensors, mask.shape)
+
+
+@on_masks(COPY_OPERATOR.default)
+def _to(mask: Mask, *, dtype: torch.dtype | None = None, device: Device = None, **_: Any) -> Mask:
+    if dtype not in (None, torch.bool):
+        raise unsupported(f"conversion to {dtype}", "masks")
+    return moved(mask, device=device)
+
+
+@on_masks(Tensor.to)
+def _to_as_called(mask: Mask, *args: Any, **kwargs: Any) -> Mask:
+    # Inference mode hands `to` on whole, so its many signatures are resolved on an empty tensor.
+    target = torch.empty(0, dtype=torch.bool, device=mask.device).to(*args, **kwargs)
+    unchanged = target.dtype == torch.bool and target.device == mask.device and not kwargs.get("copy")
+    return mask if unchanged else _to(mask, dtype=target.dtype, device=target.device)
+
+
+on_masks(Tensor.cpu)(lambda mask, **_: mask.to(CPU))
+on_masks(Tensor.cuda)(lambda mask, device=None, *_, **__: mask.to("cuda" if device is None else device))
+on_masks(Tensor.bool, Tensor.contiguous)(lambda mask, **_: mask)
+
+
+@on_masks(Tensor.copy_)
+def _copy(mask: Mask, source: Tensor, non_blocking: bool = False) -> Any:
+    """For `load_state_dict`. Calls in flight hold the old support, which stays as it is."""
+    if not isinstance(source, Mask) or in_fake_mode():
+        return NotImplemented
+    if source.shape != mask.shape:
+        raise ValueError(f"cannot copy a mask of shape {tuple(source.shape)} into one of {tuple(mask.shape)}")
+    support = source._support.to(mask.device)
+    mask._forget_contents()
+    mask._support = support
+    return mask

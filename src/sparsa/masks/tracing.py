@@ -1,0 +1,126 @@
+"""Building masks inside a traced graph.
+
+A builder runs on the host, on real numbers. So a graph records only its name and arguments, in one `sparsa::build_mask`
+node, whose results have sizes that the compiler may assume nothing about. Exported graphs hold the builders' names.
+"""
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec
+
+import torch
+from torch import Tensor
+
+from sparsa.masks.mask import Mask
+from sparsa.pattern.support import Support
+from sparsa.runtime.torch_private.subclass import in_fake_mode
+from sparsa.tensor.tracing import traced
+
+Parameters = ParamSpec("Parameters")
+
+CPU = torch.device("cpu")
+_BUILDERS: dict[str, Callable[..., Mask]] = {}
+
+
+def builder(
+    shape_of: Callable[..., Sequence[Any]],
+) -> Callable[[Callable[Parameters, Mask]], Callable[Parameters, Mask]]:
+    """Makes a function that returns a mask traceable, and fills in its `device` keyword.
+
+    `shape_of` takes the same arguments, which may be symbolic, and gives the mask's shape.
+    """
+
+    def decorate(build: Callable[Parameters, Mask]) -> Callable[Parameters, Mask]:
+        _BUILDERS[build.__name__] = build
+
+        @functools.wraps(build)
+        def build_or_record(*args: Any, **kwargs: Any) -> Mask:
+            if torch.compiler.is_dynamo_compiling():  # after a graph break at this call
+                return torch.compiler.disable(build_or_record)(*args, **kwargs)
+            device = placed(kwargs.pop("device", None), *args, *kwargs.values())
+            if not in_fake_mode():
+                return _BUILDERS[build.__name__](*args, **kwargs, device=device)
+            shape, packer = shape_of(*args, **kwargs), _Packer()
+            template = json.dumps([packer.pack(args), {key: packer.pack(x) for key, x in kwargs.items()}])
+            tensors = torch.ops.sparsa.build_mask(build.__name__, template, packer.numbers, packer.tensors, device)
+            return Mask._of_tensors(tensors, shape)
+
+        return traced(build_or_record)
+
+    return decorate
+
+
+def placed(device: Any, *arguments: object) -> torch.device:
+    """The device asked for, or else that of the first tensor argument off the CPU."""
+    if device is None:
+        return next((x.device for x in arguments if isinstance(x, Tensor) and not x.is_cpu), CPU)
+    return torch.empty(0, device=device).device
+
+
+class _Packer:
+    """Splits arguments into a JSON template and the parts that may change from one run of a graph to the next."""
+
+    def __init__(self) -> None:
+        self.numbers: list[Any] = []
+        self.tensors: list[Tensor] = []
+
+    def pack(self, argument: Any) -> Any:
+        if isinstance(argument, Mask):
+            return {"mask": self.pack([argument._tensors, argument.shape])}
+        if isinstance(argument, Tensor):
+            self.tensors.append(argument.detach() if argument.requires_grad else argument)
+            return {"tensor": len(self.tensors) - 1}
+        if isinstance(argument, int | torch.SymInt) and not isinstance(argument, bool):
+            self.numbers.append(argument)
+            return {"number": len(self.numbers) - 1}
+        if isinstance(argument, list | tuple | range):
+            return [self.pack(part) for part in argument]
+        return float(argument) if isinstance(argument, torch.SymFloat) else argument
+
+
+def _unpack(template: Any, numbers: list[int], tensors: list[Tensor]) -> Any:
+    if isinstance(template, list):
+        return [_unpack(part, numbers, tensors) for part in template]
+    if not isinstance(template, dict):
+        return template
+    if "mask" in template:
+        return Mask._of_tensors(*_unpack(template["mask"], numbers, tensors))
+    return tensors[template["tensor"]] if "tensor" in template else numbers[template["number"]]
+
+
+# Host work is not replayed by a CUDA graph.
+_HOST_WORK = (torch.Tag.cudagraph_unsafe,)
+torch.library.define(
+    "sparsa::build_mask",
+    "(str builder, str template, SymInt[] numbers, Tensor[] tensors, Device device)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    tags=(*_HOST_WORK, torch.Tag.dynamic_output_shape),
+)
+torch.library.define("sparsa::mask_to_dense", "(Tensor[] mask, SymInt[] shape) -> Tensor", tags=_HOST_WORK)
+
+
+@torch.library.impl("sparsa::build_mask", "default")
+def _build_mask(name: str, template: str, numbers: list[int], tensors: list[Tensor], device: torch.device) -> Any:
+    args, kwargs = json.loads(template)
+    kwargs = {key: _unpack(x, numbers, tensors) for key, x in kwargs.items()}
+    mask = _BUILDERS[name](*_unpack(args, numbers, tensors), **kwargs, device=device)
+    # A compiled graph reuses the memory of results, so they must not be shared with a cache.
+    return tuple(tensor.clone() for tensor in mask._support.to_tensors(device))
+
+
+@torch.library.register_fake("sparsa::build_mask")
+def _fake_build_mask(name: str, template: str, numbers: Any, tensors: Any, device: torch.device) -> Any:
+    size = torch.library.get_ctx().new_dynamic_size
+    program = torch.empty(size(), dtype=torch.int64, device=CPU)
+    return program, *[torch.empty(size(), dtype=torch.int32, device=device) for _ in range(4)]
+
+
+@torch.library.impl("sparsa::mask_to_dense", "default")
+def _mask_to_dense(tensors: list[Tensor], shape: list[int]) -> Tensor:
+    return Support.from_tensors(tensors, shape).to_dense(tensors[1].device)
+
+
+@torch.library.register_fake("sparsa::mask_to_dense")
+def _fake_mask_to_dense(tensors: list[Tensor], shape: list[int]) -> Tensor:
+    return tensors[1].new_empty(shape, dtype=torch.bool)
