@@ -1,0 +1,80 @@
+"""What the ops over the values of a pattern share: how a pattern crosses a schema, registration, and back ends."""
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsa.pattern import Pattern
+from sparsa.runtime.backend import choose_backend
+
+PATTERN_SCHEMA = (
+    "Tensor row_offsets, Tensor column_indices, Tensor bitmap_ids, Tensor bitmaps, SymInt[] shape, int block_size"
+)
+KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+ELEMENT_NAMES = {torch.float32: "float", torch.float16: "float16", torch.bfloat16: "bfloat16"}  # as in simd.h
+
+_MODULES = {"reference": "reference", "cpu": "cpu", "triton": "gpu"}
+_library = torch.library.Library("sparsa", "FRAGMENT")
+
+
+def pattern_arguments(pattern: Pattern) -> tuple[Any, ...]:
+    """The arguments that `PATTERN_SCHEMA` names."""
+    return *pattern._tensors, pattern.shape, pattern.block_size
+
+
+def pattern_from(
+    row_offsets: Tensor, column_indices: Tensor, bitmap_ids: Tensor, bitmaps: Tensor, shape: Sequence[int], size: int
+) -> Pattern:
+    """The reverse of `pattern_arguments`, with the pattern's derived tables."""
+    return Pattern._from_tensors((row_offsets, column_indices, bitmap_ids, bitmaps), shape, size)
+
+
+def define(
+    schema: str,
+    run: Callable[..., Tensor],
+    fake: Callable[..., Tensor],
+    save: Callable[..., None],
+    backward: Callable[..., Any],
+) -> Callable[..., Tensor]:
+    """Register a differentiable op of the ``sparsa`` namespace, and return it."""
+    name = _library.define(schema)
+    op = getattr(torch.ops.sparsa, name).default
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(op, fake, lib=_library)
+    torch.library.register_autograd(op, backward, setup_context=save, lib=_library)
+    return op
+
+
+def check_values(values: Tensor, pattern: Pattern) -> None:
+    """Kernels trust these sizes, and an op can be called without the functional layer's checks."""
+    size = pattern.block_size
+    if values.shape[-3:] != (pattern.nnz, size, size):
+        raise ValueError(f"values {tuple(values.shape)} do not fit {pattern.nnz} blocks of size {size}")
+    if values.device != pattern.device:
+        raise ValueError(f"the values are on {values.device}, and their pattern is on {pattern.device}")
+
+
+def backend_module(folder: str, operation: str, operand: Tensor, forced: str | None) -> ModuleType:
+    """The module of ``kernels/<folder>`` that serves tensors like `operand`."""
+    return _import(folder, choose_backend(operation, operand.device, forced, _obstacles(operand.dtype)))
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What arithmetic on `dtype` is done in."""
+    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point or dtype.is_complex else dtype
+
+
+@functools.cache
+def _obstacles(dtype: torch.dtype) -> dict[str, str | None]:
+    obstacle = None if dtype in KERNEL_DTYPES else f"it has no {dtype} kernel"
+    return {"triton": obstacle, "cpu": obstacle, "reference": None}
+
+
+@functools.cache
+def _import(folder: str, backend: str) -> ModuleType:
+    return importlib.import_module(f"sparsa.kernels.{folder}.{_MODULES[backend]}")

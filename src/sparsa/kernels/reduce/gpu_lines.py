@@ -1,0 +1,251 @@
+"""What the Triton kernels over rows or columns share: who takes which line, and how a line is read and summarised.
+
+A program holds a tile of `LANES` lines by `WIDTH` positions along them. Short lines are taken whole, in order. Long
+ones would hold up their neighbours, so they are cut into pieces: one launch summarises each piece, and in the next each
+piece merges the summaries of its line in a fixed order. There are no atomics, so results repeat exactly.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sparsa.kernels.reduce.lines import Lines, lines_of
+from sparsa.pattern import Pattern
+from sparsa.runtime.launch import launch
+
+# A summary is a pair (peak, total).
+SUM = tl.constexpr(0)  # total of x
+DOT = tl.constexpr(1)  # total of x * y
+MAX = tl.constexpr(2)  # peak of x; total counts NaN, which a hardware maximum drops
+EXP = tl.constexpr(3)  # peak of x; total of exp(x - shift_for(peak))
+
+MAX_PIECES = tl.constexpr(64)
+INFINITY = tl.constexpr(float("inf"))
+SIZES = ["units", "limit", "nnz"]
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The shape of one program's work."""
+
+    lanes: int
+    width: int  # at least the block size
+    warps: int
+
+
+@dataclass(frozen=True)
+class Config:
+    """Launch choices. Lengths count entries."""
+
+    whole: Tile
+    longest_whole: int
+    piece: Tile  # no more lanes than the block size, so that a program has one piece
+    piece_length: int = 2048
+
+
+def choose_config(lines: Lines) -> Config:
+    """Rules measured on an H100."""
+    size = lines.block_size
+    if size >= 16:
+        tile = Tile(min(size, 32), 128, 4) if lines.order is not None else Tile(2, 512, 1)
+        return Config(tile, 8192, tile)
+    typical = lines.nnz * size // lines.block_lines
+    width = 32 if typical <= 32 else 128 if typical <= 128 else 512
+    return Config(Tile(512 // width, width, 1), 8192 if width == 512 else 2 * width, Tile(size, 512 // size, 1))
+
+
+def launch_over_lines(
+    kernel: Any,
+    pattern: Pattern,
+    columns: bool,
+    operands: tuple[Tensor, Tensor | None, Tensor],
+    summary: tl.constexpr | None,
+    *arguments: Any,
+    config: Config | None = None,
+    **constants: Any,
+) -> None:
+    """Run `kernel(x, y, out, <lines>, *arguments)` on every line. The first dimension of each operand is the batch."""
+    lines = lines_of(pattern, columns)
+    config = config or choose_config(lines)
+    size, batch = lines.block_size, len(operands[0])
+    limit, step = max(1, config.longest_whole // size), max(1, config.piece_length // size)
+
+    def run(kernel: Any, tile: Tile, pieces: Tensor | None, partials: Tensor | None, *rest: Any, **named: Any) -> None:
+        units = lines.block_lines if pieces is None else len(pieces)
+        tables = (lines.offsets, lines.order, lines.bitmap_ids, lines.bitmaps, pieces, partials)
+        shape = {"BLOCK": size, "LANES": tile.lanes, "WIDTH": tile.width, "num_warps": tile.warps}
+        grid = (batch * -(-units * size // tile.lanes),)
+        launch(kernel, grid, *operands, *tables, units, limit, lines.nnz, *rest, **shape, **named)
+
+    if summary is not None:
+        constants["SUMMARY"] = summary.value
+    if lines.length > config.longest_whole:
+        pieces = pattern._cached(("line pieces", columns, limit, step), lambda: _cut(lines.offsets, limit, step))
+        if len(pieces):
+            partials = None
+            if summary is not None:
+                partials = pieces.new_empty((batch, len(pieces), size, 2), dtype=torch.float32)
+                run(_partials_kernel, config.piece, pieces, partials, SUMMARY=summary.value)
+            run(kernel, config.piece, pieces, partials, *arguments, **constants)
+    run(kernel, config.whole, None, None, *arguments, **constants)
+
+
+def _cut(offsets: Tensor, limit: int, step: int) -> Tensor:
+    """For each piece of the lines with over `limit` blocks: line, start, stop, its line's first piece, their count."""
+    lengths = offsets.diff().long()
+    long_lines = (lengths > limit).nonzero().squeeze(1)
+    counts = ((lengths[long_lines] + step - 1) // step).clamp_(max=MAX_PIECES.value)
+    owner = torch.repeat_interleave(counts)
+    line, count, first = long_lines[owner], counts[owner], (counts.cumsum(0) - counts)[owner]
+    rank = torch.arange(len(owner), device=offsets.device) - first
+    start, stop = (offsets[line] + lengths[line] * edge // count for edge in (rank, rank + 1))
+    return torch.stack([line, start, stop, first, count], dim=1).int()
+
+
+@triton.jit
+def bitmap_has(bitmaps: tl.tensor, ids: tl.tensor, i: tl.tensor, j: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Whether entry (i, j) is present in the blocks with these bitmap ids. The three broadcast together."""
+    word = (ids.to(tl.int64) * BLOCK + i) * ((BLOCK + 31) // 32) + j // 32
+    return (tl.load(bitmaps + word, ids >= 0, other=-1) >> (j % 32)) & 1 != 0
+
+
+@triton.jit
+def claim(
+    offsets: tl.tensor, pieces: tl.tensor, units: int, limit: int, BLOCK: tl.constexpr, LANES: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """This program's batch entry and, for each lane: unit, block line, place in the block, blocks, whether to work."""
+    programs = tl.cdiv(tl.cast(units, tl.int64) * BLOCK, LANES).to(tl.int32)
+    batch = (tl.program_id(0) // programs).to(tl.int64)
+    lanes = (tl.program_id(0) % programs).to(tl.int64) * LANES + tl.arange(0, LANES)
+    unit, place = lanes // BLOCK, (lanes % BLOCK).to(tl.int32)
+    active = unit < units
+    if pieces is None:
+        line = unit.to(tl.int32)
+        start = tl.load(offsets + unit, active, other=0)
+        count = tl.load(offsets + unit + 1, active, other=0) - start
+        active &= count <= limit
+        count = tl.where(active, count, 0)
+    else:
+        line, start = tl.load(pieces + unit * 5), tl.load(pieces + unit * 5 + 1)
+        count = tl.load(pieces + unit * 5 + 2) - start
+    return batch, unit, line, place, start, count, active
+
+
+@triton.jit
+def locate(span: Any, done: tl.tensor, BLOCK: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The tile that follows `done` blocks: its element offsets, which are in stored blocks, and which are present."""
+    order, bitmap_ids, bitmaps, first_block, place, start, count = span
+    positions = tl.arange(0, WIDTH)[None, :]
+    steps = done + positions // BLOCK
+    stored = steps < count[:, None]
+    blocks = start[:, None] + steps
+    if order is None:
+        i, j = place[:, None], positions % BLOCK
+    else:
+        i, j = positions % BLOCK, place[:, None]
+        blocks = tl.load(order + blocks, stored, other=0)
+    present = stored
+    if bitmap_ids is not None:
+        present &= bitmap_has(bitmaps, tl.load(bitmap_ids + blocks, stored, other=-1), i, j, BLOCK)
+    return (first_block + blocks) * (BLOCK * BLOCK) + i * BLOCK + j, stored, present
+
+
+@triton.jit
+def read(x: tl.tensor, y: tl.tensor, where: Any, SUMMARY: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A tile of x and of y (x again without y), in float32, neutral where nothing is present."""
+    elements, stored, present = where
+    neutral: tl.constexpr = -INFINITY if SUMMARY >= MAX else 0.0
+    first = tl.where(present, tl.load(x + elements, stored).to(tl.float32), neutral)
+    second = first
+    if y is not None:
+        second = tl.where(present, tl.load(y + elements, stored).to(tl.float32), 0.0)
+    return first, second
+
+
+@triton.jit
+def shift_for(peak: tl.tensor) -> tl.tensor:
+    """What to subtract before exponentiating."""
+    return tl.where(tl.abs(peak) == INFINITY, 0.0, peak)
+
+
+@triton.jit
+def summarise_tile(x: tl.tensor, y: tl.tensor, SUMMARY: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The summary of each lane of one tile."""
+    if SUMMARY >= MAX:
+        peak = tl.max(x, 1)
+        total = tl.sum(tl.exp(x - shift_for(peak)[:, None]) if SUMMARY == EXP else (x != x).to(tl.float32), 1)
+    else:
+        total = tl.sum(x * y if SUMMARY == DOT else x, 1)
+        peak = tl.zeros_like(total)
+    return peak, total
+
+
+@triton.jit
+def summarise(
+    x: tl.tensor, y: tl.tensor, span: Any, head: Any, SUMMARY: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The summary of each lane's blocks, whose first tile `head` the caller has read."""
+    peak, total = summarise_tile(head[0], head[1], SUMMARY)
+    for done in range(WIDTH // BLOCK, tl.max(span[6]), WIDTH // BLOCK):
+        tile_x, tile_y = read(x, y, locate(span, done, BLOCK, WIDTH), SUMMARY)
+        tile_peak, tile_total = summarise_tile(tile_x, tile_y, SUMMARY)
+        merged = tl.maximum(peak, tile_peak)
+        if SUMMARY == EXP:
+            total *= tl.exp(peak - shift_for(merged))
+            tile_total *= tl.exp(tile_peak - shift_for(merged))
+        peak, total = merged, total + tile_total
+    return peak, total
+
+
+@triton.jit
+def merge_pieces(
+    pieces: tl.tensor,
+    partials: tl.tensor,
+    first_unit: tl.tensor,
+    unit: tl.tensor,
+    place: tl.tensor,
+    SUMMARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The summary of each lane's whole line."""
+    first, count = tl.load(pieces + unit * 5 + 3), tl.load(pieces + unit * 5 + 4)
+    ranks = tl.arange(0, MAX_PIECES)[None, :]
+    partials += ((first_unit + first[:, None] + ranks) * BLOCK + place[:, None]) * 2
+    peaks = tl.load(partials, ranks < count[:, None], other=-INFINITY)
+    totals = tl.load(partials + 1, ranks < count[:, None], other=0.0)
+    peak = tl.max(peaks, 1)
+    if SUMMARY == EXP:
+        totals *= tl.exp(peaks - shift_for(peak)[:, None])
+    return peak, tl.sum(totals, 1)
+
+
+@triton.jit(do_not_specialize=SIZES)
+def _partials_kernel(
+    x: tl.tensor,
+    y: tl.tensor,
+    out: tl.tensor,
+    offsets: tl.tensor,
+    order: tl.tensor,
+    bitmap_ids: tl.tensor,
+    bitmaps: tl.tensor,
+    pieces: tl.tensor,
+    partials: tl.tensor,
+    units: int,
+    limit: int,
+    nnz: int,
+    SUMMARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LANES: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    batch, unit, _, place, start, count, _ = claim(offsets, pieces, units, limit, BLOCK, LANES)
+    span = (order, bitmap_ids, bitmaps, batch * nnz, place, start, count)
+    head = read(x, y, locate(span, 0, BLOCK, WIDTH), SUMMARY)
+    peak, total = summarise(x, y, span, head, SUMMARY, BLOCK, WIDTH)
+    partials += ((batch * units + unit) * BLOCK + place) * 2
+    tl.store(partials, peak)
+    tl.store(partials + 1, total)

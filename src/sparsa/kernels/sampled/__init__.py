@@ -1,0 +1,1 @@
+"""The sampled product: chosen entries of a product of two dense matrices."""

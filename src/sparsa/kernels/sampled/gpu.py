@@ -1,0 +1,113 @@
+"""The sampled product in Triton: gathered dot products for CSR, and tiles of several blocks for the rest."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sparsa.kernels.reduce.lines import stacked_rows
+from sparsa.kernels.sampled import dense
+from sparsa.kernels.sampled.gpu_kernels import entries_kernel, tiles_kernel
+from sparsa.kernels.sampled.tiles import tiles_of
+from sparsa.pattern import Pattern
+from sparsa.pattern.validate import ceil_div
+from sparsa.runtime.launch import launch
+
+# Time per multiplication against cuBLAS on an H100, by block size: for half types, then for float32.
+_SLOWDOWN = (
+    {1: 150.0, 2: 56.0, 4: 28.0, 8: 14.0, 16: 7.0, 32: 3.3, 64: 1.8, 128: 1.3},
+    {1: 20.0, 2: 12.0, 4: 7.0, 8: 4.0, 16: 3.0, 32: 2.0, 64: 1.6, 128: 1.5},
+)
+
+
+@dataclass(frozen=True)
+class Config:
+    """Launch choices. See tiles.py for `members`, `group` and `band`; at block size 1, `group` counts entries."""
+
+    members: int
+    group: int
+    depth: int  # step along the inner dimension
+    warps: int = 4
+    stages: int = 3
+    band: int = 1
+    transposed: bool = False  # gathered columns run down the tile, where Hopper's tensor cores want at least 64
+    splits: int = 1  # parts of the inner dimension that run side by side
+
+
+def choose_config(pattern: Pattern, left: Tensor, batch: int) -> Config | None:
+    """Rules measured on an H100. None stands for the dense route."""
+    size, inner, single = pattern.block_size, left.shape[-1], left.dtype == torch.float32
+    if dense.is_quicker(pattern, left, _SLOWDOWN[single][size], traffic=32 if single else 256):
+        return None
+    if size == 1:
+        depth = 32 if inner <= 32 else 128
+        return Config(1, 4096 // depth, depth)
+    members = max(1, 16 // size)
+    if single:
+        return Config(members, max(1, 64 // size), 16 if size == 128 else 32, 8 if size == 128 else 4, 2)
+    if inner <= 256:
+        return Config(members, max(1, 64 // size), 32 if inner <= 32 else 64, 8 if size == 128 else 4, 2)
+    return Config(members, max(1, 128 // size), 64, 4, 3, 8, size < 64)
+
+
+def sampled_product(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor, config: Config | None = None) -> None:
+    """Write the entries of ``left @ right.mT``; see ``op.py`` for the operands."""
+    size, (*lead, height, width), inner, batch = pattern.block_size, pattern.shape, left.shape[-1], out.shape[0]
+    config = config or choose_config(pattern, left, batch)
+    if config is None:
+        return dense.sampled_product(left, right, pattern, out)
+    left_arguments, left_across, left_divisor = _operand(left, size)
+    right_arguments, right_across, right_divisor = _operand(right, size)
+    vector = 16 // out.element_size()
+    operands = (*left_arguments, *right_arguments)
+    sizes = (inner, height, width, math.prod(lead), left.shape[1], pattern.nnz)
+    options = {
+        "GROUP": config.group,
+        "DEPTH": config.depth,
+        "ALIGN": vector if math.gcd(left_divisor, right_divisor) % vector == 0 else 1,
+        "num_warps": config.warps,
+        "num_stages": config.stages,
+    }
+    if size == 1:
+        programs, tables = ceil_div(pattern.nnz, config.group), (stacked_rows(pattern), pattern.column_indices)
+        launch(
+            entries_kernel,
+            (programs * batch,),
+            *operands,
+            out,
+            *tables,
+            *sizes,
+            programs,
+            STACKED=sizes[3] > 1,
+            **options,
+        )
+        return
+    tiles = tiles_of(pattern, config.members, config.group, config.band)
+    bitmaps = (pattern._bitmap_ids, pattern._bitmaps) if pattern._bitmap_ids.shape[0] else (None, None)
+    share = ceil_div(inner, config.depth * config.splits)
+    parts, programs = ceil_div(inner, share * config.depth), tiles.shape[0]
+    target = out if parts == 1 else out.new_empty((parts, *out.shape), dtype=torch.float32)
+    launch(
+        tiles_kernel, (programs * batch * parts,), *operands, target, tiles, *bitmaps, *sizes, programs, batch, share,
+        BLOCK=size, MEMBERS=config.members, LEFT_ACROSS=left_across, RIGHT_ACROSS=right_across,
+        TRANSPOSED=config.transposed, PRECISION=dot_precision(out.dtype), **options,
+    )  # fmt: skip
+    if parts > 1:
+        out.copy_(target.sum(0))
+
+
+def dot_precision(dtype: torch.dtype) -> str:
+    """How ``tl.dot`` is to multiply: float32 is exact unless the user enabled TF32."""
+    return "tf32" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+
+
+def _operand(x: Tensor, block_size: int) -> tuple[tuple[Tensor, int, int, int], bool, int]:
+    """Kernel arguments, whether it is ACROSS (see gpu_kernels.py), and the greatest alignment that it allows."""
+    major, minor, row, step = x.stride()
+    shape = x.shape
+    if step != 1 and shape[3] > 1 and (row != 1 or block_size * x.element_size() < 32):
+        return _operand(x.contiguous(), block_size)  # A gathered read should fill a 32-byte sector.
+    across = step != 1 and shape[3] > 1
+    strides = (major if shape[0] > 1 else 0, minor if shape[1] > 1 else 0, step if across else row)
+    return (x, *strides), across, math.gcd(*strides, shape[2 if across else 3])

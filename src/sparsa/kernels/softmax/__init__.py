@@ -1,0 +1,1 @@
+"""Softmax over the stored entries of each row or column."""
