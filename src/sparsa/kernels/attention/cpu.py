@@ -1,0 +1,111 @@
+"""Attention on the CPU, in C++. See problem.py for what a back end provides."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from sparsa.kernels.attention import cpu_call, cpu_plan
+from sparsa.kernels.attention.cpu_call import address, view
+from sparsa.kernels.attention.cpu_plan import Config
+from sparsa.kernels.attention.problem import Gradients, Problem
+from sparsa.pattern.validate import ceil_div
+from sparsa.runtime.cpp import Library, load_library
+
+_SOURCE = Path(__file__).with_name("cpu.cpp")
+_ELEMENTS = {torch.float32: "float", torch.bfloat16: "bfloat16", torch.float16: "float16"}
+_WIDEST_VECTOR = 16
+_MIN_WORK_PER_THREAD = 1 << 18  # multiplications; less is not worth waking a thread for
+
+
+def obstacle(problem: Problem) -> str | None:
+    """Why the kernel cannot serve the call."""
+    if problem.q.dtype not in _ELEMENTS:
+        return f"it serves float32, bfloat16 and float16, got {problem.q.dtype}"
+    bias = problem.scoring.bias
+    if bias is not None and bias.values.dtype not in cpu_call.BIAS_TYPES:
+        return f"it cannot read a bias of {bias.values.dtype}"
+    return None
+
+
+def _library(problem: Problem) -> Library:
+    return load_library(_SOURCE, {"SPARSA_ELEMENT": _ELEMENTS[problem.q.dtype]})
+
+
+def _apply(call: cpu_call.Call, problem: Problem, config: Config) -> float:
+    """Writes the tiling into `call`, and returns the mean number of tiles in a row."""
+    tiles = cpu_plan.tiles_for(problem.support, config.height)
+    call.tiles = cpu_call.describe_tiles(tiles, problem.mask_lead)
+    call.heads_per_tile, call.by_entry = config.heads_per_tile, config.by_entry
+    return tiles.columns.shape[0] / (tiles.row_offsets.shape[0] - 1)
+
+
+def _config(call: cpu_call.Call, problem: Problem) -> Config:
+    def survey(config: Config) -> cpu_call.Survey:
+        found = cpu_call.Survey()
+        _apply(call, problem, config)
+        _library(problem).call("attention_survey", call, found)
+        return found
+
+    support, sharing = problem.support, cpu_plan.heads_sharing(problem)
+    return support.cached(("cpu config", sharing), lambda: cpu_plan.choose_config(support, sharing, survey))
+
+
+def _planned_call(problem: Problem, out: Tensor, lse: Tensor) -> tuple[cpu_call.Call, int]:
+    """The call, and the forward pass's number of key splits."""
+    call = cpu_call.describe(problem)
+    call.out, call.lse = view(out), lse.data_ptr()
+    config = _config(call, problem)
+    tiles_per_task = _apply(call, problem, config)
+    tasks = call.batch * call.heads // config.heads_per_tile * ceil_div(call.q_len, config.height)
+    work = tasks * (tiles_per_task + 1) * cpu_call.TILE_WIDTH * max(config.height, 8) * (call.dim + call.value_dim)
+    call.threads = max(1, min(torch.get_num_threads(), int(work) // _MIN_WORK_PER_THREAD))
+    return call, cpu_plan.key_splits(tasks, tiles_per_task, call.threads)
+
+
+def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
+    """Writes `out` and `lse`."""
+    _library(problem).call("attention_forward", *_planned_call(problem, out, lse))
+
+
+def _independent_key_heads(problem: Problem, grad_bias: Tensor | None) -> int:
+    """How many consecutive key heads never add to the same element of the bias's gradient."""
+    batch, key_heads = problem.k.shape[:2]
+    if grad_bias is None or problem.scoring.bias is None:
+        return batch * key_heads
+    own_batches, own_heads = map(max, grad_bias.shape[:2], problem.scoring.bias.lead)
+    if own_heads == 1 and key_heads > 1:
+        return 1
+    return key_heads if own_batches == 1 else batch * key_heads
+
+
+def backward(
+    problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, grads: Gradients
+) -> None:
+    """Writes the gradients of q, k and v, and adds to the others."""
+    call, _ = _planned_call(problem, out, lse)
+    slot_size = call.kv_len * sum(
+        ceil_div(size, _WIDEST_VECTOR) * _WIDEST_VECTOR for size in (call.dim, call.value_dim)
+    )
+    parts, wave = cpu_plan.backward_waves(
+        _independent_key_heads(problem, grads.bias),
+        ceil_div(call.q_len, call.tiles.height),
+        4 * slot_size,
+        call.threads,
+    )
+    key_sums = lse.new_empty((min(wave * parts, call.threads), slot_size))
+    grad_slopes = None if grads.alibi_slopes is None else torch.zeros_like(lse)
+    targets = cpu_call.Gradients(view(grad_out), address(grad_lse), view(grads.q), view(grads.k), view(grads.v))
+    targets.projected, targets.alibi_slopes = address(grads.projected), address(grad_slopes)
+    targets.key_sums, targets.parts, targets.heads_per_wave = address(key_sums), parts, wave
+    bias_parts = None
+    if grads.bias is not None:
+        targets.bias = cpu_call.broadcast_view(grads.bias)
+        if parts > 1 and grads.bias.dim() == 4 and grads.bias.shape[2] == 1:
+            bias_parts = grads.bias.new_zeros((parts, *grads.bias.shape))
+            targets.bias.data, targets.bias_part_stride = address(bias_parts), bias_parts.stride(0)
+    _library(problem).call("attention_backward", call, targets)
+    if grads.bias is not None and bias_parts is not None:
+        grads.bias.add_(bias_parts.sum(0))
+    if grads.alibi_slopes is not None and grad_slopes is not None:
+        grads.alibi_slopes.add_(grad_slopes.sum(-1))
