@@ -1,5 +1,6 @@
 """Attention on the CPU, in C++. See problem.py for what a back end provides."""
 
+import math
 from pathlib import Path
 
 import torch
@@ -32,12 +33,13 @@ def _library(problem: Problem) -> Library:
     return load_library(_SOURCE, {"SPARSA_ELEMENT": _ELEMENTS[problem.q.dtype]})
 
 
-def _apply(call: cpu_call.Call, problem: Problem, config: Config) -> float:
-    """Writes the tiling into `call`, and returns the mean number of tiles in a row."""
-    tiles = cpu_plan.tiles_for(problem.support, config.height)
+def _apply(call: cpu_call.Call, problem: Problem, config: Config) -> tuple[int, int]:
+    """Writes the tiling into `call`. Returns how many tiles all tasks have together, and the longest alone."""
+    tiles, longest_row = cpu_plan.tiles_for(problem.support, config.height)
     call.tiles = cpu_call.describe_tiles(tiles, problem.mask_lead)
     call.heads_per_tile, call.by_entry = config.heads_per_tile, config.by_entry
-    return tiles.columns.shape[0] / (tiles.row_offsets.shape[0] - 1)
+    repeats = call.batch * call.heads // config.heads_per_tile // math.prod(problem.mask_lead)
+    return tiles.columns.shape[0] * repeats, longest_row
 
 
 def _config(call: cpu_call.Call, problem: Problem) -> Config:
@@ -56,11 +58,11 @@ def _planned_call(problem: Problem, out: Tensor, lse: Tensor) -> tuple[cpu_call.
     call = cpu_call.describe(problem)
     call.out, call.lse = view(out), lse.data_ptr()
     config = _config(call, problem)
-    tiles_per_task = _apply(call, problem, config)
-    tasks = call.batch * call.heads // config.heads_per_tile * ceil_div(call.q_len, config.height)
-    work = tasks * (tiles_per_task + 1) * cpu_call.TILE_WIDTH * max(config.height, 8) * (call.dim + call.value_dim)
-    call.threads = max(1, min(torch.get_num_threads(), int(work) // _MIN_WORK_PER_THREAD))
-    return call, cpu_plan.key_splits(tasks, tiles_per_task, call.threads)
+    all_tiles, longest_row = _apply(call, problem, config)
+    queries = lse.numel()
+    work = (all_tiles * cpu_call.TILE_WIDTH * max(config.height, 8) + 8 * queries) * (call.dim + call.value_dim)
+    call.threads = max(1, min(torch.get_num_threads(), work // _MIN_WORK_PER_THREAD))
+    return call, cpu_plan.key_splits(all_tiles, longest_row, queries, call.threads)
 
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:

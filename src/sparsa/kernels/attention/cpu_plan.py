@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -17,6 +18,8 @@ _MIN_HEIGHT = 16
 _KEY_COST = 0.35
 _ENTRY_COST = 0.3
 _ENTRY_VECTOR_COST = 0.2
+_MIN_KEYS_PER_SPLIT = 256
+_MOST_PARTIAL_ROWS = 1 << 14
 _SCRATCH_BYTES = 1 << 30
 
 
@@ -29,12 +32,13 @@ class Config:
     by_entry: bool = False
 
 
-def tiles_for(support: Support, height: int) -> Tiles:
-    """The support's tiles, contiguous."""
+def tiles_for(support: Support, height: int) -> tuple[Tiles, int]:
+    """The support's tiles, contiguous, and how many the longest row has."""
 
-    def build() -> Tiles:
+    def build() -> tuple[Tiles, int]:
         tiles = support.tiles(height, TILE_WIDTH)
-        return Tiles(*(field.contiguous() if isinstance(field, Tensor) else field for field in tiles))  # type: ignore[arg-type]
+        fields: list[Any] = [field.contiguous() if isinstance(field, Tensor) else field for field in tiles]
+        return Tiles(*fields), int(tiles.row_offsets.diff().max())
 
     return support.cached(("cpu tiles", height), build)
 
@@ -72,11 +76,12 @@ def choose_config(support: Support, sharing: int, survey: Callable[[Config], Sur
         height //= 2
 
 
-def key_splits(tasks: int, tiles_per_task: float, threads: int) -> int:
-    """Into how many ranges the forward pass cuts each task's keys, so that every thread has work."""
-    if threads == 1 or tasks >= 8 * threads:
+def key_splits(all_tiles: int, longest_row: int, queries: int, threads: int) -> int:
+    """Into how many ranges the forward pass cuts each row's keys, so that no task is a large share of a thread's."""
+    if threads == 1:
         return 1
-    return max(1, min(ceil_div(8 * threads, tasks), int(tiles_per_task * TILE_WIDTH) // 512))
+    wanted = ceil_div(4 * threads * longest_row, max(all_tiles, 1))
+    return max(1, min(wanted, longest_row * TILE_WIDTH // _MIN_KEYS_PER_SPLIT, _MOST_PARTIAL_ROWS // queries))
 
 
 def backward_waves(independent_heads: int, tile_rows: int, slot_bytes: int, threads: int) -> tuple[int, int]:
