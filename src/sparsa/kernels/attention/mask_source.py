@@ -1,0 +1,101 @@
+"""Every kind of mask as plain tensors, which is how one crosses `torch.library`, and the way back to a `Support`."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparsa.pattern import Pattern, bitmaps
+from sparsa.pattern.pattern import as_blocks
+from sparsa.pattern.support import Support
+
+_DENSE_BLOCK_SIZE = 64
+
+
+class MaskSource(NamedTuple):
+    """A mask of one `kind`, which says what `tensors` holds.
+
+    - "none": nothing.
+    - "support": those of a `Support`.
+    - "pattern": those of a `Pattern`.
+    - "true_entries": those of a `Pattern`, then bool values.
+    - "dense": one bool tensor, whose last two dimensions may be 1.
+    - "documents", "causal_documents": the offsets of the sequences of `q`, `k` and `v`, then those of `q` again if
+      they must equal the keys'.
+    """
+
+    kind: str
+    tensors: list[Tensor]
+    shape: list[int]  # of the support or the pattern
+    block_size: int = 0
+    last_diagonal: int | None = None  # if given, only `j - i <= last_diagonal` is kept
+
+    def support(self, q_len: int, kv_len: int) -> Support:
+        """The entries that take part. The last three kinds read their tensors, and so wait for a GPU."""
+        if self.kind == "none":
+            support = Support.everything(q_len, kv_len)
+        elif self.kind == "support":
+            support = Support.from_tensors(self.tensors, tuple(self.shape))
+        elif self.kind == "dense":
+            support = Support.of(_broadcast_entries(self.tensors[0], q_len, kv_len))
+        elif self.kind in ("documents", "causal_documents"):
+            support = _documents(self.tensors, q_len, kv_len, causal=self.kind == "causal_documents")
+        else:
+            pattern = Pattern._from_tensors(self.tensors[:4], self.shape, self.block_size)
+            support = Support.of(pattern if self.kind == "pattern" else _true_entries(pattern, self.tensors[4]))
+        return support if self.last_diagonal is None else up_to_diagonal(support, self.last_diagonal)
+
+
+def up_to_diagonal(support: Support, diagonal: int) -> Support:
+    """The part of `support` where `j - i <= diagonal`."""
+    q_len, kv_len = support.shape[-2:]
+    return support.cached(
+        ("up to diagonal", diagonal), lambda: support & Support.of_band(q_len, kv_len, -q_len, diagonal)
+    )
+
+
+def _broadcast_entries(mask: Tensor, q_len: int, kv_len: int) -> Pattern:
+    """A broadcast dimension is expanded to one block only, so a mask over keys alone never becomes `Lq x Lk`."""
+    size, lead = _DENSE_BLOCK_SIZE, mask.shape[:-2]
+    compact = mask.expand(*lead, *(size if length == 1 else length for length in mask.shape[-2:]))
+    height, width = (-(-length // size) for length in compact.shape[-2:])
+    blocks = as_blocks(compact, size).view(math.prod(lead), height, size, width, size)
+    layout = blocks.any(-1).any(-2).expand(-1, -(-q_len // size), -(-kv_len // size))
+    entry, row, column = layout.nonzero(as_tuple=True)
+    return Pattern._from_blocks(
+        entry * layout.shape[1] + row,
+        column,
+        (*lead, q_len, kv_len),
+        size,
+        lambda part: bitmaps.pack(blocks[entry[part], row[part] % height, :, column[part] % width]),
+    )
+
+
+def _true_entries(pattern: Pattern, values: Tensor) -> Pattern:
+    """`values` is `(*batch, nnz, b, b)`; the batch dimensions become leading ones."""
+    batch, size = values.shape[:-3], pattern.block_size
+    starts = torch.arange(math.prod(batch), device=pattern.device) * (pattern.row_offsets.shape[0] - 1)
+    rows, columns = (starts[:, None] + pattern._rows()).flatten(), pattern.column_indices.long().repeat(len(starts))
+    blocks = values.flatten(0, -3)
+    return Pattern._from_blocks(rows, columns, (*batch, *pattern.shape), size, lambda part: bitmaps.pack(blocks[part]))
+
+
+def _documents(offsets: Sequence[Tensor], q_len: int, kv_len: int, causal: bool) -> Support:
+    distinct = {id(x): x for x in offsets}
+    read = {key: x.tolist() for key, x in distinct.items()}
+    of_queries, of_keys, of_values, *aligned = (read[id(x)] for x in offsets)
+    for name, bounds, length in (("q", of_queries, q_len), ("k", of_keys, kv_len)):
+        if bounds[0] < 0 or bounds[-1] > length or bounds != sorted(bounds):
+            raise ValueError(f"{name}'s offsets must rise from 0 to at most its {length} tokens, got {bounds}")
+    if of_values != of_keys:
+        raise ValueError(f"k and v must have the same offsets, got {of_keys} and {of_values}")
+    if aligned and (of_queries != of_keys or q_len != kv_len):
+        raise ValueError(f"with alibi_slopes, q and k must have the same offsets, got {of_queries} and {of_keys}")
+    if (of_queries[0], of_queries[-1], of_keys[0], of_keys[-1]) != (0, q_len, 0, kv_len):
+        # Tokens outside every sequence become documents with nothing on the other side.
+        of_queries = [0, of_queries[0], *of_queries, q_len, q_len]
+        of_keys = [0, 0, *of_keys, of_keys[-1], kv_len]
+    return Support.of_documents(np.diff(of_queries), np.diff(of_keys), causal)

@@ -1,0 +1,5 @@
+"""Layers."""
+
+from sparsa.nn.attention import MultiheadAttention
+
+__all__ = ["MultiheadAttention"]

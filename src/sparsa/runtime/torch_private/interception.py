@@ -1,0 +1,14 @@
+"""Whether anything is watching PyTorch calls, in which case an eager shortcut past the dispatcher would be wrong."""
+
+import torch
+from torch.autograd import forward_ad
+
+
+def dispatch_is_intercepted() -> bool:
+    """True under a dispatch mode (fake tensors, tracing, selective checkpointing) or a `torch.func` transform."""
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._are_functorch_transforms_active()
+
+
+def forward_mode_is_active() -> bool:
+    """True where tensors may carry tangents without requiring gradients."""
+    return forward_ad._current_level >= 0
