@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from sparsa.pattern import Pattern
-from sparsa.pattern.rules import Box, Lines
+from sparsa.pattern.rules import Axis, Box, Lines
 from sparsa.pattern.support import Support
 
 
@@ -52,6 +52,16 @@ def lines(rng, rows, columns, lead):
     return Support((*lead, rows, columns), Lines(indices, direction)), dense.view(*lead, rows, columns)
 
 
+def axis(rng, rows, columns, lead):
+    i, j = grid(rows, columns)
+    size = rng.randint(1, min(max(rows, columns), 12))
+    stride = rng.choice([1, max(rows, columns) // size, rng.randint(1, max(rows, columns) // size)])
+    starts, stops = np.sort(np.sort([[rng.randint(0, size) for _ in range(size)] for _ in range(2)]), axis=0)
+    a, b = i // stride % size, j // stride % size
+    dense = (torch.from_numpy(starts)[a] <= b) & (b < torch.from_numpy(stops)[a])
+    return Support((rows, columns), Axis(stride, starts, stops)), dense
+
+
 def explicit(rng, rows, columns, lead):
     generator, size = torch.Generator().manual_seed(rng.getrandbits(32)), rng.choice([1, 4, 16, 64])
     layout = torch.rand(*lead, -(-rows // size), -(-columns // size), generator=generator) < 0.6
@@ -63,7 +73,7 @@ def explicit(rng, rows, columns, lead):
 
 def random_support(rng, rows, columns, depth):
     if depth == 0:
-        family = rng.choice([band, band, documents, documents, box, lines, explicit])
+        family = rng.choice([band, band, documents, documents, box, lines, axis, explicit])
         return family(rng, rows, columns, rng.choice([(), (), (2, 1), (3,), (2, 3)]))
     operation = rng.choice("&&&||~T")
     if operation == "T":

@@ -1,6 +1,5 @@
 """Rules, patterns and their combinations against dense definitions, in every form that kernels read."""
 
-import math
 import random
 import tracemalloc
 
@@ -8,42 +7,14 @@ import pytest
 import torch
 
 from sparsa.pattern import Pattern, covering
-from sparsa.pattern.bitmaps import unpack
 from sparsa.pattern.rules import Band
 from sparsa.pattern.support import Support
 from sparsa.pattern.tiles import FULL, SPANS
+from tests.masks.checks import read_tiles
 from tests.masks.random_supports import grid, random_case
 
 CPU = torch.device("cpu")
 TILE_SHAPES = [(128, 128), (128, 64), (64, 128), (32, 32), (16, 1), (16, 16), (1, 1), (4, 64)]
-
-
-def read_tiles(tiles, shape):
-    """What a kernel sees, as a dense tensor; and the number of entries in each tile."""
-    height, width, (rows, columns) = tiles.height, tiles.width, shape[-2:]
-    entries, down, across = math.prod(shape[:-2]), -(-rows // height), -(-columns // width)
-    assert all(tensor.dtype == torch.int32 and tensor.is_contiguous() for tensor in tiles[2:6])
-    offsets, tile_columns, kinds, bitmaps = (tensor.cpu().long() for tensor in tiles[2:6])
-    assert len(offsets) == entries * down + 1 and offsets[0] == 0 and offsets[-1] == len(kinds) == len(tile_columns)
-    assert bitmaps.shape[1:] == (height, -(-width // 32)) and -rows <= tiles.band[0] and tiles.band[1] <= columns
-    tile_rows = torch.arange(entries * down).repeat_interleave(offsets.diff())
-    assert ((tile_rows * across + tile_columns).diff() > 0).all()
-
-    i = (tile_rows % max(down, 1) * height)[:, None, None] + torch.arange(height)[:, None]
-    j = (tile_columns * width)[:, None, None] + torch.arange(width)
-    kept = (j < columns) & (tiles.band[0] <= j - i) & (j - i <= tiles.band[1])
-    if tiles.spans is not None:
-        assert tiles.spans.shape in [(1, rows, 2), (entries, rows, 2)] and tiles.spans.dtype == torch.int32
-        spans = tiles.spans.cpu()[(tile_rows // down % len(tiles.spans))[:, None, None], i.clamp(max=rows - 1)]
-        kept &= (spans[..., 0] <= j) & (j < spans[..., 1])
-    kept[kinds >= 0] &= unpack(bitmaps.int(), width)[kinds[kinds >= 0]]
-    assert ((tile_columns[kinds == FULL] + 1) * width <= columns).all()
-    kept[kinds == FULL] = True
-    kept &= i < rows
-    dense = torch.zeros(entries * down, height, across, width, dtype=torch.bool)
-    dense[tile_rows, :, tile_columns] = kept
-    dense = dense.view(*shape[:-2], down * height, across * width)[..., :rows, :columns]
-    return dense, kept.sum((1, 2)), (i < rows).sum((1, 2)) * width
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -7,15 +7,17 @@ A rule is its code, then its fields, then its parts::
     BOX entries bounds[entries * 4]
     LINES direction entries count indices[entries * count]
     ALL_OF | ANY_OF | NOT count parts[count]
+    AXIS stride size starts[size] stops[size]
 """
 
 import numpy as np
 
+from sparsa.pattern.rules.axis import Axis
 from sparsa.pattern.rules.base import Array, Rule
 from sparsa.pattern.rules.leaves import Band, Box, Documents, Lines
 from sparsa.pattern.rules.logic import AllOf, AnyOf, Not
 
-BAND, DOCUMENTS, BOX, LINES, ALL_OF, ANY_OF, NOT = range(1, 8)
+BAND, DOCUMENTS, BOX, LINES, ALL_OF, ANY_OF, NOT, AXIS = range(1, 9)
 _COMBINATIONS: dict[int, type[AllOf | AnyOf | Not]] = {ALL_OF: AllOf, ANY_OF: AnyOf, NOT: Not}
 _COMBINATION_CODES = {kind: code for code, kind in _COMBINATIONS.items()}
 
@@ -30,6 +32,8 @@ def encode(rule: Rule) -> list[Array | tuple[int, ...]]:
         return [(BOX, rule.entries), rule.bounds.ravel()]
     if isinstance(rule, Lines):
         return [(LINES, rule.direction, *rule.indices.shape), rule.indices.ravel()]
+    if isinstance(rule, Axis):
+        return [(AXIS, rule.stride, len(rule.starts)), rule.starts, rule.stops]
     assert isinstance(rule, AllOf | AnyOf | Not)
     pieces = [piece for part in rule.parts for piece in encode(part)]
     return [(_COMBINATION_CODES[type(rule)], len(rule.parts)), *pieces]
@@ -59,7 +63,7 @@ class Reader:
 
     def _rule(self) -> Rule:
         code = int(self.take(1)[0])
-        leaves = {BAND: self._band, DOCUMENTS: self._documents, BOX: self._box, LINES: self._lines}
+        leaves = {BAND: self._band, DOCUMENTS: self._documents, BOX: self._box, LINES: self._lines, AXIS: self._axis}
         if code in leaves:
             return leaves[code]()
         self._require(code in _COMBINATIONS, f"unknown rule {code}")
@@ -96,3 +100,11 @@ class Reader:
         self._require(0 <= direction <= 2 and count > 0, f"{count} lines in direction {direction}")
         lowest = -self._rows if direction == Lines.DIAGONALS else 0
         return Lines(self._table(entries, count, lowest, max(self._rows, self._columns)), direction)
+
+    def _axis(self) -> Rule:
+        stride, size = self.take(2).tolist()
+        valid = stride > 0 and size > 0 and stride * size <= max(self._rows, self._columns)
+        self._require(valid, f"an axis of {size} coordinates with stride {stride}")
+        starts, stops = edges = self._table(1, 2 * size, 0, size).reshape(2, size)
+        self._require((np.diff(edges) >= 0).all() and (starts <= stops).all(), "an axis's intervals go down")
+        return Axis(stride, starts, stops)

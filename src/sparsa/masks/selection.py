@@ -1,0 +1,88 @@
+"""Blocks chosen by the content of queries and keys."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sparsa.masks.arguments import Device, integer
+from sparsa.masks.blocks import BlockGrid
+from sparsa.masks.mask import Mask
+from sparsa.masks.tracing import builder
+from sparsa.pattern import Pattern
+from sparsa.pattern.bitmaps import chunks
+from sparsa.pattern.pattern import rows_of
+from sparsa.pattern.validate import check_block_count, checked_shape
+
+
+def _check_inputs(q: Tensor, k: Tensor) -> None:
+    for name, x in ("q", q), ("k", k):
+        if not isinstance(x, Tensor) or not x.is_floating_point():
+            raise TypeError(f"{name} must be a float tensor, got {getattr(x, 'dtype', type(x).__name__)}")
+    fits = q.dim() == k.dim() == 4 and q.shape[0] == k.shape[0] and q.shape[3] == k.shape[3]
+    if not fits or k.shape[1] == 0 or q.shape[1] % k.shape[1]:
+        raise ValueError(
+            "q and k must be (B, H, Lq, D) and (B, Hk, Lk, D), where Hk divides H, "
+            f"got shapes {tuple(q.shape)} and {tuple(k.shape)}"
+        )
+    if q.device != k.device:
+        raise ValueError(f"q is on {q.device} but k is on {k.device}")
+
+
+def _block_means(x: Tensor, size: int) -> Tensor:
+    whole, dtype = x.shape[2] // size, torch.promote_types(x.dtype, torch.float32)
+    means = x[:, :, : whole * size].unflatten(2, (whole, size)).mean(3, dtype=dtype)
+    if x.shape[2] % size:
+        means = torch.cat([means, x[:, :, whole * size :].mean(2, keepdim=True, dtype=dtype)], 2)
+    return means
+
+
+def _best_columns(q: Tensor, k: Tensor, visible: Tensor, keep: int, size: int) -> Tensor:
+    """`(B * H, R, keep)`, ascending. In a row that sees fewer blocks, those come first."""
+    queries, keys = _block_means(q, size).unflatten(1, (k.shape[1], -1)), _block_means(k, size)[:, :, None]
+    columns, lowest = torch.arange(keys.shape[3], device=q.device), torch.finfo(queries.dtype).min
+    best = []
+    for rows in chunks(len(visible), q.shape[0] * q.shape[1] * len(columns)):
+        scores = queries[..., rows, :] @ keys.to(queries.dtype).mT
+        # Every visible block must outrank the hidden ones, whatever the inputs hold.
+        scores = scores.nan_to_num_(lowest).masked_fill_(columns >= visible[rows, None], -math.inf)
+        best.append(scores.topk(keep, sorted=False).indices.int().sort().values)
+    return torch.cat(best, 3).flatten(0, 2)
+
+
+def _shape(q: Any, k: Any, *_: Any, **__: Any) -> tuple[Any, ...]:
+    return *q.shape[:3], k.shape[2]
+
+
+@builder(_shape)
+def top_blocks(
+    q: Tensor, k: Tensor, keep: int, *, block_size: int, causal: bool = False, device: Device = None
+) -> Mask:
+    """Each block row keeps the `keep` blocks with the largest `mean(q) . mean(k)`. The shape is `(B, H, Lq, Lk)`.
+
+    With `causal` it chooses among the blocks that reach the diagonal or lie below it, and `j <= i` holds. The number
+    of blocks follows from the shapes, so nothing waits for the GPU. The choice has no gradient.
+    """
+    _check_inputs(q, k)
+    grid = BlockGrid(q.shape[2], k.shape[2], block_size, None, causal)
+    shape, entries = checked_shape(_shape(q, k), block_size), q.shape[0] * q.shape[1]
+    keep = min(integer("keep", keep, 1), grid.columns)
+    count = int(np.minimum(grid.visible_counts(), keep).sum())
+    check_block_count(count * entries)
+
+    # `visible_counts` again, on the device: copying it there would wait, and could not be captured in a CUDA graph.
+    ends = torch.arange(1, grid.rows + 1, device=q.device) * block_size
+    seen = ends.clamp(max=shape[2]) + (shape[3] - shape[2]) if grid.causal else torch.full_like(ends, shape[3])
+    visible = (seen.clamp(min=0) + block_size - 1) // block_size
+    offsets = F.pad(visible.clamp(max=keep).repeat(entries).cumsum(0), (1, 0))
+    columns = offsets[:0]
+    if count * entries:
+        with torch.autocast(q.device.type, enabled=False):
+            columns = _best_columns(q.detach(), k.detach(), visible, keep, block_size)
+        if count < grid.rows * keep:
+            rows = rows_of(offsets[: grid.rows + 1], count)
+            columns = columns[:, rows, torch.arange(count, device=q.device) - offsets[rows]]
+    return grid.mask(Pattern._from_csr(offsets, columns.flatten(), shape, block_size), device)
