@@ -1,0 +1,5 @@
+"""`python -m sparsa`."""
+
+from sparsa.cli import main
+
+raise SystemExit(main())
