@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 CASES = ["causal", "window1024", "window256", "documents", "global", "dilated"]
 CASES += [f"random{size}" for size in (128, 64, 32, 16)]
 PASSES = {"forward": "Forward", "both": "Forward and backward"}
-COLOURS = {"sparsa": "#1f6feb", "FlexAttention": "#e8912d", "PyTorch without Flex": "#a0a7b0"}
+COLOURS = {"sparsa": "#1f6feb", "FlexAttention": "#e8912d", "Dense attention": "#a0a7b0"}
 _BAR_HEIGHT = 0.27
 
 
@@ -20,7 +20,7 @@ def best_times(row: dict[str, Any]) -> dict[str, float]:
     """The quickest time of each series that ran."""
     times = {"sparsa": row["ours"]}
     for name, time in row["peers"].items():
-        series = "FlexAttention" if name.startswith("flex") else "PyTorch without Flex"
+        series = "FlexAttention" if name.startswith("flex") else "Dense attention"
         times[series] = min(time, times.get(series, time))
     return times
 
