@@ -3,28 +3,28 @@
 import functools
 import importlib
 import math
-from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
-from sparsa.kernels.matmul.problem import ACTIVATIONS, Epilogue, Product, Structure, structure_of
+from sparsa.kernels.matmul.problem import Epilogue, Product, Structure, check_activation, structure_of
+from sparsa.kernels.pattern_ops import (
+    KERNEL_DTYPES,
+    PATTERN_SCHEMA,
+    check_values,
+    define,
+    pattern_arguments,
+    pattern_from,
+)
 from sparsa.pattern import Pattern
 from sparsa.runtime.backend import choose_backend
+from sparsa.runtime.torch_private.interception import dispatch_is_intercepted, forward_mode_is_active
 
-_GPU_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_CPU_DTYPES = (*_GPU_DTYPES, torch.float64)
 _MODULES = {"reference": "reference", "cpu": "cpu", "triton": "gpu", "hopper": "hopper"}
-
-_library = torch.library.Library("sparsa", "FRAGMENT")
-_library.define(
-    "sparse_matmul(Tensor values, Tensor row_offsets, Tensor column_indices, Tensor bitmap_ids, Tensor bitmaps, "
-    "SymInt[] shape, int block_size, Tensor dense, bool transpose, bool column_major, "
-    "Tensor? bias, str? activation, Tensor? residual, str? backend) -> Tensor"
-)
-_op = torch.ops.sparsa.sparse_matmul.default
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def sparse_matmul(
@@ -45,26 +45,44 @@ def sparse_matmul(
     `transpose` the sparse operand is transposed, and `dense` has M rows. `residual` has the result's shape. The result
     is contiguous; with `column_major` its transpose is.
     """
-    operands = (values, *pattern._tensors, pattern.shape, pattern.block_size, dense, transpose, column_major, bias)
-    if activation is None or not _needs_gradient(values, dense, bias):
-        return _op(*operands, activation, residual, backend)
+    tensors = [tensor for tensor in (values, dense, bias, residual) if tensor is not None]
+    refuse_tangents(tensors)
+    operands = (values, *pattern_arguments(pattern), dense, transpose, column_major, bias)
+    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+        return (_run if _may_skip_dispatcher(tensors) else _op)(*operands, activation, residual, backend)
+    if activation is None:
+        return _op(*operands, None, residual, backend)
     # The activation's gradient needs its input, which a fused epilogue never writes.
     return Epilogue(None, activation, residual).apply(_op(*operands, None, None, backend))
 
 
-def _needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+def refuse_tangents(tensors: list[Tensor]) -> None:
+    """A library op would drop them without a word."""
+    if forward_mode_is_active() and any(unpack_dual(tensor).tangent is not None for tensor in tensors):
+        raise NotImplementedError("forward-mode differentiation is not supported for sparsa's products")
 
 
-def backend_module(name: str, dense: Tensor, forced: str | None) -> ModuleType:
+def _may_skip_dispatcher(tensors: list[Tensor]) -> bool:
+    """It costs more than the product of a few tokens does."""
+    if torch.compiler.is_compiling() or dispatch_is_intercepted() or torch.jit.is_tracing():
+        return False
+    return all(type(tensor) in _PLAIN_TYPES and not (tensor.is_meta or tensor.is_neg()) for tensor in tensors)
+
+
+def backend_module(dense: Tensor, forced: str | None) -> ModuleType:
     """The back end that serves operands like `dense`."""
-    return _import(choose_backend(name, dense.device, forced, _obstacles(dense.dtype)))
+    return _import(choose_backend("matmul", dense.device, forced, _obstacles(dense.dtype)))
 
 
 @functools.cache
 def _obstacles(dtype: torch.dtype) -> dict[str, str | None]:
-    on_gpu, on_cpu = (None if dtype in known else f"it has no {dtype} kernel" for known in (_GPU_DTYPES, _CPU_DTYPES))
-    return {"hopper": on_gpu, "triton": on_gpu, "cpu": on_cpu, "reference": None}
+    obstacle = None if dtype in KERNEL_DTYPES else f"it has no {dtype} kernel"
+    return {
+        "hopper": obstacle,
+        "triton": obstacle,
+        "cpu": None if dtype == torch.float64 else obstacle,
+        "reference": None,
+    }
 
 
 @functools.cache
@@ -72,83 +90,70 @@ def _import(backend: str) -> ModuleType:
     return importlib.import_module(f"sparsa.kernels.matmul.{_MODULES[backend]}")
 
 
-def check_operands(values: Tensor, indices: Tensor, shape: Sequence[int], size: int, dense: Tensor, depth: int) -> None:
+def check_operands(values: Tensor, pattern: Pattern, dense: Tensor, transpose: bool) -> None:
     """Kernels trust these sizes, and an op can be called without the functional layer's checks."""
-    batch = values.shape[:-3]
-    if values.shape[-3:] != (indices.shape[0], size, size) or dense.shape[:-1] != (*batch, *shape[:-2], depth):
+    check_values(values, pattern)
+    if dense.shape[:-1] != (*values.shape[:-3], *pattern.shape[:-2], pattern.shape[-2 if transpose else -1]):
         raise ValueError(
             f"values {tuple(values.shape)} and a dense operand {tuple(dense.shape)} do not fit a pattern of shape "
-            f"{tuple(shape)} with {indices.shape[0]} blocks of size {size}"
+            f"{tuple(pattern.shape)}"
         )
     if values.dtype != dense.dtype:
         raise TypeError(f"the operands of a product must have one dtype, got {values.dtype} and {dense.dtype}")
-    if not values.device == dense.device == indices.device:
-        raise ValueError(
-            f"the operands must be on one device, got values on {values.device}, their pattern on {indices.device} "
-            f"and a dense operand on {dense.device}"
-        )
+    if values.device != dense.device:
+        raise ValueError(f"the operands of a product must be on one device, got {values.device} and {dense.device}")
 
 
-def flatten_product(values: Tensor, structure: Structure, dense: Tensor) -> Product:
-    """The operands with one batch dimension and one lead dimension."""
+def flatten_operands(values: Tensor, structure: Structure, dense: Tensor) -> tuple[Tensor, Structure, Tensor]:
+    """The first fields of a `Product`: the operands with one batch dimension and one lead dimension."""
     batch = math.prod(values.shape[:-3])
     values = values.reshape(batch, *values.shape[-3:])
     if not values.is_contiguous() and not values[0].is_contiguous():
         values = values[:1].contiguous().expand_as(values) if values.stride(0) == 0 else values.contiguous()
-    return Product(values, structure, dense.reshape(batch, -1, *dense.shape[-2:]))
+    return values, structure, dense.reshape(batch, -1, *dense.shape[-2:])
 
 
 def _allocate(dense: Tensor, height: int, column_major: bool) -> Tensor:
-    *leading, _, features = dense.shape
-    if column_major:
-        return dense.new_empty((*leading, features, height)).mT
-    return dense.new_empty((*leading, height, features))
+    shape = (*dense.shape[:-2], height, dense.shape[-1])
+    if not column_major:
+        return dense.new_empty(shape)
+    # Not a transposed view, which autograd would refuse to let the caller change in place.
+    strides = [1, height]
+    for dim in range(len(shape) - 2, 0, -1):
+        strides.insert(0, math.prod(shape[dim:]))
+    return dense.new_empty_strided(shape, strides)
 
 
-def _check_epilogue(out: Tensor, bias: Tensor | None, activation: str | None, residual: Tensor | None) -> None:
-    if activation is not None and activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be None or one of {', '.join(ACTIVATIONS)}, got {activation!r}")
-    for name, addend, shape in (("bias", bias, out.shape[-2:-1]), ("residual", residual, out.shape)):
-        if addend is not None and (addend.shape, addend.dtype, addend.device) != (shape, out.dtype, out.device):
-            raise ValueError(
-                f"{name} must be {tuple(shape)}, {out.dtype}, on {out.device}; "
-                f"got {tuple(addend.shape)}, {addend.dtype}, on {addend.device}"
-            )
+def _check_addend(name: str, addend: Tensor, shape: torch.Size, out: Tensor) -> None:
+    if (addend.shape, addend.dtype, addend.device) != (shape, out.dtype, out.device):
+        raise ValueError(
+            f"{name} must be {tuple(shape)}, {out.dtype}, on {out.device}; "
+            f"got {tuple(addend.shape)}, {addend.dtype}, on {addend.device}"
+        )
 
 
-def _run(
-    values: Tensor,
-    row_offsets: Tensor,
-    column_indices: Tensor,
-    bitmap_ids: Tensor,
-    bitmaps: Tensor,
-    shape: list[int],
-    block_size: int,
-    dense: Tensor,
-    transpose: bool,
-    column_major: bool,
-    bias: Tensor | None,
-    activation: str | None,
-    residual: Tensor | None,
-    backend: str | None,
-) -> Tensor:
-    height, depth = (shape[-1], shape[-2]) if transpose else shape[-2:]
-    check_operands(values, column_indices, shape, block_size, dense, depth)
-    out = _allocate(dense, height, column_major)
-    _check_epilogue(out, bias, activation, residual)
-    module = backend_module("matmul", dense, backend)
+def _run(values: Tensor, *arguments: Any) -> Tensor:
+    pattern = pattern_from(*arguments[:6])
+    dense, transpose, column_major, bias, activation, residual, backend = arguments[6:]
+    check_operands(values, pattern, dense, transpose)
+    check_activation(activation)
+    module = backend_module(dense, backend)
+    out = _allocate(dense, pattern.shape[-1 if transpose else -2], column_major)
+    if bias is not None:
+        _check_addend("bias", bias, out.shape[-2:-1], out)
+        bias = bias.contiguous()
+    if residual is not None:
+        _check_addend("residual", residual, out.shape, out)
     if out.numel() == 0 or values.numel() == 0:
         return out.copy_(Epilogue(bias, activation, residual).apply(out.zero_()))
 
-    pattern = Pattern._from_tensors((row_offsets, column_indices, bitmap_ids, bitmaps), tuple(shape), block_size)
-    product = flatten_product(values, structure_of(pattern, transpose), dense)
-    flat = out.view(*product.dense.shape[:2], *out.shape[-2:])
+    values, structure, dense = flatten_operands(values, structure_of(pattern, transpose), dense)
+    flat = out.view(*dense.shape[:2], *out.shape[-2:])
     if residual is not None:
         if not (residual.mT if column_major else residual).is_contiguous():
             residual = torch.empty_like(out).copy_(residual)
-        residual = residual.view(flat.shape)
-    epilogue = Epilogue(None if bias is None else bias.contiguous(), activation, residual)
-    module.multiply(product._replace(epilogue=epilogue), flat)
+        residual = residual.as_strided(flat.shape, flat.stride())
+    module.multiply(Product(values, structure, dense, Epilogue(bias, activation, residual)), flat)
     return out
 
 
@@ -161,7 +166,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     values, *indices, ctx.shape, ctx.block_size, dense, ctx.transpose, _, _, ctx.activation, _, ctx.backend = inputs
     # Each operand serves only the other's gradient.
     ctx.save_for_backward(values if dense.requires_grad else None, dense if values.requires_grad else None, *indices)
-    ctx.dense_is_column_major = bool(dense.stride(-2) == 1 and dense.stride(-1) != 1)
+    ctx.column_major = bool(dense.stride(-2) == 1 and dense.stride(-1) != 1)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -172,19 +177,25 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     of_values, *_, of_dense, _, _, of_bias, _, of_residual, _ = ctx.needs_input_grad
     if ctx.activation is not None and (of_values or of_dense or of_bias):
         raise NotImplementedError("a fused activation has no gradient; call sparsa.linear instead of the op")
+    pattern = Pattern._wrap(indices, ctx.shape, ctx.block_size)
     grad_values = grad_dense = grad_bias = None
     if of_values:
-        pattern = Pattern._from_tensors(tuple(indices), tuple(ctx.shape), ctx.block_size)
         left, right = (dense.conj(), grad) if ctx.transpose else (grad, dense.conj())
         grad_values = sampled_product(left, right.mT, pattern, ctx.backend)
     if of_dense:
-        sparse = (values.conj(), *indices, ctx.shape, ctx.block_size)
-        grad_dense = _op(*sparse, grad, not ctx.transpose, ctx.dense_is_column_major, None, None, None, ctx.backend)
+        grad_dense = sparse_matmul(
+            values.conj(), pattern, grad, not ctx.transpose, ctx.backend, column_major=ctx.column_major
+        )
     if of_bias:
         grad_bias = grad.sum((*range(grad.ndim - 2), -1))
     return grad_values, *[None] * 6, grad_dense, None, None, grad_bias, None, grad if of_residual else None, None
 
 
-_library.impl("sparse_matmul", _run, "CompositeExplicitAutograd")
-torch.library.register_fake(_op, _fake, lib=_library)
-torch.library.register_autograd(_op, _backward, setup_context=_save, lib=_library)
+_op = define(
+    f"sparse_matmul(Tensor values, {PATTERN_SCHEMA}, Tensor dense, bool transpose, bool column_major, "
+    "Tensor? bias, str? activation, Tensor? residual, str? backend) -> Tensor",
+    _run,
+    _fake,
+    _save,
+    _backward,
+)

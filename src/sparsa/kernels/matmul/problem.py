@@ -9,13 +9,16 @@ The caller allocates the results, and the back end writes every element of them.
 features)`, dense in memory, with either of its last two dimensions innermost. No size is zero.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from sparsa.pattern import Pattern
+from sparsa.runtime.lifetime import is_capturing
+
+Table = TypeVar("Table")
 
 # Kernels number the activations in this order, from 1.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -24,6 +27,11 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "silu": F.silu,
 }
+
+
+def check_activation(activation: str | None) -> None:
+    if activation is not None and (not isinstance(activation, str) or activation not in ACTIVATIONS):
+        raise ValueError(f"activation must be None or one of {', '.join(ACTIVATIONS)}, got {activation!r}")
 
 
 class Structure:
@@ -42,7 +50,16 @@ class Structure:
         self.block_rows = -(-self.height // self.block_size)
         self.block_columns = -(-self.depth // self.block_size)
         self.nnz = rows.nnz
-        self.tables: dict[object, object] = {}  # Schedules that back ends derive from it.
+        self._tables: dict[Hashable, Any] = {}
+
+    def table(self, key: Hashable, build: Callable[[], Table]) -> Table:
+        """A schedule that a back end derives from the structure, built once."""
+        if key not in self._tables:
+            if is_capturing():  # It would hold nothing until the graph is replayed.
+                return build()
+            self._tables[key] = build()
+        table: Table = self._tables[key]
+        return table
 
     @property
     def density(self) -> float:

@@ -1,0 +1,81 @@
+"""Which GPU route serves a product, and with what tiles. The figures were measured on an H100."""
+
+from dataclasses import dataclass
+
+import torch
+
+from sparsa.kernels.matmul import dense_route
+from sparsa.kernels.matmul.problem import Product
+
+# The density above which a large dense product wins, by block size.
+_BREAK_EVEN_HALF = {1: 0.01, 2: 0.015, 4: 0.025, 8: 0.05, 16: 0.11, 32: 0.3, 64: 0.55, 128: 0.8}
+_BREAK_EVEN_FLOAT = {1: 0.14, 2: 0.14, 4: 0.2, 8: 0.3, 16: 0.45, 32: 0.55, 64: 0.6, 128: 0.6}
+# Expanding the sparse operand costs as much as multiplying its dense form by this many more columns.
+_EXPANSION_COLUMNS_HALF, _EXPANSION_COLUMNS_FLOAT = 600, 80
+# Roughly how many programs keep a large GPU busy.
+_PROGRAMS = 512
+
+
+@dataclass(frozen=True)
+class Config:
+    """Launch choices of the portable kernels."""
+
+    rows: int  # Rows of a tile: within a block, or for block size 1, segments side by side.
+    features: int  # Dense columns of a tile.
+    inner: int  # Sparse columns taken per step.
+    limit: int  # Rows with more entries are split.
+    warps: int = 4
+    stages: int = 3  # Steps in flight.
+    registers: int | None = None  # Per thread. Told of more, the assembler keeps more loads in flight.
+    band: int = 1  # Feature tiles that run together.
+    swap: bool = False  # Compute the transposed tile, whose longer side suits the tensor cores.
+    repack: bool = False  # First copy the dense operand so that its rows are contiguous.
+
+
+def uses_tf32(dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def prefers_dense(product: Product) -> bool:
+    """Whether expanding the sparse operand and calling the dense library is the quicker route."""
+    structure, dense = product.structure, product.dense
+    tensor_cores = dense.element_size() == 2 or uses_tf32(dense.dtype)
+    break_even = (_BREAK_EVEN_HALF if tensor_cores else _BREAK_EVEN_FLOAT)[structure.block_size]
+    expansion = _EXPANSION_COLUMNS_HALF if tensor_cores else _EXPANSION_COLUMNS_FLOAT
+    return dense_route.pays(product, break_even, expansion)
+
+
+def choose_config(product: Product) -> Config:
+    return choose_row_config(product) if product.structure.block_size == 1 else _choose_block_config(product)
+
+
+def choose_row_config(product: Product, maximum: bool = False) -> Config:
+    structure, dense = product.structure, product.dense
+    batch, _, _, features = dense.shape
+    vector = 16 // dense.element_size()
+    width = min(_power_of_two(features), 32 * vector)
+    threads_per_row = max(1, width // vector)
+    long_rows = structure.nnz > 16 * len(structure.offsets)
+    inner = 1 if maximum or threads_per_row >= 8 else (32 if long_rows else 8) // threads_per_row
+    work = structure.nnz * batch * -(-features // width) * threads_per_row // 32
+    limit = max(64 * inner, _power_of_two(work // (32 * _PROGRAMS)))
+    repack = features > 1 and dense.stride(-1) != 1
+    return Config(max(1, 128 // (threads_per_row * inner)), width, inner, limit, stages=4, registers=64, repack=repack)
+
+
+def _choose_block_config(product: Product) -> Config:
+    structure, dense = product.structure, product.dense
+    size, (batch, _, _, features) = structure.block_size, dense.shape
+    half = dense.element_size() == 2
+    width = min(max(16, _power_of_two(features)), 128 if half or size <= 16 else 64)
+    tiles = batch * -(-features // width)
+    rows, inner = min(size, 128 if half else 64), 64 if half else 32
+    if width <= 32:  # Bound by reading the values: many small programs, each with much in flight.
+        rows, inner = min(size, 32), 128 if half else 64
+    limit = max(2048 // size, _power_of_two(structure.nnz * tiles * (size // rows) // _PROGRAMS))
+    return Config(rows, width, inner, limit, stages=4 if width <= 64 else 3, band=8, swap=half and rows < 64 <= width)
+
+
+def _power_of_two(count: int) -> int:
+    """The least that is at least `count`."""
+    return 1 << max(0, count - 1).bit_length()

@@ -1,0 +1,87 @@
+// Sparse @ a few dense vectors, which would leave most lanes of a panel empty. Lanes run along the values instead.
+#pragma once
+
+#include "cpu_call.h"
+
+namespace sparsa {
+
+constexpr int kRunRows = 128;
+
+template <bool Ordered>
+void dot_entries(const Call& call, const Matrix& matrix, const Element* x, int64_t top, int64_t rows, Scalar* sums) {
+  const auto term = [&](int64_t entry) {
+    return to_scalar(matrix.values[Ordered ? call.order[entry] : entry]) * to_scalar(x[call.columns[entry]]);
+  };
+  for (int64_t row = 0; row < rows; ++row) {
+    Scalar a = 0, b = 0, c = 0, d = 0;
+    int64_t entry = matrix.offsets[top + row];
+    const int64_t stop = matrix.offsets[top + row + 1];
+    for (; entry + 4 <= stop; entry += 4)
+      a += term(entry), b += term(entry + 1), c += term(entry + 2), d += term(entry + 3);
+    for (; entry < stop; ++entry) a += term(entry);
+    sums[row] = (a + b) + (c + d);
+  }
+}
+
+template <int Rows>
+void dot_blocks(const Call& call, const Matrix& matrix, const Element* x, int64_t top, int64_t rows, Scalar* sums) {
+  const int64_t size = call.block_size;
+  for (int64_t row = 0; row < rows; row += Rows) {
+    Lanes partial[Rows] = {};
+    const int32_t* bounds = matrix.offsets + (top + row) / size;
+    const Element* values = matrix.values + ((top + row) & (size - 1)) * size;
+    for (int64_t entry = bounds[0]; entry < bounds[1]; ++entry) {
+      const int64_t column = call.columns[entry] * size, count = std::min(size, call.depth - column);
+      const Element* block = values + call.block_of(entry) * size * size;
+      for (int64_t at = 0; at < count; at += kWidth) {
+        const Lanes dense = load(x + column + at, count - at);
+#pragma GCC unroll 8
+        for (int r = 0; r < Rows; ++r) partial[r] = multiply_add(load(block + r * size + at, size), dense, partial[r]);
+      }
+    }
+    for (int r = 0; r < Rows; ++r) sums[row + r] = reduce_add(partial[r]);
+  }
+}
+
+inline void dot_transposed_blocks(const Call& call, const Matrix& matrix, const Element* x, int64_t top, int64_t rows,
+                                  Scalar* sums) {
+  const int64_t size = call.block_size;
+  for (int64_t row = 0; row < rows; row += std::min<int64_t>(size, kWidth)) {
+    Lanes total = {};
+    const int32_t* bounds = matrix.offsets + (top + row) / size;
+    const Element* values = matrix.values + ((top + row) & (size - 1));
+    for (int64_t entry = bounds[0]; entry < bounds[1]; ++entry) {
+      const int64_t column = call.columns[entry] * size, count = std::min(size, call.depth - column);
+      const Element* block = values + call.block_of(entry) * size * size;
+      Lanes partial = {};  // Blocks overlap in the pipeline.
+      for (int64_t at = 0; at < count; ++at)
+        partial = multiply_add(load(block + at * size, size), broadcast(to_scalar(x[column + at])), partial);
+      total += partial;
+    }
+    store(sums + row, total, size);
+  }
+}
+
+// The rows of the dense operand and of the result must be contiguous.
+inline void multiply_vectors(const Call& call) {
+  const auto dot = call.block_size == 1 ? (call.order ? dot_entries<true> : dot_entries<false>)
+                   : call.transposed    ? dot_transposed_blocks
+                   : call.block_size < 8 ? dot_blocks<2>
+                                         : dot_blocks<8>;
+  for_each_run(call, 1, 2, [&](int64_t index, int64_t, int64_t start, int64_t stop) {
+    const Matrix matrix(call, index);
+    Scalar sums[kRunRows];
+    for (int64_t top = start; top < stop; top += kRunRows) {
+      const int64_t rows = std::min<int64_t>(kRunRows, stop - top);
+      for (int64_t feature = 0; feature < call.features; ++feature) {
+        dot(call, matrix, matrix.dense + feature * call.dense_feature, top, rows, sums);
+        for (int64_t row = 0; row < rows; row += kWidth) {
+          const Lanes bias = call.bias ? load(call.bias + top + row, rows - row) : Lanes{};
+          finish(call, load(sums + row, rows - row) + bias, matrix.out + feature * call.height + top + row, rows - row);
+        }
+      }
+    }
+  });
+}
+
+}  // namespace sparsa

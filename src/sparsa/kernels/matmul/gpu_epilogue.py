@@ -1,0 +1,55 @@
+"""Triton functions that every product kernel shares: placing a tile, and finishing it."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def aligned(size, ALIGNMENT: tl.constexpr):
+    """The same size. The compiler then knows its alignment, which masked vector loads need, but not its value."""
+    return size // ALIGNMENT * ALIGNMENT
+
+
+@triton.jit
+def place_tile(index, row_tiles, feature_tiles, BAND: tl.constexpr):
+    """The batch entry, row tile and feature tile of a work item.
+
+    Items walk down the rows within a band of feature tiles, so those in flight share both operands through L2.
+    """
+    batch, within = index // (row_tiles * feature_tiles), index % (row_tiles * feature_tiles)
+    first = within // row_tiles // BAND * BAND
+    width = tl.minimum(feature_tiles - first, BAND)
+    within -= first * row_tiles
+    return batch, within // width, first + within % width
+
+
+@triton.jit
+def activate(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == 1:
+        x = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    elif ACTIVATION == 2:
+        x = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+    elif ACTIVATION == 3:
+        x = x / (1.0 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+    elif ACTIVATION == 4:
+        x = x / (1.0 + tl.exp(-x))
+    return x
+
+
+@triton.jit
+def store_finished(sums, out, bias, residual, offsets, rows, inside, ACTIVATION: tl.constexpr, height):
+    """Apply the epilogue to a tile of sums and store it. `rows` broadcasts against the tile."""
+    if bias is not None:
+        sums += tl.load(bias + rows, mask=rows < height).to(tl.float32)
+    sums = activate(sums, ACTIVATION)
+    if residual is not None:
+        sums += tl.load(residual + offsets, mask=inside).to(tl.float32)
+    tl.store(out + offsets, sums.to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def keep_greater(best, winners, terms, entries):
+    """The running maximum and the entry that gave it. NaN beats numbers, and an entry of -1 takes no part."""
+    beats = (terms > best) | ((terms != terms) & (best == best)) | (winners < 0)
+    beats &= entries >= 0
+    return tl.where(beats, terms, best), tl.where(beats, entries, winners)

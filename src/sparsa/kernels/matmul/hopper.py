@@ -1,0 +1,124 @@
+"""Sparse @ dense on Hopper: a Gluon kernel for large half-precision products, the portable kernels for the rest."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsa.kernels.matmul import gpu
+from sparsa.kernels.matmul.config import prefers_dense
+from sparsa.kernels.matmul.problem import Product
+from sparsa.kernels.matmul.row_groups import row_groups_of
+from sparsa.pattern.validate import INDEX_LIMIT, ceil_div
+from sparsa.runtime.backend import disable_hopper
+from sparsa.runtime.launch import launch
+
+maximum = gpu.maximum
+
+
+@dataclass(frozen=True)
+class Config:
+    """Launch choices of the Gluon kernel."""
+
+    consumers: int  # Computing warp groups.
+    features: int  # Dense columns of a tile.
+    stages: int
+    stored: int  # Columns staged for the store at a time: all of a tile's, or half.
+    band: int  # Feature tiles that run together.
+    repack: bool = False  # First copy the dense operand so that its rows are contiguous.
+
+
+_CONFIGS = {
+    16: Config(4, 512, 8, 512, 1, repack=True),
+    32: Config(4, 256, 6, 256, 2),
+    64: Config(2, 256, 4, 128, 2),
+    128: Config(2, 256, 4, 128, 2),
+}
+
+
+def multiply(product: Product, out: Tensor) -> None:
+    config = choose_config(product, out)
+    if config is not None:
+        try:
+            return multiply_groups(product, out, config)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Gluon's API is experimental, and fails in many ways when it changes.
+            disable_hopper(error)
+    gpu.multiply(product, out)
+
+
+def choose_config(product: Product, out: Tensor) -> Config | None:
+    """None where the portable kernels serve better, or alone."""
+    values, structure, dense, epilogue = product
+    config = _CONFIGS.get(structure.block_size)
+    if config is None or out.element_size() != 2 or out.shape[:2] != (1, 1) or out.shape[3] < config.features:
+        return None
+    matrices = (
+        values[0, 0],
+        dense[0, 0],
+        out[0, 0],
+        *(() if epilogue.residual is None else (epilogue.residual[0, 0],)),
+    )
+    if (
+        not all(map(_suits_tma, matrices))
+        or structure.nnz * structure.block_size > INDEX_LIMIT
+        or prefers_dense(product)
+    ):
+        return None
+    # Rows are never split here, so the longest must be no more than about one multiprocessor's share.
+    groups = row_groups_of(structure, _members(structure.block_size, config))
+    work = len(groups.steps) * ceil_div(out.shape[3], config.features)
+    return config if groups.longest * _multiprocessors(out.device) <= 2 * work else None
+
+
+def multiply_groups(product: Product, out: Tensor, config: Config) -> None:
+    from sparsa.kernels.matmul import hopper_kernel
+
+    values, structure, dense, epilogue = product
+    size, unit = structure.block_size, min(structure.block_size, 64)
+    if config.repack and dense.stride(-1) != 1 and dense.shape[-1] % 8 == 0:
+        dense = gpu.repacked(dense)
+    groups, steps, _ = row_groups_of(structure, _members(size, config))
+    feature_tiles = ceil_div(out.shape[3], config.features)
+    residual = None if epilogue.residual is None else _describe(epilogue.residual, unit, config.stored)
+    launch(
+        hopper_kernel.multiply_groups, (min(len(groups) * feature_tiles, _multiprocessors(out.device)),),
+        _describe(values.view(-1, size), unit, unit), _describe(dense, unit, config.features),
+        _describe(out, unit, config.stored), residual, epilogue.bias,
+        groups, steps, groups.new_zeros(1), len(groups), feature_tiles, structure.height,
+        BLOCK=size, CONSUMERS=config.consumers, STAGES=config.stages, BAND=config.band, TRANSPOSED=structure.transposed,
+        DENSE_FLIPPED=dense.stride(-1) != 1, OUT_FLIPPED=out.stride(-1) != 1, ACTIVATION=epilogue.activation_code,
+    )  # fmt: skip
+
+
+def _members(block_size: int, config: Config) -> int:
+    return config.consumers // ceil_div(block_size, 64)
+
+
+def _suits_tma(matrix: Tensor) -> bool:
+    inner, outer = sorted(matrix.stride())
+    return inner == 1 and outer % 8 == 0 and matrix.data_ptr() % 16 == 0 and max(matrix.shape) <= INDEX_LIMIT
+
+
+def _describe(matrix: Tensor, rows: int, columns: int) -> Any:
+    """A TMA descriptor of the last two dimensions, or of their transpose if columns are what is contiguous."""
+    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+    step = 1 if matrix.stride(-1) == 1 else -1
+    shape, strides, tile = (list(pair[::step]) for pair in (matrix.shape[-2:], matrix.stride()[-2:], (rows, columns)))
+    return TensorDescriptor(matrix, shape, strides, tile, _shared_layout(*tile))
+
+
+@functools.cache
+def _shared_layout(rows: int, columns: int) -> Any:
+    from triton.experimental.gluon import language as gl
+
+    return gl.NVMMASharedLayout.get_default_for([rows, columns], gl.float16)  # Only the width of the type matters.
+
+
+@functools.cache
+def _multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1

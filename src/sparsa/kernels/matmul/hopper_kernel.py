@@ -1,0 +1,437 @@
+"""The persistent Gluon kernel of one block-sparse matrix @ dense, in half precision. hopper.py launches it.
+
+One warp claims tiles from a counter and loads them with TMA. Each of the other warp groups computes UNIT rows of the
+tile, UNIT being the block size or 64 if less. They share the dense operand's loads: the two halves of a 128-block
+always, and smaller block rows wherever their columns coincide (see row_groups.py).
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from sparsa.kernels.matmul.gpu_epilogue import activate, place_tile
+
+# Triton renamed these after 3.6.
+_load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+_thread_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+
+
+@gluon.jit
+def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(slot), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def _buffers(descriptor, COUNT: gl.constexpr):
+    shape: gl.constexpr = [COUNT, descriptor.block_shape[0], descriptor.block_shape[1]]
+    return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
+
+
+@gluon.jit
+def _oriented(buffer, FLIPPED: gl.constexpr):
+    if FLIPPED:
+        return buffer.permute((1, 0))
+    else:
+        return buffer
+
+
+@gluon.jit
+def _coordinates(row, column, FLIPPED: gl.constexpr):
+    if FLIPPED:
+        return column, row
+    else:
+        return row, column
+
+
+@gluon.jit
+def _announce(mail, count, tile):
+    slots, filled, free = mail
+    mbarrier.wait(free.index(count & 1), (count >> 1 & 1) ^ 1)
+    slots.index(count & 1).store(gl.full([1], tile, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+    mbarrier.arrive(filled.index(count & 1))
+
+
+@gluon.jit
+def _receive(mail, count):
+    slots, filled, free = mail
+    mbarrier.wait(filled.index(count & 1), count >> 1 & 1)
+    tile = gl.max(slots.index(count & 1).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+    _thread_barrier()
+    mbarrier.arrive(free.index(count & 1))
+    return tile
+
+
+@gluon.jit
+def _read_step(steps, step, MEMBERS: gl.constexpr):
+    record = ()
+    for field in gl.static_range(1 + MEMBERS):
+        record = record + (gl.load(steps + step * (1 + MEMBERS) + field),)  # noqa: RUF005
+    return record
+
+
+@gluon.jit
+def _load(
+    Values, Dense, ring, mail, schedule, counter,
+    BLOCK: gl.constexpr, CONSUMERS: gl.constexpr, BAND: gl.constexpr, TRANSPOSED: gl.constexpr,
+    DENSE_FLIPPED: gl.constexpr,
+):  # fmt: skip
+    value_tiles, dense_tiles, filled, free = ring
+    groups, steps, group_count, feature_tiles = schedule
+    STAGES: gl.constexpr = dense_tiles.shape[0]
+    UNIT: gl.constexpr = Values.block_shape[0]
+    FEATURES: gl.constexpr = Dense.block_shape[0 if DENSE_FLIPPED else 1]
+    HALVES: gl.constexpr = BLOCK // UNIT
+    MEMBERS: gl.constexpr = CONSUMERS // HALVES
+    tile, tiles_done, slot, phase = gl.program_id(0), 0, 0, 1
+    while tile < group_count * feature_tiles:
+        _announce(mail, tiles_done, tile)
+        _, group, feature_tile = place_tile(tile, group_count, feature_tiles, BAND)
+        first = gl.load(groups + group * (2 + MEMBERS))
+        record = _read_step(steps, first, MEMBERS)
+        for step in range(first, gl.load(groups + group * (2 + MEMBERS) + 1)):
+            upcoming = _read_step(steps, step + 1, MEMBERS)
+            users = 0
+            for member in gl.static_range(MEMBERS):
+                users += (record[1 + member] >= 0).to(gl.int32)
+            for half in gl.static_range(HALVES):
+                barrier = filled.index(slot)
+                mbarrier.wait(free.index(slot), phase)
+                for count in gl.static_range(1, MEMBERS + 1):
+                    mbarrier.expect(
+                        barrier, Dense.block_type.nbytes + count * HALVES * Values.block_type.nbytes, users == count
+                    )
+                place = _coordinates(record[0] * BLOCK + half * UNIT, feature_tile * FEATURES, DENSE_FLIPPED)
+                _load_tile(Dense, place, barrier, dense_tiles.index(slot))
+                for consumer in gl.static_range(CONSUMERS):
+                    block = record[1 + consumer // HALVES]
+                    row = block * BLOCK + (half if TRANSPOSED else consumer % HALVES) * UNIT
+                    column = (consumer % HALVES if TRANSPOSED else half) * UNIT
+                    target = value_tiles.index(slot * CONSUMERS + consumer)
+                    _load_tile(Values, [row, column], barrier, target, block >= 0)
+                phase ^= (slot == STAGES - 1).to(gl.int32)
+                slot = gl.where(slot == STAGES - 1, 0, slot + 1)
+            record = upcoming
+        tile = gl.atomic_add(counter, 1, sem="relaxed") + gl.num_programs(0)
+        tiles_done += 1
+    _announce(mail, tiles_done, tile)
+
+
+@gluon.jit
+def _store(
+    sums, row, feature, output, stores_done, CONSUMER: gl.constexpr, FLIPPED: gl.constexpr, ACTIVATION: gl.constexpr
+):
+    """Finish `sums`, which are (rows, features), and send them out through shared memory."""
+    Out, Residual, staging, residual_filled = output
+    buffer = staging.index(CONSUMER)
+    place = _coordinates(row, feature, FLIPPED)
+    sums = activate(sums, ACTIVATION)
+    tma.store_wait(0)
+    _thread_barrier()
+    if len(Residual) > 0:
+        barrier = residual_filled.index(CONSUMER)
+        mbarrier.expect(barrier, Out.block_type.nbytes)
+        _load_tile(Residual[0], place, barrier, buffer)
+        mbarrier.wait(barrier, stores_done & 1)
+        sums += _oriented(buffer, FLIPPED).load(sums.type.layout).to(gl.float32)
+    _oriented(buffer, FLIPPED).store(sums.to(Out.dtype))
+    fence_async_shared()
+    _thread_barrier()
+    _store_tile(Out, place, buffer)
+
+
+@gluon.jit
+def _compute(
+    ring, mail, schedule, output, bias, height, CONSUMER: gl.constexpr,
+    BLOCK: gl.constexpr, CONSUMERS: gl.constexpr, BAND: gl.constexpr, TRANSPOSED: gl.constexpr,
+    DENSE_FLIPPED: gl.constexpr, OUT_FLIPPED: gl.constexpr, ACTIVATION: gl.constexpr,
+):  # fmt: skip
+    value_tiles, dense_tiles, filled, free = ring
+    groups, steps, group_count, feature_tiles = schedule
+    STAGES: gl.constexpr = dense_tiles.shape[0]
+    UNIT: gl.constexpr = value_tiles.shape[1]
+    FEATURES: gl.constexpr = dense_tiles.shape[1 if DENSE_FLIPPED else 2]
+    STORED: gl.constexpr = output[2].shape[1 if OUT_FLIPPED else 2]
+    HALVES: gl.constexpr = BLOCK // UNIT
+    MEMBERS: gl.constexpr = CONSUMERS // HALVES
+    # The instruction needs 64 rows, so smaller blocks compute the transposed tile.
+    SWAP: gl.constexpr = UNIT < 64
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout(
+        [3, 0], [4, 1], [16, UNIT if SWAP else FEATURES if CONSUMERS == 2 else 128, 16]
+    )
+    tiles_done, slot, phase = 0, 0, 0
+    tile = _receive(mail, tiles_done)
+    while tile < group_count * feature_tiles:
+        _, group, feature_tile = place_tile(tile, group_count, feature_tiles, BAND)
+        record = groups + group * (2 + MEMBERS)
+        first = gl.load(record)
+        row = gl.load(record + 2 + CONSUMER // HALVES) * BLOCK + CONSUMER % HALVES * UNIT
+        sums = gl.zeros([FEATURES, UNIT] if SWAP else [UNIT, FEATURES], gl.float32, SUMS)
+        if len(bias) > 0:
+            rows = row + gl.arange(0, UNIT, gl.SliceLayout(0 if SWAP else 1, SUMS))
+            sums += gl.expand_dims(gl.load(bias[0] + rows, mask=rows < height).to(gl.float32), 0 if SWAP else 1)
+        block = gl.load(steps + first * (1 + MEMBERS) + 1 + CONSUMER // HALVES)
+        for step in range(first * HALVES, gl.load(record + 1) * HALVES):
+            wanted = block >= 0
+            if MEMBERS > 1:
+                block = gl.load(steps + (step + 1) * (1 + MEMBERS) + 1 + CONSUMER)
+            mbarrier.wait(filled.index(slot), phase)
+            if MEMBERS == 1 or wanted:
+                values = value_tiles.index(slot * CONSUMERS + CONSUMER)
+                left = _oriented(values, TRANSPOSED != SWAP)
+                right = _oriented(dense_tiles.index(slot), DENSE_FLIPPED != SWAP)
+                if SWAP:
+                    pending = warpgroup_mma(right, left, sums, is_async=True)
+                else:
+                    pending = warpgroup_mma(left, right, sums, is_async=True)
+                sums = warpgroup_mma_wait(0, deps=[pending])
+            mbarrier.arrive(free.index(slot))
+            phase ^= (slot == STAGES - 1).to(gl.int32)
+            slot = gl.where(slot == STAGES - 1, 0, slot + 1)
+
+        finished = gl.permute(sums, (1, 0)) if SWAP else sums
+        feature = feature_tile * FEATURES
+        if STORED == FEATURES:
+            _store(finished, row, feature, output, tiles_done, CONSUMER, OUT_FLIPPED, ACTIVATION)
+        else:  # Staging half a tile at a time leaves room for one more stage of loads.
+            early, late = gl.split(gl.permute(gl.reshape(finished, (UNIT, 2, STORED)), (0, 2, 1)))
+            _store(early, row, feature, output, 0, CONSUMER, OUT_FLIPPED, ACTIVATION)
+            _store(late, row, feature + STORED, output, 1, CONSUMER, OUT_FLIPPED, ACTIVATION)
+        tiles_done += 1
+        tile = _receive(mail, tiles_done)
+    tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize=["group_count", "feature_tiles", "height"])
+def multiply_groups(
+    Values, Dense, Out, Residual, bias, groups, steps, counter, group_count, feature_tiles, height,
+    BLOCK: gl.constexpr, CONSUMERS: gl.constexpr, STAGES: gl.constexpr, BAND: gl.constexpr, TRANSPOSED: gl.constexpr,
+    DENSE_FLIPPED: gl.constexpr, OUT_FLIPPED: gl.constexpr, ACTIVATION: gl.constexpr,
+):  # fmt: skip
+    """A FLIPPED descriptor is of the transposed matrix, whose rows are contiguous. `counter` starts at 0."""
+    ring = (
+        _buffers(Values, STAGES * CONSUMERS),
+        _buffers(Dense, STAGES),
+        _barriers(STAGES, 1),
+        _barriers(STAGES, CONSUMERS),
+    )
+    slots = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    mail = (slots, _barriers(2, 1), _barriers(2, CONSUMERS))
+    schedule = (groups, steps, group_count, feature_tiles)
+    # None cannot cross into a partition, so optional operands travel as tuples of at most one.
+    output = (Out, () if Residual is None else (Residual,), _buffers(Out, CONSUMERS), _barriers(CONSUMERS, 1))
+    biases = () if bias is None else (bias,)
+    fence_async_shared()
+    if CONSUMERS == 2:
+        gl.warp_specialize(
+            [
+                (
+                    _compute,
+                    (
+                        ring,
+                        mail,
+                        schedule,
+                        output,
+                        biases,
+                        height,
+                        0,
+                        BLOCK,
+                        CONSUMERS,
+                        BAND,
+                        TRANSPOSED,
+                        DENSE_FLIPPED,
+                        OUT_FLIPPED,
+                        ACTIVATION,
+                    ),
+                ),
+                (
+                    _compute,
+                    (
+                        ring,
+                        mail,
+                        schedule,
+                        output,
+                        biases,
+                        height,
+                        1,
+                        BLOCK,
+                        CONSUMERS,
+                        BAND,
+                        TRANSPOSED,
+                        DENSE_FLIPPED,
+                        OUT_FLIPPED,
+                        ACTIVATION,
+                    ),
+                ),
+                (
+                    _load,
+                    (Values, Dense, ring, mail, schedule, counter, BLOCK, CONSUMERS, BAND, TRANSPOSED, DENSE_FLIPPED),
+                ),
+            ],
+            [4, 1],
+            [232, 40],
+        )
+    elif CONSUMERS == 3:
+        gl.warp_specialize(
+            [
+                (
+                    _compute,
+                    (
+                        ring,
+                        mail,
+                        schedule,
+                        output,
+                        biases,
+                        height,
+                        0,
+                        BLOCK,
+                        CONSUMERS,
+                        BAND,
+                        TRANSPOSED,
+                        DENSE_FLIPPED,
+                        OUT_FLIPPED,
+                        ACTIVATION,
+                    ),
+                ),
+                (
+                    _compute,
+                    (
+                        ring,
+                        mail,
+                        schedule,
+                        output,
+                        biases,
+                        height,
+                        1,
+                        BLOCK,
+                        CONSUMERS,
+                        BAND,
+                        TRANSPOSED,
+                        DENSE_FLIPPED,
+                        OUT_FLIPPED,
+                        ACTIVATION,
+                    ),
+                ),
+                (
+                    _compute,
+                    (
+                        ring,
+                        mail,
+                        schedule,
+                        output,
+                        biases,
+                        height,
+                        2,
+                        BLOCK,
+                        CONSUMERS,
+                        BAND,
+                        TRANSPOSED,
+                        DENSE_FLIPPED,
+                        OUT_FLIPPED,
+                        ACTIVATION,
+                    ),
+                ),
+                (
+                    _load,
+                    (Values, Dense, ring, mail, schedule, counter, BLOCK, CONSUMERS, BAND, TRANSPOSED, DENSE_FLIPPED),
+                ),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (
+                    _compute,
+                    (
+                        ring,
+                        mail,
+                        schedule,
+                        output,
+                        biases,
+                        height,
+                        0,
+                        BLOCK,
+                        CONSUMERS,
+                        BAND,
+                        TRANSPOSED,
+                        DENSE_FLIPPED,
+                        OUT_FLIPPED,
+                        ACTIVATION,
+                    ),
+                ),
+                (
+                    _compute,
+                    (
+                        ring,
+                        mail,
+                        schedule,
+                        output,
+                        biases,
+                        height,
+                        1,
+                        BLOCK,
+                        CONSUMERS,
+                        BAND,
+                        TRANSPOSED,
+                        DENSE_FLIPPED,
+                        OUT_FLIPPED,
+                        ACTIVATION,
+                    ),
+                ),
+                (
+                    _compute,
+                    (
+                        ring,
+                        mail,
+                        schedule,
+                        output,
+                        biases,
+                        height,
+                        2,
+                        BLOCK,
+                        CONSUMERS,
+                        BAND,
+                        TRANSPOSED,
+                        DENSE_FLIPPED,
+                        OUT_FLIPPED,
+                        ACTIVATION,
+                    ),
+                ),
+                (
+                    _compute,
+                    (
+                        ring,
+                        mail,
+                        schedule,
+                        output,
+                        biases,
+                        height,
+                        3,
+                        BLOCK,
+                        CONSUMERS,
+                        BAND,
+                        TRANSPOSED,
+                        DENSE_FLIPPED,
+                        OUT_FLIPPED,
+                        ACTIVATION,
+                    ),
+                ),
+                (
+                    _load,
+                    (Values, Dense, ring, mail, schedule, counter, BLOCK, CONSUMERS, BAND, TRANSPOSED, DENSE_FLIPPED),
+                ),
+            ],
+            [4, 4, 4, 1],
+            [104, 104, 104, 48],
+        )

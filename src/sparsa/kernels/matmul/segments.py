@@ -1,0 +1,50 @@
+"""Cuts rows into segments of bounded length, so that a few very long rows do not decide a GPU kernel's time.
+
+The segments of a split row write partial results to numbered slots, which a second kernel combines in order. There
+are no atomics, so results repeat bit for bit.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparsa.kernels.matmul.problem import Structure
+
+# Segments are sorted by length, so that those sharing a program end together, but only within windows of this many
+# rows, because neighbouring rows tend to read the same dense rows.
+_WINDOW = 4096
+# Segments this many times the mean length go first instead, lest one of them start last.
+_LONG = 4
+
+
+class Segments(NamedTuple):
+    table: Tensor  # int32 (segments, 4): stacked row, first entry, stop entry, slot or -1 for a whole row
+    splits: Tensor  # int32 (split rows, 3): stacked row, first slot, stop slot
+    slots: int
+
+
+def segments_of(structure: Structure, limit: int) -> Segments:
+    """Segments of at most `limit` entries that cover every row, empty rows included."""
+    return structure.table(("segments", min(limit, structure.block_columns)), lambda: _build(structure, limit))
+
+
+def _build(structure: Structure, limit: int) -> Segments:
+    offsets = structure.offsets.long()
+    starts, stops = offsets[:-1], offsets[1:]
+    rows = torch.arange(len(starts), device=offsets.device)
+    slots, splits, slot_count = torch.full_like(rows, -1), offsets.new_zeros((0, 3)), 0
+    if limit < structure.block_columns:  # Otherwise no row can be too long, and nothing waits for the device.
+        pieces = ((stops - starts + limit - 1) // limit).clamp(min=1)
+        slot_stops = (pieces * (pieces > 1)).cumsum(0)
+        splits = torch.stack((rows, slot_stops - pieces, slot_stops), 1)[pieces > 1]
+        slot_count = int(slot_stops[-1])
+        rows = torch.repeat_interleave(pieces, output_size=len(rows) - len(splits) + slot_count)
+        piece = torch.arange(len(rows), device=rows.device) - (pieces.cumsum(0) - pieces)[rows]
+        slots = torch.where(pieces[rows] > 1, (slot_stops - pieces)[rows] + piece, -1)
+        starts = starts[rows] + piece * limit
+        stops = torch.minimum(starts + limit, stops[rows])
+    lengths = stops - starts
+    window = torch.where(lengths * len(rows) > _LONG * structure.nnz, -1, rows // _WINDOW)
+    order = (window * (limit + 1) - lengths).argsort(stable=True)
+    return Segments(torch.stack((rows, starts, stops, slots), 1)[order].int(), splits.int(), slot_count)
