@@ -18,3 +18,10 @@ for _name in [*_names, "nn", "io", "linalg", "jagged", "hf"]:
     except Exception as _error:
         if getattr(_error, "name", "") != f"sparsa.{_name}":
             print(f"[dev] sparsa.{_name} failed to import: {_error!r}", file=sys.stderr)
+
+try:
+    from sparsa.nn.checkpoint import load_state_dict as load_state_dict
+    from sparsa.nn.pruning import prune as prune
+    from sparsa.nn.regrowth import regrow as regrow
+except Exception as _error:
+    print(f"[dev] pruning failed to import: {_error!r}", file=sys.stderr)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from sparsa.functional.attention_checks import check_dense
-from sparsa.functional.attention_jagged import check_jagged, is_ragged, offsets_of
+from sparsa.functional.attention_jagged import check_jagged, offsets_of
+from sparsa.runtime.torch_private.nested import ragged_dim
 
 __all__ = ["from_lengths", "from_padded", "to_padded"]
 
@@ -19,7 +20,8 @@ def from_lengths(values: Tensor, lengths: Tensor | Sequence[int]) -> Tensor:
     counts = _checked_lengths(lengths)
     if values.dim() == 0 or sum(counts) != values.shape[0]:
         raise ValueError(f"the lengths add up to {sum(counts)}, but values has shape {tuple(values.shape)}")
-    offsets = torch.tensor([0, *itertools.accumulate(counts)], device=values.device)
+    with torch.inference_mode(False):  # with a version counter, attention need read them only once
+        offsets = torch.tensor([0, *itertools.accumulate(counts)], device=values.device)
     shortest, longest = min(counts, default=0), max(counts, default=0)
     return torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=shortest, max_seqlen=longest)
 
@@ -38,9 +40,8 @@ def from_padded(x: Tensor, lengths: Tensor | Sequence[int]) -> Tensor:
 
 def to_padded(x: Tensor, value: float = 0.0) -> Tensor:
     """A dense tensor in which every sequence of the jagged `x` is filled up to the longest with `value`."""
-    shape = x.shape if isinstance(x, Tensor) and x.layout is torch.jagged else ()
-    dim = next((dim for dim, size in enumerate(shape) if is_ragged(size)), 1)
-    check_jagged("x", x, dim)
+    check_jagged("x", x)
+    dim = ragged_dim(x)
     offsets, values = offsets_of(x).tolist(), x.values().movedim(dim - 1, 0)
     if offsets[0] < 0 or offsets[-1] > len(values) or offsets != sorted(offsets):
         raise ValueError(f"x's offsets must rise from 0 to at most its {len(values)} tokens, got {offsets}")

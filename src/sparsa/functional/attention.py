@@ -62,7 +62,7 @@ def attention(
     *,
     scale: float | None = None,
     bias: Tensor | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float = 0,  # an int: under dynamic=True, a float makes the compiler trace everything twice
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
@@ -104,29 +104,40 @@ def attention(
     )  # fmt: skip
 
 
-@traced
 def run_attention(q: Tensor, k: Tensor, v: Tensor, mask: AnyMask, *keywords: Any) -> Any:
     """`attention`, with the fields of `Options` in their order."""
-    options = Options(*keywords)
     if type(q) is not Tensor and isinstance(q, Tensor) and q.is_nested:
-        out, lse = _jagged_attention(q, k, v, mask, options)
-    else:
-        q, k, v, sizes, key_heads = checked_inputs(q, k, v)
-        if is_float_mask(mask):
-            assert isinstance(mask, Tensor)
-            mask, bias = split_float_mask(mask, options.bias, q, sizes, options.activation)
-            options = options._replace(bias=bias)
-        entries = resolve_mask(mask, sizes, key_heads, is_traced(q), options.mask_shape)
-        out, lse = _attend(q, k, v, top_left_causal(entries) if options.is_causal else entries, sizes, options)
+        return _jagged_attention(q, k, v, mask, Options(*keywords))
+    return _dense_attention(q, k, v, mask, *keywords)
+
+
+@traced
+def _dense_attention(q: Tensor, k: Tensor, v: Tensor, mask: AnyMask, *keywords: Any) -> Any:
+    options = Options(*keywords)
+    q, k, v, sizes, key_heads = checked_inputs(q, k, v)
+    if is_float_mask(mask):
+        assert isinstance(mask, Tensor)
+        mask, bias = split_float_mask(mask, options.bias, q, sizes, options.activation)
+        options = options._replace(bias=bias)
+    entries = resolve_mask(mask, sizes, key_heads, is_traced(q), options.mask_shape)
+    out, lse = _attend(q, k, v, top_left_causal(entries) if options.is_causal else entries, sizes, options)
     return (out, lse) if options.return_lse else out
 
 
-def _jagged_attention(q: Tensor, k: Tensor, v: Tensor, mask: AnyMask, options: Options) -> tuple[Tensor, Any]:
-    *packed, entries = jagged.pack(q, k, v, mask, aligned=options.alibi_slopes is not None)
+def _jagged_attention(q: Tensor, k: Tensor, v: Tensor, mask: AnyMask, options: Options) -> Any:
+    jagged.check_batch(q, k, v, mask)
+    # Packing keeps the distances between queries and keys only if both are packed alike.
+    offsets = [jagged.offsets_of(x) for x in ((q, k, v) if options.alibi_slopes is None else (q, k, v, q))]
     terms = [[x.values() if isinstance(x, Tensor) and x.is_nested else x for x in term] for term in options.relative]
-    packed_q, packed_k, packed_v, sizes, _ = checked_inputs(*packed)
-    out, lse = _attend(packed_q, packed_k, packed_v, entries, sizes, options._replace(relative=terms))
-    return jagged.unpack(out, q), jagged.unpack(lse, q) if options.return_lse else None
+    packed = [x.values().unsqueeze(0) for x in (q, k, v)]
+    out, lse = _packed_attention(packed, offsets, mask is not None, *options._replace(relative=terms))
+    return (jagged.unpack(out, q), jagged.unpack(lse, q)) if options.return_lse else jagged.unpack(out, q)
+
+
+@traced
+def _packed_attention(packed: list[Tensor], offsets: list[Tensor], causal: bool, *keywords: Any) -> Any:
+    q, k, v, sizes, _ = checked_inputs(*packed)
+    return _attend(q, k, v, jagged.sequence_entries(q, k, offsets, causal), sizes, Options(*keywords))
 
 
 def _per_head(name: str, x: Tensor, q: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -6,20 +6,15 @@ from torch import Tensor
 from sparsa.functional.attention_masks import AnyMask, Entries, remembered
 from sparsa.kernels.attention.mask_source import MaskSource
 from sparsa.kernels.attention.op import is_traced
-from sparsa.runtime.torch_private.versions import versions
+from sparsa.runtime.torch_private.nested import ragged_dim
 
 
-def is_ragged(size: object) -> bool:
-    """Whether this is the size of a jagged tensor's ragged dimension."""
-    return isinstance(size, torch.SymInt) and size.node.is_nested_int()
-
-
-def check_jagged(name: str, x: object, ragged_dim: int) -> None:
-    """`x` is a jagged tensor with no gaps between its sequences."""
+def check_jagged(name: str, x: object, dim: int | None = None) -> None:
+    """`x` is a jagged tensor with no gaps between its sequences, ragged in `dim` if that is given."""
     if not isinstance(x, Tensor) or x.layout is not torch.jagged:
         raise TypeError(f"{name} must be a nested tensor with layout=torch.jagged, got {getattr(x, 'layout', type(x))}")
-    if x.dim() <= ragged_dim or not is_ragged(x.shape[ragged_dim]):
-        raise ValueError(f"dimension {ragged_dim} of {name} must be the ragged one, got shape {tuple(x.shape)}")
+    if dim is not None and ragged_dim(x) != dim:
+        raise ValueError(f"dimension {dim} of {name} must be the ragged one, got shape {tuple(x.shape)}")
     if x.lengths() is not None:  # type: ignore[attr-defined]
         raise ValueError(f"{name} has gaps between its sequences; call contiguous() on it first")
 
@@ -29,11 +24,8 @@ def offsets_of(x: Tensor) -> Tensor:
     return x.offsets()  # type: ignore[attr-defined]
 
 
-def pack(q: Tensor, k: Tensor, v: Tensor, mask: AnyMask, aligned: bool) -> tuple[Tensor, Tensor, Tensor, Entries]:
-    """`(B, H, ragged, D)` inputs as views `(1, H, tokens, D)`, and the entries that keep the sequences apart.
-
-    With `aligned`, scores depend on positions, which packing keeps only if queries and keys are packed alike.
-    """
+def check_batch(q: Tensor, k: Tensor, v: Tensor, mask: AnyMask) -> None:
+    """The inputs are `(B, H, ragged, D)`, and the mask is one that a jagged batch can have."""
     for name, x in (("q", q), ("k", k), ("v", v)):
         check_jagged(name, x, 2)
     if not (q.dim() == k.dim() == v.dim() == 4 and q.shape[0] == k.shape[0] == v.shape[0]):
@@ -44,17 +36,17 @@ def pack(q: Tensor, k: Tensor, v: Tensor, mask: AnyMask, aligned: bool) -> tuple
     if mask is not None and not (isinstance(mask, str) and mask == "causal"):
         found = repr(mask) if isinstance(mask, str) else type(mask).__name__
         raise ValueError(f"the mask of a jagged batch must be None or 'causal', got {found}")
-    jagged = (q, k, v, q) if aligned else (q, k, v)
-    offsets = [offsets_of(x) for x in jagged]
-    source = MaskSource("documents" if mask is None else "causal_documents", offsets, [])
-    q, k, v = q.values().unsqueeze(0), k.values().unsqueeze(0), v.values().unsqueeze(0)
+
+
+def sequence_entries(q: Tensor, k: Tensor, offsets: list[Tensor], causal: bool) -> Entries:
+    """The entries that keep the sequences of the packed `q` and `k` apart; `offsets` is as in `MaskSource`."""
+    source = MaskSource("causal_documents" if causal else "documents", offsets, [])
     if is_traced(q):
-        return q, k, v, Entries(source)
+        return Entries(source)
     lengths = q.shape[2], k.shape[2]
-    # A ragged size stands for one offsets tensor, and is never used for another.
-    question = source.kind, lengths, *(str(x.shape[2]) for x in jagged)
-    state = versions(x for x in offsets if not x.is_inference())
-    return q, k, v, Entries(remembered(offsets[0], question, state, lambda: source.support(*lengths)))
+    if any(x.is_inference() for x in offsets):  # nothing would show that they have been written since
+        return Entries(source.support(*lengths))
+    return Entries(remembered(offsets, (causal, lengths), lambda: source.support(*lengths)))
 
 
 def unpack(packed: Tensor, like: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Whatever a user passes as a mask or a bias, as what the attention operator takes."""
 
 import math
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -28,18 +29,26 @@ class Entries(NamedTuple):
     lead: tuple[int, int] = (1, 1)
 
 
+class _Answer(NamedTuple):
+    support: Support
+    state: tuple[int, ...]
+    sources: list[weakref.ref[Tensor]]  # an id is reused once its tensor is gone
+
+
 _ANSWERS_PER_OWNER = 8
 _remembered = WeakIdKeyDictionary()
 
 
-def remembered(owner: Tensor, question: Hashable, state: Hashable, build: Callable[[], Support]) -> Support:
-    """A support that is costly to read off a GPU, kept while `owner` lives and `state` stays the same."""
-    answers = _remembered.setdefault(owner, {})
-    if question not in answers or answers[question][0] != state:
+def remembered(sources: Sequence[Tensor], question: Hashable, build: Callable[[], Support]) -> Support:
+    """A support that is costly to read off a GPU, kept while the first source lives and none is written."""
+    answers = _remembered.setdefault(sources[0], {})
+    key, state = (question, *map(id, sources)), versions(sources)
+    found = answers.get(key)
+    if found is None or found.state != state or any(source() is None for source in found.sources):
         if len(answers) >= _ANSWERS_PER_OWNER:
             answers.clear()
-        answers[question] = state, build()
-    return answers[question][1]
+        found = answers[key] = _Answer(build(), state, [weakref.ref(source) for source in sources])
+    return found.support
 
 
 def _as_4d(name: str, x: Tensor, sizes: Sizes, key_heads: int = 1) -> Tensor:
@@ -90,7 +99,7 @@ def resolve_mask(
     elif isinstance(mask, SparseTensor):
         lead, stored = broadcast_lead("the mask", mask.shape, sizes, key_heads), unwrap_stored(mask)[0]
         if not (traced or mask.is_inference() or stored.is_inference()):
-            support = remembered(mask, "", versions((mask, stored)), lambda: _true_entries(mask).support(q_len, kv_len))
+            support = remembered((mask, stored), None, lambda: _true_entries(mask).support(q_len, kv_len))
             return Entries(support, lead)
         source = _true_entries(mask)
     else:

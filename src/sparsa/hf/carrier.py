@@ -9,7 +9,7 @@ from torch import Tensor
 from sparsa.masks import Mask
 
 _UNCHANGED_BY = frozenset({"to", "contiguous", "detach", "clone"})
-_METADATA = frozenset({"__get__", "__set__", "dim", "size", "is_contiguous", "is_floating_point", "requires_grad_"})
+_USES_WITHOUT_A_RESULT = frozenset({"__setitem__", "__bool__", "item", "tolist", "numpy"})
 
 
 class Carrier(Tensor):
@@ -33,10 +33,11 @@ class Carrier(Tensor):
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name = func.__name__
-        if name in _METADATA:
-            return super().__torch_function__(func, types, args, kwargs)
         if name in _UNCHANGED_BY and isinstance(args[0], Carrier):
             return args[0]
+        result = super().__torch_function__(func, types, args, kwargs)
+        if name == "__get__" or not (isinstance(result, Tensor) or name in _USES_WITHOUT_A_RESULT):
+            return result
         raise NotImplementedError(
             f"this model applies {name} to its attention mask, which sparsa.hf never builds as a dense tensor; "
             'go back with model.set_attn_implementation("eager")'

@@ -2,14 +2,18 @@
 
 import functools
 import importlib
+import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sparsa.pattern import Pattern
+from sparsa.pattern.bitmaps import word_count
+from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.backend import choose_backend
 
 PATTERN_SCHEMA = (
@@ -20,6 +24,14 @@ ELEMENT_NAMES = {torch.float32: "float", torch.float16: "float16", torch.bfloat1
 
 _MODULES = {"reference": "reference", "cpu": "cpu", "triton": "gpu"}
 _library = torch.library.Library("sparsa", "FRAGMENT")
+
+
+class Outline(NamedTuple):
+    """What is known of a pattern before its indices are."""
+
+    shape: Sequence[int]
+    block_size: int
+    may_be_partial: bool
 
 
 def pattern_arguments(pattern: Pattern) -> tuple[Any, ...]:
@@ -48,6 +60,34 @@ def define(
     torch.library.register_fake(op, fake, lib=_library)
     torch.library.register_autograd(op, backward, setup_context=save, lib=_library)
     return op
+
+
+def define_pattern_op(
+    schema: str, build: Callable[..., Pattern], outline: Callable[..., Outline]
+) -> Callable[..., Pattern]:
+    """Register an op that computes a pattern, for traced graphs. `outline` takes the same arguments as `build`."""
+
+    def run(*arguments: Any) -> tuple[Tensor, ...]:
+        pattern = build(*arguments)
+        offsets, columns, ids, bitmaps = pattern._tensors
+        if outline(*arguments).may_be_partial and not len(bitmaps):  # The graph was traced for one with bitmaps.
+            ids, bitmaps = pattern._ids(), F.pad(bitmaps, (0, 0, 0, 0, 0, 1), value=-1)
+        # A compiled graph reuses the memory of results, so they must not be shared with a cache.
+        return tuple(tensor.clone() for tensor in (offsets, columns, ids, bitmaps))
+
+    def fake(*arguments: Any) -> tuple[Tensor, ...]:
+        (shape, size, partial), context = outline(*arguments), torch.library.get_ctx()
+        count, rows = context.new_dynamic_size(), math.prod(shape[:-2]) * ceil_div(shape[-2], size)
+        table = (context.new_dynamic_size(min=1) if partial else 0, size, word_count(size))
+        sizes = ((rows + 1,), (count,), (count if partial else 0,), table)
+        return tuple(arguments[0].new_empty(size, dtype=torch.int32) for size in sizes)
+
+    tags = (torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe)
+    name = _library.define(f"{schema} -> (Tensor, Tensor, Tensor, Tensor)", tags=tags)
+    op = getattr(torch.ops.sparsa, name).default
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(op, fake, lib=_library)
+    return lambda *arguments: Pattern._wrap(op(*arguments), *outline(*arguments)[:2])
 
 
 def check_values(values: Tensor, pattern: Pattern) -> None:

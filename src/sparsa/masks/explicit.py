@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sparsa.masks.arguments import Device, finished, shape_of_integers
 from sparsa.masks.lines import lines_support
-from sparsa.masks.mask import Mask
+from sparsa.masks.mask import Mask, untraced
 from sparsa.masks.tracing import builder, placed
 from sparsa.pattern import Pattern, bitmaps, covering
 from sparsa.pattern.bitmaps import BitmapPool
@@ -48,7 +48,7 @@ def from_dense(mask: Tensor, *, block_size: int | None = None, device: Device = 
         support = _key_support(distinct[..., 0, :], shape[-2])
     else:
         support = _scanned(lambda entry, rows, columns: distinct[(*entry, rows, columns)], distinct.shape, size)
-    return finished(support.expand(shape[:-2]), block_size, device)
+    return finished(support.expand(shape[:-2]), size, device)
 
 
 def _key_support(kept: Tensor, q_len: int) -> Support:
@@ -59,6 +59,7 @@ def _key_support(kept: Tensor, q_len: int) -> Support:
     return lines_support(np.where(keys, np.arange(kv_len), spare), Lines.COLUMNS, q_len, kv_len)
 
 
+@untraced
 def from_function(
     fn: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor],
     shape: Sequence[int],
@@ -71,8 +72,6 @@ def from_function(
     `shape` is `(M, N)`, `(H, M, N)` or `(B, H, M, N)`. `fn` gets int64 tensors of raw indices on `device`, which
     broadcast together, and returns a bool tensor.
     """
-    if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(from_function)(fn, shape, block_size=block_size, device=device)
     shape = checked_shape(shape, size := DEFAULT_BLOCK_SIZE if block_size is None else block_size)
     if len(shape) > 4:
         raise ValueError(f"shape must have two to four dimensions, got {tuple(shape)}")
@@ -91,7 +90,7 @@ def from_function(
         except RuntimeError:
             raise ValueError(f"fn returned shape {tuple(kept.shape)} for {len(i)} x {len(j)} indices") from None
 
-    return finished(_scanned(evaluate, shape, size), block_size, place)
+    return finished(_scanned(evaluate, shape, size), size, place)
 
 
 def _scanned(read: Callable[[tuple[int, ...], slice, slice], Tensor], shape: Sequence[int], size: int) -> Support:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsa.masks.arguments import Device, finished
-from sparsa.masks.mask import Mask
+from sparsa.masks.mask import Mask, untraced
 from sparsa.masks.tracing import placed
 from sparsa.pattern import Pattern, bitmaps, covering
 from sparsa.pattern.support import Support
@@ -21,13 +21,12 @@ if TYPE_CHECKING:
 _PARTIAL, _FULL = 1, 2
 
 
+@untraced
 def from_flex(block_mask: BlockMask, *, block_size: int | None = None, device: Device = None) -> Mask:
     """Keeps a `BlockMask`'s full blocks and, in its other blocks, the entries where its `mask_mod` is True.
 
     `mask_mod` is evaluated once, for the block mask's own batch and head counts.
     """
-    if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(from_flex)(block_mask, block_size=block_size, device=device)
     from torch.nn.attention.flex_attention import BlockMask
 
     if not isinstance(block_mask, BlockMask):

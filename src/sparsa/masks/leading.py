@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sparsa.masks.mask import Mask
-from sparsa.masks.operations import on_masks, selected, transposed
+from sparsa.masks.operations import on_masks, selected
 from sparsa.masks.tracing import CPU
 from sparsa.runtime.dispatch import unsupported
 
@@ -49,6 +49,11 @@ def _index(mask: Mask, index: Any) -> Mask:
     return selected(mask, _entries(mask)[tuple(parts[:-2])])
 
 
+@on_masks(Tensor.unbind, torch.unbind)
+def _unbind(mask: Mask, dim: int = 0) -> tuple[Tensor, ...]:
+    return tuple(_by_dimension(Tensor.select, mask, dim, index) for index in range(mask.shape[dim]))
+
+
 def _by_dimension(function: Callable[..., Tensor], mask: Mask, *args: Any, **kwargs: Any) -> Mask:
     """For operations that name dimensions. The last two get sizes that no leading dimension has, to recognise them."""
     entries = _entries(mask)
@@ -57,7 +62,7 @@ def _by_dimension(function: Callable[..., Tensor], mask: Mask, *args: Any, **kwa
     if result.shape[-2:] == marks:
         return selected(mask, result[..., 0, 0])
     if result.shape[-2:] == marks[::-1]:
-        return transposed(selected(mask, result[..., 0, 0]))
+        return selected(mask, result[..., 0, 0], transpose=True)
     raise _refusal(function.__name__)
 
 

@@ -5,19 +5,33 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from sparsa.masks import picture, saving
+from sparsa.masks.reading import pattern_tensors
 from sparsa.pattern import Pattern
 from sparsa.pattern.support import Support
 from sparsa.runtime.dispatch import HANDLERS, dispatch, unsupported
-from sparsa.runtime.torch_private.subclass import make_wrapper, mark_unbacked, outside_tracing, plain_calls
+from sparsa.runtime.torch_private.subclass import in_fake_mode, make_wrapper, mark_unbacked, outside_tracing, plain_calls
 from sparsa.tensor.tracing import dispatch_in_graph, is_handled
 
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
 _FIELDS = ("_program", "_row_offsets", "_column_indices", "_bitmap_ids", "_bitmaps")
+
+
+def untraced(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """For host work, which Dynamo would try to compile: it ends the graph instead."""
+
+    @functools.wraps(function)
+    def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        return (torch.compiler.disable(function) if torch.compiler.is_dynamo_compiling() else function)(*args, **kwargs)
+
+    return call
 
 
 def _field(position: int) -> Any:
@@ -31,6 +45,7 @@ class Mask(Tensor):
     indexed, reshaped and expanded. Any other operation needs `to_dense()` first.
     """
 
+    _block_size: int
     # An eager mask starts from its support and a traced one from its tensors; each gives the other on demand.
     _program, _row_offsets, _column_indices, _bitmap_ids, _bitmaps = (_field(n) for n in range(len(_FIELDS)))
 
@@ -50,20 +65,23 @@ class Mask(Tensor):
     @staticmethod
     def _of(support: Support, device: torch.device) -> Mask:
         mask = Mask._blank(support.shape, device)
-        mask._support = support.to(device)
+        mask._support, mask._block_size = support.to(device), support.storage_block_size
         return mask
 
     @staticmethod
-    def _of_tensors(tensors: Sequence[Tensor], shape: Sequence[int]) -> Mask:
+    def _of_tensors(tensors: Sequence[Tensor], shape: Sequence[int], block_size: int) -> Mask:
         mask = Mask._blank(shape, tensors[1].device)
+        mask._block_size = block_size
         mask.__dict__.update(zip(_FIELDS, _of_any_size(tensors), strict=True))
         return mask
 
     @functools.cached_property
+    @untraced
     def _support(self) -> Support:
         return Support.from_tensors(self._tensors, self.shape)
 
     @functools.cached_property
+    @untraced
     def _own_tensors(self) -> Sequence[Tensor]:
         with outside_tracing(), torch.inference_mode(False):
             return _of_any_size(self._support.to_tensors(self.device))
@@ -73,35 +91,42 @@ class Mask(Tensor):
         """What `Support.from_tensors` takes."""
         return self._program, self._row_offsets, self._column_indices, self._bitmap_ids, self._bitmaps
 
-    def _forget_contents(self) -> None:
-        for name in (*_FIELDS, "_own_tensors", "_support"):
+    def _become(self, support: Support) -> None:
+        for name in (*_FIELDS, "_own_tensors"):
             self.__dict__.pop(name, None)
+        self._support, self._block_size = support.to(self.device), support.storage_block_size
 
     @property
     def pattern(self) -> Pattern:
         """The True entries as blocks, built on first use."""
+        if torch.compiler.is_dynamo_compiling() or in_fake_mode():
+            return Pattern._wrap(pattern_tensors(self), self.shape, self._block_size)
         return self._support.pattern().to(self.device)
 
     @property
     def block_size(self) -> int:
         """The block size of `pattern`."""
-        return self._support.storage_block_size
+        return self._block_size
 
     @property
+    @untraced
     def density(self) -> float:
         """The share of entries that are True; 0 for a mask with no entries."""
         support = self._support
         return support.cached("count", support.count) / max(1, math.prod(support.shape))
 
     @property
+    @untraced
     def nbytes(self) -> int:  # type: ignore[override]
         """The size of the description and the blocks, without the tables that kernels derive from them."""
         return sum(tensor.nbytes for tensor in self._tensors)
 
+    @untraced
     def plot(self, ax: Any = None, *, resolution: int = 512) -> Any:
         """Draws the first leading entry on matplotlib axes, with at most `resolution` cells a side. Returns them."""
         return picture.plot(self._support, ax, resolution)
 
+    @untraced
     def __repr__(self, *, tensor_contents: object = None) -> str:
         head = f"Mask(shape={tuple(self.shape)}, device='{self.device}'"
         if type(self._program) is not Tensor or self.is_meta:
@@ -111,21 +136,23 @@ class Mask(Tensor):
     def __format__(self, format_spec: str) -> str:
         return format(repr(self), format_spec)
 
+    @untraced
     def __deepcopy__(self, memo: dict[int, object]) -> Mask:
         return Mask._of(self._support, self.device)
 
+    @untraced
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return Mask, (saving.saved(self._support, self.device),)
 
-    def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return list(_FIELDS), None
+    def __tensor_flatten__(self) -> tuple[list[str], int]:
+        return list(_FIELDS), self._block_size
 
     @staticmethod
-    def __tensor_unflatten__(fields: dict[str, Tensor], _: None, shape: Sequence[int], strides: Sequence[int]) -> Mask:
-        return Mask._of_tensors([fields[name] for name in _FIELDS], shape)
+    def __tensor_unflatten__(fields: dict[str, Tensor], size: int, shape: Sequence[int], strides: Sequence[int]) -> Mask:
+        return Mask._of_tensors([fields[name] for name in _FIELDS], shape, size)
 
     def _stable_hash_for_caching(self) -> str:
-        return f"sparsa.Mask {self.shape} {self.device} {[tensor.shape for tensor in self._tensors]}"
+        return f"sparsa.Mask {self.shape} {self.device} {self._block_size} {[tensor.shape for tensor in self._tensors]}"
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from sparsa.masks.arguments import Device, finished
 from sparsa.masks.explicit import from_dense
-from sparsa.masks.mask import Mask
+from sparsa.masks.mask import Mask, untraced
 from sparsa.masks.tracing import CPU, builder
-from sparsa.pattern.support import combined_shape
+from sparsa.pattern.support import Support, combined_shape
 from sparsa.runtime.dispatch import implements, unsupported
 from sparsa.runtime.torch_private.subclass import COPY_OPERATOR, in_fake_mode
 from sparsa.tensor import SparseTensor
@@ -33,18 +33,22 @@ def on_masks(*functions: Callable[..., Any]) -> Callable[[Callable[..., Any]], C
     return register
 
 
-def _combined_shape(first: Mask, second: Mask) -> tuple[int, ...]:
+def _combined_shape(first: Mask, second: Tensor) -> tuple[int, ...]:
     return combined_shape(first.shape, second.shape)
 
 
-@builder(_combined_shape)
-def intersection(first: Mask, second: Mask, *, device: Device = None) -> Mask:
-    return finished(first._support & second._support, None, device)
+def _support_of(operand: Tensor) -> Support:
+    return (operand if isinstance(operand, Mask) else from_dense(operand))._support
 
 
 @builder(_combined_shape)
-def union(first: Mask, second: Mask, *, device: Device = None) -> Mask:
-    return finished(first._support | second._support, None, device)
+def intersection(first: Mask, second: Tensor, *, device: Device = None) -> Mask:
+    return finished(first._support & _support_of(second), None, device)
+
+
+@builder(_combined_shape)
+def union(first: Mask, second: Tensor, *, device: Device = None) -> Mask:
+    return finished(first._support | _support_of(second), None, device)
 
 
 @builder(lambda mask: mask.shape)
@@ -57,9 +61,14 @@ def transposed(mask: Mask, *, device: Device = None) -> Mask:
     return finished(mask._support.mT, None, device)
 
 
-@builder(lambda mask, entries: (*entries.shape, *mask.shape[-2:]))
-def selected(mask: Mask, entries: Tensor, *, device: Device = None) -> Mask:
-    return finished(mask._support.select(entries.numpy()), None, device)
+def _selected_shape(mask: Mask, entries: Tensor, transpose: bool = False) -> tuple[int, ...]:
+    return *entries.shape, *(mask.shape[:-3:-1] if transpose else mask.shape[-2:])
+
+
+@builder(_selected_shape)
+def selected(mask: Mask, entries: Tensor, transpose: bool = False, *, device: Device = None) -> Mask:
+    support = mask._support.select(entries.numpy())
+    return finished(support.mT if transpose else support, None, device)
 
 
 @builder(lambda mask: mask.shape)
@@ -67,7 +76,7 @@ def moved(mask: Mask, *, device: Device = None) -> Mask:
     return finished(mask._support, None, device)
 
 
-def _combine(operation: Callable[[Mask, Mask], Mask], first: Any, second: Any, *, out: Any = None) -> Any:
+def _combine(operation: Callable[[Mask, Tensor], Mask], first: Any, second: Any, *, out: Any = None) -> Any:
     if not isinstance(first, Mask):
         first, second = second, first
     if not isinstance(first, Mask) or isinstance(second, SparseTensor) or out is not None:
@@ -81,11 +90,11 @@ def _combine(operation: Callable[[Mask, Mask], Mask], first: Any, second: Any, *
             raise ValueError(
                 f"a tensor of shape {tuple(second.shape)} does not broadcast to a {tuple(first.shape)} mask"
             )
-        second = from_dense(second.expand(*second.shape[:-2], *lengths))
+        second = second.expand(*second.shape[:-2], *lengths)
     return operation(first, second)
 
 
-def _rebind(operation: Callable[[Mask, Mask], Mask], first: Any, second: Any) -> Any:
+def _rebind(operation: Callable[[Mask, Tensor], Mask], first: Any, second: Any) -> Any:
     """`mask &= other` makes a new mask, as with a tuple."""
     return _combine(operation, first, second) if isinstance(first, Mask) else NotImplemented
 
@@ -107,6 +116,7 @@ def _to_dense(mask: Mask, dtype: torch.dtype | None = None) -> Tensor:
 
 
 @on_masks(torch.equal, Tensor.equal)
+@untraced
 def _equal(mask: Mask, other: Tensor) -> Any:
     if not isinstance(other, Mask):
         return NotImplemented
@@ -118,7 +128,7 @@ def _equal(mask: Mask, other: Tensor) -> Any:
 def _same(mask: Mask, *, memory_format: object = None) -> Mask:
     if "_support" in mask.__dict__:
         return Mask._of(mask._support, mask.device)
-    return Mask._of_tensors(mask._tensors, mask.shape)
+    return Mask._of_tensors(mask._tensors, mask.shape, mask.block_size)
 
 
 @on_masks(COPY_OPERATOR.default)
@@ -148,7 +158,5 @@ def _copy(mask: Mask, source: Tensor, non_blocking: bool = False) -> Any:
         return NotImplemented
     if source.shape != mask.shape:
         raise ValueError(f"cannot copy a mask of shape {tuple(source.shape)} into one of {tuple(mask.shape)}")
-    support = source._support.to(mask.device)
-    mask._forget_contents()
-    mask._support = support
+    mask._become(source._support)
     return mask

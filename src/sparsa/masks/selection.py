@@ -14,6 +14,7 @@ from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import builder
 from sparsa.pattern import Pattern
 from sparsa.pattern.bitmaps import chunks
+from sparsa.pattern.covering import never_waiting
 from sparsa.pattern.pattern import rows_of
 from sparsa.pattern.validate import check_block_count, checked_shape
 
@@ -85,4 +86,5 @@ def top_blocks(
         if count < grid.rows * keep:
             rows = rows_of(offsets[: grid.rows + 1], count)
             columns = columns[:, rows, torch.arange(count, device=q.device) - offsets[rows]]
-    return grid.mask(Pattern._from_csr(offsets, columns.flatten(), shape, block_size), device)
+    pattern = Pattern._from_csr(offsets, columns.flatten(), shape, block_size)
+    return grid.mask(pattern if q.is_cpu else never_waiting(pattern), device)

@@ -5,6 +5,7 @@ node, whose results have sizes that the compiler may assume nothing about. Expor
 """
 
 import functools
+import inspect
 import json
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
@@ -12,8 +13,8 @@ from typing import Any, ParamSpec
 import torch
 from torch import Tensor
 
-from sparsa.masks.mask import Mask
-from sparsa.pattern.support import Support
+from sparsa.masks.mask import Mask, untraced
+from sparsa.pattern.support import DEFAULT_BLOCK_SIZE, combined_block_size
 from sparsa.runtime.torch_private.subclass import in_fake_mode
 from sparsa.tensor.tracing import traced
 
@@ -36,19 +37,27 @@ def builder(
 
         @functools.wraps(build)
         def build_or_record(*args: Any, **kwargs: Any) -> Mask:
-            if torch.compiler.is_dynamo_compiling():  # after a graph break at this call
-                return torch.compiler.disable(build_or_record)(*args, **kwargs)
             device = placed(kwargs.pop("device", None), *args, *kwargs.values())
             if not in_fake_mode():
                 return _BUILDERS[build.__name__](*args, **kwargs, device=device)
             shape, packer = shape_of(*args, **kwargs), _Packer()
             template = json.dumps([packer.pack(args), {key: packer.pack(x) for key, x in kwargs.items()}])
             tensors = torch.ops.sparsa.build_mask(build.__name__, template, packer.numbers, packer.tensors, device)
-            return Mask._of_tensors(tensors, shape)
+            return Mask._of_tensors(tensors, shape, _block_size(inspect.signature(build).bind(*args, **kwargs)))
 
-        return traced(build_or_record)
+        # Dynamo reaches the body only after a graph break at the call.
+        return traced(untraced(build_or_record))
 
     return decorate
+
+
+def _block_size(call: inspect.BoundArguments) -> int:
+    """The block size that a call's result will have."""
+    call.apply_defaults()
+    if call.arguments.get("block_size") is not None:
+        return int(call.arguments["block_size"])
+    sizes = (x.block_size for x in call.arguments.values() if isinstance(x, Mask))
+    return functools.reduce(combined_block_size, sizes, DEFAULT_BLOCK_SIZE)
 
 
 def placed(device: Any, *arguments: object) -> torch.device:
@@ -67,7 +76,7 @@ class _Packer:
 
     def pack(self, argument: Any) -> Any:
         if isinstance(argument, Mask):
-            return {"mask": self.pack([argument._tensors, argument.shape])}
+            return {"mask": self.pack([argument._tensors, argument.shape, argument.block_size])}
         if isinstance(argument, Tensor):
             self.tensors.append(argument.detach() if argument.requires_grad else argument)
             return {"tensor": len(self.tensors) - 1}
@@ -89,15 +98,12 @@ def _unpack(template: Any, numbers: list[int], tensors: list[Tensor]) -> Any:
     return tensors[template["tensor"]] if "tensor" in template else numbers[template["number"]]
 
 
-# Host work is not replayed by a CUDA graph.
-_HOST_WORK = (torch.Tag.cudagraph_unsafe,)
 torch.library.define(
     "sparsa::build_mask",
     "(str builder, str template, SymInt[] numbers, Tensor[] tensors, Device device)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    tags=(*_HOST_WORK, torch.Tag.dynamic_output_shape),
+    tags=(torch.Tag.cudagraph_unsafe, torch.Tag.dynamic_output_shape),
 )
-torch.library.define("sparsa::mask_to_dense", "(Tensor[] mask, SymInt[] shape) -> Tensor", tags=_HOST_WORK)
 
 
 @torch.library.impl("sparsa::build_mask", "default")
@@ -114,13 +120,3 @@ def _fake_build_mask(name: str, template: str, numbers: Any, tensors: Any, devic
     size = torch.library.get_ctx().new_dynamic_size
     program = torch.empty(size(), dtype=torch.int64, device=CPU)
     return program, *[torch.empty(size(), dtype=torch.int32, device=device) for _ in range(4)]
-
-
-@torch.library.impl("sparsa::mask_to_dense", "default")
-def _mask_to_dense(tensors: list[Tensor], shape: list[int]) -> Tensor:
-    return Support.from_tensors(tensors, shape).to_dense(tensors[1].device)
-
-
-@torch.library.register_fake("sparsa::mask_to_dense")
-def _fake_mask_to_dense(tensors: list[Tensor], shape: list[int]) -> Tensor:
-    return tensors[1].new_empty(shape, dtype=torch.bool)

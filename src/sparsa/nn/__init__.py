@@ -1,5 +1,8 @@
-"""Layers."""
+"""Layers, and the tools that make a model sparse."""
 
 from sparsa.nn.attention import MultiheadAttention
+from sparsa.nn.linear import SparseLinear
+from sparsa.nn.pruning import GradualPruning
+from sparsa.nn.report import PruneReport
 
-__all__ = ["MultiheadAttention"]
+__all__ = ["GradualPruning", "MultiheadAttention", "PruneReport", "SparseLinear"]

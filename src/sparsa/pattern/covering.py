@@ -7,13 +7,14 @@ import numpy as np
 import torch
 
 from sparsa.pattern.pattern import Pattern, rows_of
-from sparsa.pattern.retile import count_tiles, retile
+from sparsa.pattern.retile import count_tiles
 from sparsa.pattern.rules import Band, Rule, factors
 from sparsa.pattern.rules.base import Array
 from sparsa.pattern.spans import Outline
-from sparsa.pattern.tiles import FULL, SPANS, Tiles
+from sparsa.pattern.tiles import FULL, NEVER_WAIT, SPANS, Tiles
 from sparsa.pattern.tiling import Tiling
 from sparsa.pattern.validate import ceil_div
+from sparsa.pattern.whole_blocks import cover_of
 
 _HOST_COPY = "host copy"
 _MOST_BLOCKS_PLANNED_ON_HOST = 1 << 20
@@ -42,8 +43,16 @@ def plannable(pattern: Pattern) -> Pattern:
     return pattern
 
 
+def never_waiting(pattern: Pattern) -> Pattern:
+    """Marks a pattern that is new at every step, so that planning on it keeps to sizes that the host knows."""
+    pattern._derived[NEVER_WAIT] = True
+    return pattern
+
+
 def transposed(pattern: Pattern) -> Pattern:
     """`pattern.mT`, planned where the pattern is."""
+    if NEVER_WAIT in pattern._derived:
+        return never_waiting(pattern.mT)
     copy = planning_copy(pattern)
     return pattern.mT if copy is pattern else moved(copy.mT, pattern.device)
 
@@ -66,7 +75,7 @@ def unstacked(pattern: Pattern, shape: Sequence[int]) -> Pattern:
 def pattern_of(rule: Rule, explicit: Pattern | None, entries: int, rows: int, columns: int, block_size: int) -> Pattern:
     """`rule & explicit` as a stacked pattern of one entry, or all if they differ."""
     tiling = Tiling(Outline(rows, columns, Band(-rows, columns), None, rule), entries, block_size, block_size)
-    cover = None if explicit is None else retile(planning_copy(explicit), block_size, block_size)
+    cover = None if explicit is None else cover_of(planning_copy(explicit), block_size, block_size)
     count, (offsets, block_columns, kinds, bitmaps) = tiling.distinct_tiles(cover)
     tensors = [torch.from_numpy(array) for array in (offsets, block_columns, np.maximum(kinds, FULL), bitmaps)]
     pattern = Pattern._from_csr(tensors[0], tensors[1], (count, rows, columns), block_size, *tensors[2:])
@@ -91,6 +100,9 @@ def tile_count(outline: Outline, explicit: Pattern | None, entries: int, height:
     own_entries, size = math.prod(pattern.shape[:-2]), pattern.block_size
     if pattern.device.type == "cpu" or pattern._bitmaps.shape[0] or size < 16:
         count = count_tiles(pattern, height, width)
+    elif NEVER_WAIT in pattern._derived:
+        # Merging blocks would wait for the GPU. Counting a tile for each makes larger tiles look no cheaper.
+        count = pattern.nnz * ceil_div(size, height) * ceil_div(size, width)
     else:
         # Counting would wait for the GPU, so take the blocks to be spread at random.
         density = pattern.nnz / (own_entries * math.prod(pattern._grid))
@@ -108,14 +120,14 @@ def tiles_of(outline: Outline, explicit: Pattern | None, entries: int, height: i
     on_host = pattern.device.type == "cpu"
     if _keeps_everything(outline) or (_is_band(outline) and not on_host and pattern._bitmaps.shape[0] == 0):
         return banded_tiles(pattern, outline.band, entries, height, width)
-    tiles = Tiling(outline, entries, height, width).tiles(retile(pattern, height, width))
+    tiles = Tiling(outline, entries, height, width).tiles(cover_of(pattern, height, width))
     return Tiles(*(field.to(pattern.device) if isinstance(field, torch.Tensor) else field for field in tiles))  # type: ignore[arg-type]
 
 
 def banded_tiles(pattern: Pattern, band: Band, entries: int, height: int, width: int) -> Tiles:
     """All the pattern's tiles, on its device. Those outside the band stay: dropping them would wait for a GPU."""
     rows, columns = pattern.shape[-2:]
-    offsets, tile_columns, kinds, bitmaps = retile(pattern, height, width)
+    offsets, tile_columns, kinds, bitmaps = cover_of(pattern, height, width)
     count, cut = tile_columns.shape[0], None
     if columns % width:
         cut = tile_columns == columns // width
@@ -126,6 +138,9 @@ def banded_tiles(pattern: Pattern, band: Band, entries: int, height: int, width:
     if cut is not None:
         kinds = kinds.masked_fill(cut & (kinds == FULL), SPANS)
     if math.prod(pattern.shape[:-2]) != entries:
+        if NEVER_WAIT in pattern._derived:  # Each copy would carry the unused tiles of `cut_without_waiting` along.
+            count = int(offsets[-1]) if any(length % pattern.block_size for length in (rows, columns)) else count
+            tile_columns, kinds = tile_columns[:count], kinds[:count]
         starts = torch.arange(entries, dtype=torch.int32, device=offsets.device)[:, None] * count + offsets[:-1]
         offsets = torch.nn.functional.pad(starts.flatten(), (0, 1), value=count * entries)
         tile_columns, kinds = tile_columns.repeat(entries), kinds.repeat(entries)

@@ -298,7 +298,7 @@ class Pattern:
 
     def _ids(self) -> Tensor:
         """A bitmap id for every block."""
-        return self._bitmap_ids if self._bitmap_ids.shape[0] else torch.full_like(self.column_indices, FULL)
+        return self._bitmap_ids if self._bitmaps.shape[0] else torch.full_like(self.column_indices, FULL)
 
     def _words(self) -> Callable[[Tensor | slice], Tensor]:
         """A function from block numbers to their packed bitmaps, not cut to the shape."""
@@ -308,7 +308,7 @@ class Pattern:
     def _present(self, blocks: Tensor | slice = slice(None)) -> Tensor | None:
         """Bool `(blocks, b, b)`, True at stored entries; None when every entry of every block is stored."""
         size, (height, width) = self.block_size, self.shape[-2:]
-        if self._bitmap_ids.shape[0] == 0 and height % size == 0 and width % size == 0:
+        if self._bitmaps.shape[0] == 0 and height % size == 0 and width % size == 0:
             return None
         _, rows, columns = self._coordinates()
         inside = bitmap_tools.rectangles(height - rows[blocks] * size, width - columns[blocks] * size, size, size)
@@ -324,7 +324,7 @@ class Pattern:
         new_rows, order = (lead * self._grid[1] + columns).int().sort(stable=True)
         offsets = offsets_of(new_rows, math.prod(shape[:-2]) * self._grid[1])
         ids = table = None
-        if self._bitmap_ids.shape[0]:
+        if self._bitmaps.shape[0]:
             ids, table = self._bitmap_ids[order], bitmap_tools.transpose(self._bitmaps, self.block_size)
         return Pattern._from_csr(offsets, rows[order], shape, self.block_size, ids, table), order.int()
 
@@ -341,7 +341,7 @@ class Pattern:
         source = (self.row_offsets[rows] - offsets[:-1])[rows_of(offsets, count)]
         source += torch.arange(count, device=self.device)
         ids = table = None
-        if self._bitmap_ids.shape[0]:
+        if self._bitmaps.shape[0]:
             used, ids = torch.unique(F.pad(self._bitmap_ids[source], (0, 1), value=FULL), return_inverse=True)
             ids, table = ids[:-1] - 1, self._bitmaps[used[1:]]
         return Pattern._from_csr(offsets, self.column_indices[source], shape, self.block_size, ids, table), source
@@ -452,6 +452,11 @@ class Pattern:
         names = ("row_offsets", "column_indices", "shape", "block_size", "bitmap_ids", "bitmaps")
         if missing := [name for name in names if name not in state]:
             raise ValueError(f"a saved pattern lacks {missing}")
+        if getattr(state["row_offsets"], "is_meta", False):
+            tensors = [state[name] for name in (*names[:2], *names[4:])]
+            shape = validate.checked_shape(state["shape"], state["block_size"])
+            self.__dict__.update(Pattern._wrap(tensors, shape, state["block_size"]).__dict__)
+            return
         self.__dict__.update(Pattern._checked(*(state[name] for name in names))[0].__dict__)
         _live[_identity(self._tensors, self.shape, self.block_size)] = self
 

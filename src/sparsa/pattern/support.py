@@ -105,6 +105,9 @@ class Support:
         if block_size:
             indices = *tensors[1:4], tensors[4].view(-1, block_size, word_count(block_size))
             explicit = Pattern._from_tensors(indices, (*numbers[3 : 3 + lead_count].tolist(), *shape[-2:]), block_size)
+            if not explicit._derived and explicit.device.type != "cpu":
+                # Computed inside a compiled graph, most likely, and so planned anew at every call.
+                covering.never_waiting(explicit)
         program = numbers.tobytes()
         tables = _tables_for(explicit, program, shape)
         if Rule not in tables:
@@ -186,7 +189,7 @@ class Support:
         shape = checked_shape((*entries.shape, *self.shape[-2:]), self.storage_block_size)
         rule, explicit = self.rule, self.explicit
         if entries.size == 0:
-            return Support(shape, storage=self.storage)
+            return Support(shape, storage=self.storage_block_size)
         if entries.size != self.entries or not np.array_equal(entries.ravel(), np.arange(entries.size)):
             rule = rule.select(entries.ravel())
             if explicit is not None and math.prod(explicit.shape[:-2]) > 1:
@@ -199,8 +202,8 @@ class Support:
             return self
         return self.select(np.broadcast_to(np.arange(self.entries).reshape(self.shape[:-2]), lead))
 
-    def _aligned(self, other: Support) -> tuple[Support, Support, int | None]:
-        storage = min(filter(None, (self.storage, other.storage)), default=None)
+    def _aligned(self, other: Support) -> tuple[Support, Support, int]:
+        storage = combined_block_size(self.storage_block_size, other.storage_block_size)
         if self.shape == other.shape:
             return self, other, storage
         shape = combined_shape(self.shape, other.shape)
@@ -277,6 +280,11 @@ def _offsets(lengths: Any) -> Array:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.asarray(lengths, np.int64).cumsum(out=offsets[1:])
     return offsets
+
+
+def combined_block_size(first: int, second: int) -> int:
+    """The block size of `&` or `|`: the smaller one, not counting the default."""
+    return second if first == DEFAULT_BLOCK_SIZE else first if second == DEFAULT_BLOCK_SIZE else min(first, second)
 
 
 def combined_shape(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...]:

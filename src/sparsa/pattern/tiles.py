@@ -6,9 +6,11 @@ from torch import Tensor
 
 from sparsa.pattern.bitmaps import FULL
 
-__all__ = ["FULL", "SPANS", "Tiles"]
+__all__ = ["FULL", "NEVER_WAIT", "SPANS", "Tiles"]
 
 SPANS = -2
+# The key of a mark among the derived tables of a pattern that was built on a GPU without waiting for it.
+NEVER_WAIT = "never wait"
 
 
 class Tiles(NamedTuple):
@@ -16,6 +18,8 @@ class Tiles(NamedTuple):
 
     In a tile that is not `FULL`, `(i, j)` takes part if `j < N`, the band and the spans keep it, and the kind is
     `SPANS` or its bitmap's bit is set. Rows from `M` on are the kernel's to ignore.
+
+    `T` is the last row offset, except that for a `NEVER_WAIT` pattern tiles of no row may follow.
     """
 
     height: int

@@ -130,6 +130,7 @@ class Tiling:
     def _reached(self, explicit: Cover, entries: int) -> TileList:
         """The explicit tiles that lie in a run."""
         offsets, columns, kinds, bitmaps = (tensor.cpu().numpy() for tensor in explicit)
+        columns, kinds = columns[: offsets[-1]], kinds[: offsets[-1]]
         if len(offsets) - 1 != entries * self.row_count:
             offsets, columns, kinds = _repeat_entry(offsets, columns, kinds, entries)
         tile_rows = np.arange(len(offsets) - 1).repeat(np.diff(offsets))

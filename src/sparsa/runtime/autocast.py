@@ -1,5 +1,6 @@
 """Autocast for sparsa's own operations, which PyTorch's autocast does not know."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -23,3 +24,8 @@ def autocast(first: Tensor, *others: Tensor | None) -> tuple[Any, ...]:
     return tuple(
         x.to(dtype) if x is not None and x.is_floating_point() and x.dtype != torch.float64 else x for x in operands
     )
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """A context in which PyTorch's products keep their operands' dtype."""
+    return nullcontext() if autocast_dtype(device) is None else torch.autocast(device.type, enabled=False)

@@ -1,6 +1,6 @@
 """The one door through which Triton and Gluon kernels are launched."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -21,3 +21,25 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> An
         return kernel.run(*args, grid=grid, warmup=False, **options)
     with torch.cuda.device(index):
         return kernel.run(*args, grid=grid, warmup=False, **options)
+
+
+_compiled: dict[Hashable, Any] = {}
+
+
+def launch_known(kernel: Any, key: Hashable, device: torch.device, programs: int, *args: Any, **options: Any) -> None:
+    """`launch` without Triton's inspection of every argument, which costs more than the launch itself.
+
+    `key` must determine all that Triton would specialise on: types, alignments, constants and options.
+    Constants are passed by position. A key of None promises nothing.
+    """
+    if interceptor is not None or device.index is None:
+        launch(kernel, (programs,), *args, **options)
+    elif device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            launch_known(kernel, key, device, programs, *args, **options)
+    elif (compiled := _compiled.get((id(kernel), device.index, key))) is not None:
+        compiled[programs, 1, 1](*args)
+    else:
+        compiled = kernel.run(*args, grid=(programs,), warmup=False, **options)
+        if key is not None:
+            _compiled[id(kernel), device.index, key] = compiled

@@ -73,7 +73,12 @@ class SparseTensor(Tensor):
     _row_offsets, _column_indices, _bitmap_ids, _bitmaps = map(_inner_tensor, range(1, 5))
 
     def __new__(cls, *args: Any, **kwargs: Any) -> SparseTensor:
-        raise TypeError("SparseTensor is a base class; build a BlockSparseTensor or a SparseCSRTensor")
+        """Only unpickling calls the base class, with a saved tensor's fields."""
+        from sparsa.tensor.saving import restore
+
+        if len(args) != 1 or kwargs or not isinstance(args[0], dict):
+            raise TypeError("SparseTensor is a base class; build a BlockSparseTensor or a SparseCSRTensor")
+        return restore(args[0])
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -207,10 +212,6 @@ def assemble(contents: Contents, transposed: bool = False, shape: Sequence[int] 
     return sparse
 
 
-def _refuse_tangents() -> None:
-    raise NotImplementedError("forward-mode differentiation is not supported for sparsa's sparse tensors")
-
-
 class _Wrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, pattern: Pattern, transposed: bool) -> SparseTensor:
@@ -224,7 +225,7 @@ class _Wrap(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> None:
-        _refuse_tangents()
+        raise unsupported("forward-mode differentiation")
 
 
 class _Unwrap(torch.autograd.Function):
@@ -232,13 +233,18 @@ class _Unwrap(torch.autograd.Function):
     def forward(ctx: Any, sparse: SparseTensor, clean_gradient: bool) -> Tensor:
         contents = sparse._contents
         ctx.pattern, ctx.transposed, ctx.clean_gradient = contents.pattern, sparse._is_transposed, clean_gradient
+        ctx.may_be_kept = sparse.grad_fn.__class__.__name__ != "_WrapBackward"
         return contents.values.view_as(contents.values)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        if ctx.clean_gradient:
-            grad = entries.fill_absent(grad, ctx.pattern)
-        return wrap(grad, ctx.pattern, ctx.transposed), None
+        values = entries.fill_absent(grad, ctx.pattern) if ctx.clean_gradient else grad
+        if values is grad and ctx.may_be_kept:
+            # A leaf takes any new wrapper as its `.grad`, unaware that the memory inside may be another's gradient.
+            values = grad.clone(memory_format=torch.contiguous_format)
+        if values.requires_grad:
+            return wrap(values, ctx.pattern, ctx.transposed), None
+        return assemble(Contents(values, ctx.pattern), ctx.transposed), None
 
 
 def wrap(values: Tensor, pattern: Pattern, transposed: bool = False) -> SparseTensor:

@@ -128,3 +128,4 @@ Pattern._sampler = sample
 
 # Saved files name the public paths, which stay when modules move.
 SparseTensor.__module__ = BlockSparseTensor.__module__ = SparseCSRTensor.__module__ = "sparsa"
+torch.serialization.add_safe_globals([SparseTensor])

@@ -4,6 +4,7 @@ Values are `(*batch, nnz, b, b)`, or `(*batch, nnz)` for block size 1, and hold 
 """
 
 import math
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -60,11 +61,11 @@ def fill_absent(values: Tensor, pattern: Pattern, value: Number = 0) -> Tensor:
 
 
 def is_same(first: Pattern, second: Pattern) -> bool:
-    """Whether two patterns are known to be equal. While tracing, only a pattern and itself are."""
+    """Whether two patterns are known to be equal. While tracing, only those over the very same tensors are."""
     if first is second:
         return True
     if not (first._has_data and second._has_data):
-        return False
+        return all(map(operator.is_, first._tensors, second._tensors)) and first.shape == second.shape
     return first._cached_with(second, "equal", lambda: first == second)
 
 
@@ -76,22 +77,22 @@ def transpose(values: Tensor, pattern: Pattern) -> tuple[Tensor, Pattern]:
     return values.mT.index_select(-3, order), transposed
 
 
-def broadcast_pattern(pattern: Pattern, leading: Sequence[int], lead_count: int = 0) -> tuple[Pattern, Tensor | None]:
+def broadcast_pattern(pattern: Pattern, leading: Sequence[int], lead_count: int | None = None) -> tuple[Pattern, Tensor | None]:
     """The pattern of a tensor broadcast to the dimensions `leading`, and its blocks' sources if it had to grow.
 
     It spans at least the last `lead_count` of those dimensions, and is shared by as many of the others as it can be.
     """
     lead = tuple(pattern.shape[:-2])
-    if lead != tuple(leading[len(leading) - len(lead) :]):
-        while len(lead) > lead_count and lead[0] == 1:
+    if lead_count is not None or lead != tuple(leading[len(leading) - len(lead) :]):
+        while len(lead) > (lead_count or 0) and lead[0] == 1:
             lead = lead[1:]
-    wanted = tuple(leading[len(leading) - max(lead_count, len(lead)) :])
+    wanted = tuple(leading[len(leading) - max(lead_count or 0, len(lead)) :])
     if (*[1] * (len(wanted) - len(lead)), *lead) == wanted:
         return pattern._reshaped(wanted), None
     return pattern._reshaped(lead)._expansion(wanted)
 
 
-def broadcast(values: Tensor, pattern: Pattern, leading: Sequence[int], lead_count: int = 0) -> tuple[Tensor, Pattern]:
+def broadcast(values: Tensor, pattern: Pattern, leading: Sequence[int], lead_count: int | None = None) -> tuple[Tensor, Pattern]:
     """A sparse tensor broadcast to `(*leading, M, N)`, on the pattern that `broadcast_pattern` gives."""
     grown, source = broadcast_pattern(pattern, leading, lead_count)
     dim, old_count, count = block_dimension(pattern), len(pattern.shape) - 2, len(grown.shape) - 2

@@ -15,6 +15,7 @@ from sparsa.runtime.dispatch import Handler, dispatch
 from sparsa.runtime.torch_private.subclass import COPY_OPERATOR, overridable_calls
 from sparsa.tensor import entries
 from sparsa.tensor.base import OPERATORS, Contents, SparseTensor, assemble
+from sparsa.tensor.pattern_ops import require_same
 
 aten = torch.ops.aten
 
@@ -132,7 +133,7 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
         return target
     if not pattern._has_data and not source.is_meta:
         # A compiled graph cannot change the size of its inputs, so the patterns must turn out equal.
-        contents.values.copy_(entries.require_same(values, pattern, contents.pattern))
+        contents.values.copy_(require_same(values, pattern, contents.pattern, "copy_ in a compiled graph"))
         return target
     if pattern.block_size != contents.pattern.block_size:
         reblocked = pattern.reblock(contents.pattern.block_size)
@@ -144,25 +145,28 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
 
 
 @_operator(aten.add)
-def _accumulate(first: Tensor, second: Any, **options: Any) -> Any:
-    """How autograd sums gradients."""
+def _sum_gradients(first: Tensor, second: Any, **options: Any) -> Any:
     if not (isinstance(first, SparseTensor) and isinstance(second, SparseTensor)):
         return NotImplemented
-    one, other = first._contents, second._contents
-    if first._is_transposed == second._is_transposed and entries.is_same(one.pattern, other.pattern):
-        return _like(first, torch.add(one.values, other.values, **options))
+    if _lie_alike(first, second):
+        return _like(first, torch.add(first._contents.values, second._contents.values, **options))
     with overridable_calls(), torch.no_grad():
         return dispatch(torch.add, (first, second), options)
 
 
 @_operator(aten.add_)
-def _accumulate_in_place(first: Tensor, second: Any, **options: Any) -> Any:
-    total = _accumulate(first, second, **options)
-    if total is not NotImplemented and isinstance(first, SparseTensor):
-        # The first gradient may be the memory of an incoming one, which is never written to.
-        first._contents.values, first._contents.pattern = _in_storage_order(total, first)
-        return first
-    return total
+def _accumulate_gradient(first: Tensor, second: Any, **options: Any) -> Any:
+    if not (isinstance(first, SparseTensor) and isinstance(second, SparseTensor)):
+        return NotImplemented
+    if not _lie_alike(first, second):
+        return _copy(first, _sum_gradients(first, second, **options))
+    increment_version(first._contents.values.add_(second._contents.values, **options))
+    return first
+
+
+def _lie_alike(first: SparseTensor, second: SparseTensor) -> bool:
+    same_order = first._is_transposed == second._is_transposed
+    return same_order and entries.is_same(first._contents.pattern, second._contents.pattern)
 
 
 @_operator(aten.is_same_size)

@@ -7,8 +7,8 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from sparsa.pattern import Pattern
-from sparsa.runtime.dispatch import HANDLERS, dispatch, unsupported
-from sparsa.runtime.torch_private.subclass import overridable_calls, run_while_tracing
+from sparsa.runtime.dispatch import HANDLERS, dispatch
+from sparsa.runtime.torch_private.subclass import overridable_calls, plain_calls, run_while_tracing
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -70,9 +70,10 @@ def dispatch_in_graph(function: Callable[..., Any], args: Sequence[Any], kwargs:
 def _name_of_handled(function: Callable[..., Any]) -> str:
     def call(*args: Any, **kwargs: Any) -> Any:
         result = dispatch(function, args, kwargs)
-        if result is NotImplemented:
-            raise unsupported(function)
-        return result
+        if result is not NotImplemented:
+            return result
+        with plain_calls():
+            return function(*args, **kwargs)
 
     name = torch.overrides.resolve_name(function) or f"{function.__module__}.{function.__name__}"
     _FUNCTIONS[name] = call

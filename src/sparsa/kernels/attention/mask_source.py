@@ -77,9 +77,14 @@ def _broadcast_entries(mask: Tensor, q_len: int, kv_len: int) -> Pattern:
 def _true_entries(pattern: Pattern, values: Tensor) -> Pattern:
     """`values` is `(*batch, nnz, b, b)`; the batch dimensions become leading ones."""
     batch, size = values.shape[:-3], pattern.block_size
+    if not batch and size == 1 and bool(values.all()):
+        return pattern
     starts = torch.arange(math.prod(batch), device=pattern.device) * (pattern.row_offsets.shape[0] - 1)
     rows, columns = (starts[:, None] + pattern._rows()).flatten(), pattern.column_indices.long().repeat(len(starts))
     blocks = values.flatten(0, -3)
+    if size == 1:
+        kept = blocks.flatten().nonzero()[:, 0]
+        return Pattern._from_blocks(rows[kept], columns[kept], (*batch, *pattern.shape), 1)
     return Pattern._from_blocks(rows, columns, (*batch, *pattern.shape), size, lambda part: bitmaps.pack(blocks[part]))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparsa.kernels.attention import regroup, relative
+from sparsa.kernels.attention import entrywise, regroup, relative
 from sparsa.kernels.attention.backends import backend_for
 from sparsa.kernels.attention.call import Operands, Settings
 from sparsa.kernels.attention.problem import Bias, Gradients, Problem, Scoring
@@ -73,6 +73,8 @@ def forward(
         relative.forward(problem, operands, settings, out, lse)
     elif regroup.applies(problem):
         regroup.forward(problem, settings.backend, out, lse)
+    elif entrywise.applies(problem):
+        entrywise.forward(problem, settings.backend, out, lse)
     else:
         backend_for(problem, settings.backend).forward(problem, out, lse)
     return out, lse
@@ -106,6 +108,8 @@ def backward(
             relative.backward(problem, operands, settings, results, grads, grad_table)
         elif regroup.applies(problem):
             regroup.backward(problem, settings.backend, results, grads)
+        elif entrywise.applies(problem):
+            entrywise.backward(problem, settings.backend, results, grads)
         else:
             backend_for(problem, settings.backend).backward(problem, *results, grads)
         if grads.bias is not None and bias is not None and bias.pattern is not None:

@@ -15,7 +15,9 @@ from torch import Tensor
 
 from sparsa.kernels.reduce.lines import Lines, lines_of
 from sparsa.pattern import Pattern
+from sparsa.pattern.validate import INDEX_LIMIT
 from sparsa.runtime.launch import launch
+from sparsa.runtime.lifetime import is_capturing
 
 # A summary is a pair (peak, total).
 SUM = tl.constexpr(0)  # total of x
@@ -83,8 +85,11 @@ def launch_over_lines(
 
     if summary is not None:
         constants["SUMMARY"] = summary.value
-    if lines.length > config.longest_whole:
-        pieces = pattern._cached(("line pieces", columns, limit, step), lambda: _cut(lines.offsets, limit, step))
+    key = ("line pieces", columns, limit, step)
+    if lines.length <= config.longest_whole or (key not in pattern._derived and is_capturing()):
+        limit = INDEX_LIMIT  # Finding the long lines waits for the device, which a CUDA graph cannot.
+    else:
+        pieces = pattern._cached(key, lambda: _cut(lines.offsets, limit, step))
         if len(pieces):
             partials = None
             if summary is not None:
@@ -136,7 +141,7 @@ def claim(
 
 
 @triton.jit
-def locate(span: Any, done: tl.tensor, BLOCK: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
+def locate(span: tl.tuple, done: tl.tensor, BLOCK: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The tile that follows `done` blocks: its element offsets, which are in stored blocks, and which are present."""
     order, bitmap_ids, bitmaps, first_block, place, start, count = span
     positions = tl.arange(0, WIDTH)[None, :]
@@ -155,7 +160,7 @@ def locate(span: Any, done: tl.tensor, BLOCK: tl.constexpr, WIDTH: tl.constexpr)
 
 
 @triton.jit
-def read(x: tl.tensor, y: tl.tensor, where: Any, SUMMARY: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def read(x: tl.tensor, y: tl.tensor, where: tl.tuple, SUMMARY: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A tile of x and of y (x again without y), in float32, neutral where nothing is present."""
     elements, stored, present = where
     neutral: tl.constexpr = -INFINITY if SUMMARY >= MAX else 0.0
@@ -186,7 +191,7 @@ def summarise_tile(x: tl.tensor, y: tl.tensor, SUMMARY: tl.constexpr) -> tuple[t
 
 @triton.jit
 def summarise(
-    x: tl.tensor, y: tl.tensor, span: Any, head: Any, SUMMARY: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr
+    x: tl.tensor, y: tl.tensor, span: tl.tuple, head: tl.tuple, SUMMARY: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The summary of each lane's blocks, whose first tile `head` the caller has read."""
     peak, total = summarise_tile(head[0], head[1], SUMMARY)

@@ -62,7 +62,7 @@ def entries_kernel(
 @triton.jit
 def _rows(
     base: tl.tensor, pitch: int, rows: tl.tensor, extent: int, ACROSS: tl.constexpr, ALIGN: tl.constexpr
-) -> tuple:
+) -> tl.tuple:
     """Pointers to some rows of an operand, which of them exist, and the stride along the inner dimension."""
     pitch = _aligned(pitch, ALIGN).to(tl.int64)
     if ACROSS:
@@ -72,7 +72,7 @@ def _rows(
 
 
 @triton.jit
-def _product(x: tuple, y: tuple, start: int, stop: int, DEPTH: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
+def _product(x: tl.tuple, y: tl.tuple, start: int, stop: int, DEPTH: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
     """The float32 dot product of each row of x with each row of y, between two steps of the inner dimension."""
     x_rows, x_inside, x_step = x
     y_rows, y_inside, y_step = y

@@ -65,4 +65,3 @@ FUSED_UPDATES = (
     torch._amp_foreach_non_finite_check_and_unscale_,
 )
 COPY_OPERATOR = torch.ops.aten._to_copy
-ANY_TRUE_OPERATOR = torch.ops.aten._is_any_true

@@ -1,0 +1,200 @@
+"""Pointwise operations: PyTorch's own function, applied to the stored entries."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from sparsa.functional.alignment import Aligned, Join, align
+from sparsa.runtime.dispatch import implements, unsupported
+from sparsa.runtime.torch_private.subclass import plain_calls
+from sparsa.tensor import SparseTensor, entries, wrap
+
+__all__: list[str] = []
+
+
+class Rule(NamedTuple):
+    """How an operation treats patterns and absent entries."""
+
+    join: Join = Join.EQUAL
+    deciding: slice = slice(None)  # The operands whose patterns give the result's.
+    keeps_zero: bool = False  # Of one operand, and 0 where that is 0.
+
+
+def _rules(names: str, rule: Rule) -> dict[str, Rule]:
+    return dict.fromkeys(names.split(), rule)
+
+
+RULES = {
+    **_rules(
+        "abs absolute neg negative positive sign sgn sqrt square sin sinh asin asinh tan tanh atan atanh erf erfinv "
+        "expm1 log1p ceil floor round trunc frac nan_to_num isnan isinf isposinf isneginf signbit conj conj_physical "
+        "resolve_conj real imag relu relu6 leaky_relu gelu silu mish elu selu celu hardswish hardshrink softshrink "
+        "softsign tanhshrink dropout zero",
+        Rule(keeps_zero=True),
+    ),
+    **_rules(
+        "exp exp2 log log2 log10 logit rsqrt reciprocal cos cosh acos acosh erfc lgamma digamma angle isfinite sigmoid "
+        "logsigmoid hardsigmoid hardtanh softplus threshold fill normal uniform bernoulli div divide true_divide "
+        "floor_divide remainder fmod pow atan2 hypot copysign xlogy logaddexp lerp addcmul addcdiv",
+        Rule(),
+    ),
+    **_rules(
+        "add sub subtract rsub logical_or logical_xor bitwise_or bitwise_xor maximum minimum fmax fmin clamp clip "
+        "clamp_min clamp_max eq ne lt le gt ge not_equal less less_equal greater greater_equal isclose",
+        Rule(Join.UNION),
+    ),
+    **_rules("mul multiply logical_and bitwise_and", Rule(Join.INTERSECTION)),
+    "masked_fill": Rule(deciding=slice(1)),
+    "where": Rule(Join.UNION, deciding=slice(1, 3)),
+}
+_OPERATORS = {
+    "add": "add radd iadd",
+    "sub": "sub rsub isub",
+    "mul": "mul rmul imul",
+    "div": "truediv rtruediv itruediv div rdiv idiv",
+    "floor_divide": "floordiv rfloordiv ifloordiv",
+    "remainder": "mod rmod imod",
+    "pow": "pow rpow ipow",
+    "bitwise_and": "and rand iand",
+    "bitwise_or": "or ror ior",
+    "bitwise_xor": "xor rxor ixor",
+    **{name: name for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs")},
+}
+_SUMS = ("add", "sub", "subtract", "rsub")
+_PRODUCTS = ("mul", "multiply")
+_KEYWORD_OPERANDS = ("condition", "input", "self", "other")
+
+
+def _check_addends(name: str, operands: list[Any]) -> None:
+    for x in operands:
+        if isinstance(x, Tensor) and not isinstance(x, SparseTensor) and x.dim() > 1 and 1 not in x.shape[-2:]:
+            raise ValueError(
+                f"{name} of a sparse tensor s and a full-size dense tensor d of shape {tuple(x.shape)} is ambiguous: "
+                "write s.to_dense() + d for a dense result, or s + s.pattern.sample(d) to keep the pattern"
+            )
+
+
+def _is_plain_scaling(name: str, operands: list[Any]) -> bool:
+    """Whether absent entries and their gradients stay 0 by themselves."""
+    factor = operands[1] if name in _PRODUCTS and len(operands) == 2 else None
+    return isinstance(factor, int | float) and math.isfinite(factor)
+
+
+def _shield_gradients(operands: list[Any], aligned: Aligned) -> None:
+    """A dense operand's gradient is a sum over blocks, which must leave out the 0/0 of their absent entries."""
+    absent = entries.absent_entries(aligned.pattern)
+    if absent is None:
+        return
+    values = next(plain for x, plain in zip(operands, aligned.operands, strict=True) if isinstance(x, SparseTensor))
+    for at, x in enumerate(operands):
+        if isinstance(x, Tensor) and not isinstance(x, SparseTensor) and x.requires_grad:
+            plain = aligned.operands[at] if x.dim() else x.to(values.device, torch.result_type(values, x))
+            aligned.operands[at] = torch.where(absent, 1, plain)
+
+
+def _write(target: SparseTensor, result: Tensor) -> SparseTensor:
+    if not torch.can_cast(result.dtype, target.dtype):
+        raise TypeError(f"a result of {result.dtype} cannot be written to a sparse tensor of {target.dtype}")
+    target.copy_(result)
+    return target
+
+
+def _apply(name: str, function: Callable[..., Any], in_place: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    rule, out = RULES[name], kwargs.pop("out", None)
+    in_place = in_place or kwargs.get("inplace", False)
+    keywords = [key for key in _KEYWORD_OPERANDS if key in kwargs] + [key for key in kwargs if key not in _KEYWORD_OPERANDS] if kwargs else []
+    operands = [*args, *[kwargs[key] for key in keywords]]
+    if not any(isinstance(x, SparseTensor) for x in operands) or (name == "where" and len(operands) == 1):
+        return NotImplemented
+    target = operands[0]
+    if (in_place or name == "masked_fill") and not isinstance(target, SparseTensor):
+        raise unsupported(f"{name} of a dense tensor in place" if in_place else "masked_fill of a dense tensor")
+    if name in _SUMS:
+        _check_addends(name, operands)
+    # A compiled graph cannot give one of its inputs another pattern.
+    join = Join.EQUAL if in_place and not target._contents.pattern._has_data else rule.join
+    scales = _is_plain_scaling(name, operands)
+    aligned = align(name, operands, join, rule.deciding, clean_gradient=not scales)
+    plain, pattern, transposed = aligned
+    tracked = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in plain)
+    if tracked and name not in _SUMS and name not in _PRODUCTS:
+        _shield_gradients(operands, aligned)
+    direct = in_place and not tracked and plain[0] is target._contents.values
+    if in_place and not direct:
+        plain[0] = plain[0].clone()
+
+    values = function(*plain[: len(args)], **dict(zip(keywords, plain[len(args) :], strict=True)))
+    if values is NotImplemented:
+        return values
+    absent = None if rule.keeps_zero or scales else entries.absent_entries(pattern)
+    if direct:
+        if absent is not None:
+            values.masked_fill_(absent, 0)
+        increment_version(target)
+        return target
+    result = wrap(values if absent is None else values.masked_fill(absent, 0), pattern, transposed)
+    if in_place or out is not None:
+        return _write(target if in_place else out, result)
+    return result
+
+
+def _spellings(name: str) -> Iterator[tuple[Callable[..., Any], bool]]:
+    """PyTorch's functions, methods and operators for an operation, and whether each works in place."""
+    for owner in (torch, Tensor, F, torch.special):
+        for suffix in ("", "_"):
+            found = getattr(owner, name + suffix, None)
+            if found is not None:
+                yield found if callable(found) else found.__get__, bool(suffix)
+    for short in _OPERATORS.get(name, "").split():
+        if hasattr(Tensor, f"__{short}__"):
+            yield getattr(Tensor, f"__{short}__"), short.startswith("i")
+
+
+def _register(name: str, function: Callable[..., Any], in_place: bool) -> None:
+    @implements(function)
+    def handler(*args: Any, **kwargs: Any) -> Any:
+        if function is Tensor.where and args[1:]:
+            return _apply(name, torch.where, False, (args[1], args[0], *args[2:]), kwargs)
+        return _apply(name, torch.where if function is Tensor.where else function, in_place, args, kwargs)
+
+
+for _name in RULES:
+    for _function, _in_place in dict(_spellings(_name)).items():
+        _register(_name, _function, _in_place)
+
+
+@implements(Tensor.__invert__, torch.bitwise_not, Tensor.bitwise_not, torch.logical_not, Tensor.logical_not)
+def _invert(input: Tensor, **kwargs: Any) -> Any:
+    if not isinstance(input, SparseTensor):
+        return NotImplemented
+    raise NotImplementedError(
+        "~ and logical_not are ambiguous for a sparse tensor s: write s == 0 to flip its stored entries, "
+        "or ~s.to_dense() to flip them all"
+    )
+
+
+@implements(Tensor.copy_)
+def _copy(target: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(target, SparseTensor) and torch.is_grad_enabled() and target._contents.pattern._has_data:
+        with plain_calls():
+            if target.grad_fn is not None:
+                # Its memory may be that of a plain tensor, whose history would not record this write.
+                target._contents.values = target._contents.values.clone()
+    return NotImplemented
+
+
+@implements(Tensor.data.__set__)  # type: ignore[attr-defined]
+def _set_data(target: Tensor, source: Tensor) -> Any:
+    if not isinstance(target, SparseTensor) and not isinstance(source, SparseTensor):
+        return NotImplemented
+    if type(target) is not type(source):
+        raise TypeError(f"the data of a {type(target).__name__} cannot become a {type(source).__name__}")
+    with plain_calls():
+        target.data = source
+    target.__dict__.update(_contents=source.__dict__["_contents"], _is_transposed=source.__dict__["_is_transposed"])
+    return None

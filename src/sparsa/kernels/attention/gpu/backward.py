@@ -1,0 +1,157 @@
+"""The portable backward kernels: one walks rows of queries and one rows of keys, so no gradient of theirs needs atomics."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sparsa.kernels.attention.gpu.addends import Spot, add_bias_gradient, add_relative_gradient
+from sparsa.kernels.attention.gpu.arguments import Tokens, large, load_rows, small
+from sparsa.kernels.attention.gpu.features import Places, Scores
+from sparsa.kernels.attention.gpu.forward import search_groups
+from sparsa.kernels.attention.gpu.merge import store_result
+from sparsa.kernels.attention.gpu.schedule import Walk
+from sparsa.kernels.attention.gpu.scores import distance, exponent_origin, head_state, kept, score, weights_again
+from sparsa.kernels.attention.gpu.walk import HIDDEN, hide, item_of, item_rows, row_bounds, step_columns
+
+
+class AddendGradients(NamedTuple):
+    """Each is None unless wanted."""
+
+    bias: Tensor | None
+    bias_places: Places | None
+    projected: Tensor | None
+    slopes: Tensor | None
+
+
+@triton.jit
+def softmax_correction(
+    outputs: tl.tensor, grad_outputs: tl.tensor, grad_lse: tl.tensor, offsets: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    """What softmax subtracts from the gradient of each of a row's weights."""
+    correction = tl.sum(outputs.to(tl.float32) * grad_outputs.to(tl.float32), 1)
+    if grad_lse is not None:
+        correction -= tl.load(grad_lse + offsets, inside, 0.0)
+    return correction
+
+
+@triton.jit
+def differentiate_queries(
+    q: Tokens,
+    k: Tokens,
+    v: Tokens,
+    out: Tokens,
+    grad_out: Tokens,
+    grad_q: Tokens,
+    lse: tl.tensor,
+    grad_lse: tl.tensor,
+    corrections: tl.tensor,
+    scratch: tl.tensor,
+    grads: AddendGradients,
+    walk: Walk,
+    s: Scores,
+    F: tl.constexpr,
+    C: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+) -> None:
+    """Also writes `corrections`, which `differentiate_keys` reads."""
+    item = item_of(walk, tl.program_id(0))
+    head, down, rows, inside = item_rows(walk, item.head, item.row, tl.arange(0, C.height), C)
+    key_head, stream = head // small(walk.group), item.batch * large(s.heads) + head
+    queries = load_rows(q, item.batch, head, rows, inside, K)
+    grad_outputs = load_rows(grad_out, item.batch, head, rows, inside, V)
+    bounds, state = row_bounds(walk, item.entry, rows), head_state(s, item.batch, head)
+    origin, correction = tl.zeros([C.height], tl.float32), tl.zeros([C.height], tl.float32)
+    if F.activation == "softmax":
+        offsets = stream * large(s.q_len) + rows
+        origin = exponent_origin(tl.load(lse + offsets, inside, HIDDEN), F.raw)
+        outputs = load_rows(out, item.batch, head, rows, inside, V)
+        correction = softmax_correction(outputs, grad_outputs, grad_lse, offsets, inside)
+        tl.store(corrections + offsets, correction, inside)
+    result, grad_slope = tl.zeros([C.height, K.padded], tl.float32), tl.zeros([C.height], tl.float32)
+
+    for number in range(tl.cdiv(item.tiles, C.gather)):
+        step = step_columns(walk, item, number, C)
+        columns, exist, corner, _ = step
+        keys = load_rows(k, item.batch, key_head, columns, exist, K)
+        values = load_rows(v, item.batch, key_head, columns, exist, V)
+        row_group, column_group = search_groups(item.row * C.height, rows, corner, columns, F, C)
+        at = Spot(item.batch, head, rows[:, None], columns[None, :], row_group, column_group)
+        scores, squashed = score(tl.dot(queries, keys.T, input_precision=F.precision), s, state, at, F)
+        slope = weights_again(hide(scores, walk, bounds, down, step, C), origin[:, None], s, F)[1]
+        d_weights = tl.dot(grad_outputs, values.T, input_precision=F.precision)
+        if s.seed is not None:
+            d_weights = tl.where(kept(s, state, at), d_weights, 0.0)
+        d_scores = slope * (d_weights * s.gain - correction[:, None])
+        if grads.bias is not None:
+            add_bias_gradient(grads.bias, grads.bias_places, d_scores, s, at, F)
+        if grads.projected is not None:
+            add_relative_gradient(grads.projected, d_scores, s, at, F)
+        if grads.slopes is not None:
+            grad_slope -= tl.sum(d_scores * distance(s, at), 1)
+        if s.softcap is not None:
+            d_scores *= 1 - squashed * squashed
+        result = tl.dot(d_scores.to(keys.dtype), keys, result, input_precision=F.precision)
+
+    store_result(grad_q, scratch, item, head, rows, inside, result * s.scale, K)
+    if grads.slopes is not None:
+        tl.atomic_add(grads.slopes + stream, tl.sum(tl.where(inside, grad_slope, 0.0), 0), sem="relaxed")
+
+
+@triton.jit
+def differentiate_keys(
+    q: Tokens,
+    k: Tokens,
+    v: Tokens,
+    grad_out: Tokens,
+    grad_k: Tokens,
+    grad_v: Tokens,
+    lse: tl.tensor,
+    corrections: tl.tensor,
+    key_scratch: tl.tensor,
+    value_scratch: tl.tensor,
+    walk: Walk,
+    s: Scores,
+    F: tl.constexpr,
+    C: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+) -> None:
+    """Holds the scores transposed, and sums over the query heads that share both a key head and a mask."""
+    item = item_of(walk, tl.program_id(0))
+    _, down, rows, inside = item_rows(walk, item.head, item.row, tl.arange(0, C.height), C)
+    keys = load_rows(k, item.batch, item.head // small(walk.group), rows, inside, K)
+    values = load_rows(v, item.batch, item.head // small(walk.group), rows, inside, V)
+    bounds = row_bounds(walk, item.entry, rows)
+    d_keys, d_values = tl.zeros([C.height, K.padded], tl.float32), tl.zeros([C.height, V.padded], tl.float32)
+
+    for head in range(item.head, item.head + small(walk.members)):
+        state, first = head_state(s, item.batch, head), (item.batch * large(s.heads) + head) * large(s.q_len)
+        for number in range(tl.cdiv(item.tiles, C.gather)):
+            step = step_columns(walk, item, number, C)
+            columns, exist, corner, _kind = step
+            queries = load_rows(q, item.batch, head, columns, exist, K)
+            grad_outputs = load_rows(grad_out, item.batch, head, columns, exist, V)
+            origin, correction = 0.0, 0.0
+            if F.activation == "softmax":
+                origin = exponent_origin(tl.load(lse + first + columns, exist, HIDDEN), F.raw)[None, :]
+                correction = tl.load(corrections + first + columns, exist, 0.0)[None, :]
+            row_group, column_group = search_groups(item.row * C.height, rows, corner, columns, F, C)
+            at = Spot(item.batch, head, columns[None, :], rows[:, None], column_group, row_group)
+            scores, squashed = score(tl.dot(keys, queries.T, input_precision=F.precision), s, state, at, F)
+            weights, slope = weights_again(hide(scores, walk, bounds, down, step, C), origin, s, F)
+            d_weights = tl.dot(values, grad_outputs.T, input_precision=F.precision)
+            if s.seed is not None:
+                survivors = kept(s, state, at)
+                weights, d_weights = tl.where(survivors, weights, 0.0), tl.where(survivors, d_weights, 0.0)
+            d_values = tl.dot(weights.to(values.dtype), grad_outputs, d_values, input_precision=F.precision)
+            d_scores = slope * (d_weights * s.gain - correction)
+            if s.softcap is not None:
+                d_scores *= 1 - squashed * squashed
+            d_keys = tl.dot(d_scores.to(keys.dtype), queries, d_keys, input_precision=F.precision)
+
+    owner = item.head // small(walk.members)
+    store_result(grad_k, key_scratch, item, owner, rows, inside, d_keys * s.scale, K)
+    store_result(grad_v, value_scratch, item, owner, rows, inside, d_values * s.gain, V)

@@ -1,0 +1,167 @@
+"""From products to weights and back: the scoring features, softmax and dropout that every GPU kernel shares.
+
+Nothing here makes a tensor of its own, so Gluon kernels can call it too.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from sparsa.kernels.attention import dropout
+from sparsa.kernels.attention.gpu.addends import Spot, add_looked_up
+from sparsa.kernels.attention.gpu.arguments import large, small
+from sparsa.kernels.attention.gpu.features import Scores
+from sparsa.kernels.attention.gpu.walk import HIDDEN
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+QUERY_STEP, KEY_STEP = tl.constexpr(dropout.QUERY_STEP), tl.constexpr(dropout.KEY_STEP)
+MIX_FIRST, MIX_SECOND = tl.constexpr(dropout.MIX_FIRST), tl.constexpr(dropout.MIX_SECOND)
+
+
+class HeadState(NamedTuple):
+    """What scoring needs of one head, loaded once."""
+
+    slope: tl.tensor
+    query_word: tl.tensor
+    key_word: tl.tensor
+
+
+@triton.jit
+def _mix(word: tl.tensor) -> tl.tensor:
+    word = (word ^ (word >> 16)) * MIX_FIRST
+    word = (word ^ (word >> 15)) * MIX_SECOND
+    return word ^ (word >> 16)
+
+
+@triton.jit
+def head_state(s: Scores, batch: tl.tensor, head: tl.tensor) -> HeadState:
+    stream = batch * small(s.heads) + head
+    slope, query_word, key_word = stream, stream, stream
+    if s.slopes is not None:
+        slope = tl.load(s.slopes + stream)
+    if s.seed is not None:
+        first, second = tl.load(s.seed).to(tl.uint32), tl.load(s.seed + 1).to(tl.uint32)
+        query_word = _mix(_mix(first ^ stream.to(tl.uint32)) ^ second)
+        key_word = _mix(_mix(second ^ stream.to(tl.uint32)) + first)
+    return HeadState(slope, query_word, key_word)
+
+
+@triton.jit
+def kept(s: Scores, state: HeadState, at: Spot) -> tl.tensor:
+    """Which weights survive dropout; the twin of `dropout.kept`."""
+    of_query = state.query_word + at.query.to(tl.uint32) * QUERY_STEP
+    of_key = state.key_word + at.key.to(tl.uint32) * KEY_STEP
+    product = (of_query + of_key).to(tl.uint64) * (of_query ^ of_key).to(tl.uint64)
+    return (product.to(tl.uint32) ^ (product >> 32).to(tl.uint32)) >= large(s.threshold).to(tl.uint32)
+
+
+@triton.jit
+def _tanh(x: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    if F.quick_tanh:
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        # Near zero the exponential form cancels, and the series does not.
+        square = x * x
+        series = -17 / 315 + square * (62 / 2835 + square * (-1382 / 155925 + square * (21844 / 6081075)))
+        series = x + x * square * (-1 / 3 + square * (2 / 15 + square * series))
+        size = 1 - 2 / (tl.exp2(tl.abs(x) * (2 * LOG2_E)) + 1)
+        return tl.where(square < 0.16, series, tl.where(x < 0, -size, size))
+
+
+@triton.jit
+def distance(s: Scores, at: Spot) -> tl.tensor:
+    """ALiBi's `|i - j|`, with the last query lined up with the last key."""
+    query = at.query + (small(s.kv_len) - small(s.q_len))
+    # Floats hold the multiples of 256 and the remainders exactly, and subtract at a quarter of a conversion's cost.
+    coarse = (query & -256).to(tl.float32) - (at.key & -256).to(tl.float32)
+    return tl.abs(coarse + (query & 255).to(tl.float32) - (at.key & 255).to(tl.float32))
+
+
+@triton.jit
+def score(products: tl.tensor, s: Scores, state: HeadState, at: Spot, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The scores before masking, and the soft cap's hyperbolic tangent if there is one. Raw scores stay unscaled."""
+    scores, squashed = products, products
+    if not F.raw:
+        if s.softcap is not None:
+            squashed = _tanh(products * (s.scale / s.softcap), F)
+            scores = squashed * s.softcap
+        else:
+            scores = products * s.scale
+        if s.slopes is not None:
+            scores -= state.slope * distance(s, at)
+        scores = add_looked_up(scores, s, at, F)
+    return scores, squashed
+
+
+@triton.jit
+def softmax_step(
+    scores: tl.tensor, peak: tl.tensor, total: tl.tensor, s: Scores, F: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """One tile of a running softmax: its weights, the factor on what came before, and the new peak and total.
+
+    The peak of raw scores is scaled, and counts in powers of two.
+    """
+    highest = tl.max(scores, 1)
+    if F.raw:
+        highest *= s.scale * LOG2_E
+    highest = tl.maximum(peak, highest)
+    origin = tl.where(highest == HIDDEN, 0.0, highest)
+    if F.raw:
+        weights, decay = tl.exp2(scores * (s.scale * LOG2_E) - origin[:, None]), tl.exp2(peak - origin)
+    else:
+        weights, decay = tl.exp2((scores - origin[:, None]) * LOG2_E), tl.exp2((peak - origin) * LOG2_E)
+    return weights, decay, highest, total * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def softmax_result(
+    peak: tl.tensor, total: tl.tensor, sinks: tl.tensor, head: tl.tensor, whole: tl.tensor, RAW: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The factor that normalises the weighted sum, and `lse`. Only a `whole` row counts its head's sink."""
+    if RAW:
+        peak *= LN_2
+    factor = 1.0
+    if sinks is not None:
+        sink = tl.where(whole, tl.load(sinks + head), HIDDEN)
+        highest = tl.maximum(peak, sink)
+        origin = tl.where(highest == HIDDEN, 0.0, highest)
+        factor = tl.exp2((peak - origin) * LOG2_E)
+        peak, total = highest, total * factor + tl.exp2((sink - origin) * LOG2_E)
+    total = tl.where(total == 0, 1.0, total)
+    return factor / total, peak + tl.log2(total) * LN_2
+
+
+@triton.jit
+def activate(scores: tl.tensor, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A pointwise activation and its derivative, both 0 where hidden."""
+    if F.activation == "silu":
+        sigmoid = 1 / (1 + tl.exp2(scores * -LOG2_E))
+        weights, slope = scores * sigmoid, sigmoid * (1 + scores * (1 - sigmoid))
+    elif F.activation == "relu":
+        weights, slope = tl.where(scores < 0, 0.0, scores), (scores > 0).to(tl.float32)
+    else:
+        weights, slope = scores, 1.0
+    return tl.where(scores == HIDDEN, 0.0, weights), tl.where(scores == HIDDEN, 0.0, slope)
+
+
+@triton.jit
+def exponent_origin(lse: tl.tensor, RAW: tl.constexpr) -> tl.tensor:
+    """`lse` as `weights_again` wants it. Plus infinity gives an empty row weights of 0."""
+    if RAW:
+        lse *= LOG2_E
+    return tl.where(lse == HIDDEN, -HIDDEN, lse)
+
+
+@triton.jit
+def weights_again(scores: tl.tensor, origin: tl.tensor, s: Scores, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The forward pass's weights before dropout, and the factor that their gradient takes to reach the scores."""
+    if F.activation != "softmax":
+        return activate(scores, F)
+    else:
+        if F.raw:  # noqa: SIM108
+            weights = tl.exp2(scores * (s.scale * LOG2_E) - origin)
+        else:
+            weights = tl.exp2((scores - origin) * LOG2_E)
+        return weights, weights

@@ -1,0 +1,236 @@
+"""The warp-specialised backward kernel, which computes each tile's scores once.
+
+An item keeps 128 keys and values, 64 for each of two groups, and walks over tiles of 64 queries with the scores
+transposed. The copy engine adds each step's share of the queries' gradient into a float32 sum. At head size 128 the
+groups pool the gradients of their scores and take half of the features each, which halves that traffic.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from sparsa.kernels.attention.gpu.addends import Spot
+from sparsa.kernels.attention.gpu.arguments import small
+from sparsa.kernels.attention.gpu.features import Scores
+from sparsa.kernels.attention.gpu.schedule import Walk
+from sparsa.kernels.attention.gpu.scores import head_state, kept, score, weights_again
+from sparsa.kernels.attention.gpu.walk import FULL, hide_in_tile, item_of, row_bounds, tile_at
+from sparsa.kernels.attention.hopper.rings import (
+    DRAW_AHEAD,
+    Ring,
+    acquire,
+    add_tile,
+    claim,
+    draw,
+    load_tile,
+    make_barriers,
+    make_notes,
+    make_ring,
+    make_tiles,
+    read_note,
+    release,
+    stage,
+    store_piece,
+    store_tile,
+    sync_group,
+    write_note,
+)
+
+
+class Shared(NamedTuple):
+    residents: gl.shared_memory_descriptor  # keys and values by turns; an item's gradients leave through the slot of its values
+    queries: gl.shared_memory_descriptor
+    grad_outputs: gl.shared_memory_descriptor
+    statistics: gl.shared_memory_descriptor  # for each slot, the queries' exponent origins and then their softmax corrections
+    d_scores: gl.shared_memory_descriptor  # two tiles, used by turns
+    d_queries: gl.shared_memory_descriptor  # a tile for each group
+    resident_ring: Ring
+    query_ring: Ring
+    pooled: gl.shared_memory_descriptor
+    notes: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def _fill_resident(source: tma.tensor_descriptor, corner: gl.tuple, shared: Shared, slot: gl.tensor) -> None:
+    mbarrier.expect(shared.resident_ring.filled.index(slot), source.block_type.nbytes)
+    load_tile(source, corner, shared.resident_ring.filled.index(slot), shared.residents.index(slot))
+
+
+@gluon.jit
+def _load(sources: gl.tuple, shared: Shared, walk: Walk, counter: gl.tensor) -> None:
+    q, k, v, grad_out, statistics = sources
+    item, taken, step = item_of(walk, gl.program_id(0)), 0, 0
+    while item.tiles > 0:
+        batch, head, first, end = item.batch, item.head, item.first, item.first + item.tiles
+        corner = [batch, head // small(walk.group), item.row * 128, 0]
+        slot = claim(shared.resident_ring, 2 * taken)
+        write_note(shared.notes, taken, item)
+        _fill_resident(k, corner, shared, slot)
+        position, steps = first, item.tiles * small(walk.members)
+        for number in range(steps):
+            top = tile_at(walk, position)[0] * 64
+            slot = claim(shared.query_ring, step)
+            filled = shared.query_ring.filled.index(slot)
+            mbarrier.expect(filled, 2 * (q.block_type.nbytes + statistics.block_type.nbytes))
+            load_tile(q, [batch, head, top, 0], filled, shared.queries.index(slot))
+            for part in gl.static_range(2):
+                load_tile(statistics, [batch, head, part, top], filled, shared.statistics.index(2 * slot + part))
+            load_tile(grad_out, [batch, head, top, 0], filled, shared.grad_outputs.index(slot))
+            # The values' slot is the last to come free, so the first queries set out before them.
+            if number == 0:
+                _fill_resident(v, corner, shared, claim(shared.resident_ring, 2 * taken + 1))
+            if number == gl.maximum(steps - DRAW_AHEAD, 0):
+                item = draw(walk, counter)
+            step += 1
+            position += 1
+            if position == end:
+                position, head = first, head + 1
+        taken += 1
+    slot = claim(shared.resident_ring, 2 * taken)
+    write_note(shared.notes, taken, item)
+    mbarrier.arrive(shared.resident_ring.filled.index(slot))
+
+
+@gluon.jit
+def _compute(
+    results: gl.tuple, shared: Shared, walk: Walk, s: Scores, GROUP: gl.constexpr, F: gl.constexpr
+) -> None:
+    query_sums, grad_k, grad_v, key_scratch, value_scratch = results
+    SIZE: gl.constexpr = shared.residents.shape[2]
+    dtype: gl.constexpr = shared.residents.dtype
+    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16])
+    RESULT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SIZE, 16])
+    OPERAND: gl.constexpr = gl.DotOperandLayout(operand_index=0, parent=RESULT, k_width=2)
+    COLUMNS: gl.constexpr = gl.SliceLayout(0, SCORES)
+    down, across = GROUP * 64 + gl.arange(0, 64, gl.SliceLayout(1, SCORES)), gl.arange(0, 64, COLUMNS)
+    unused = gl.zeros([64, 64], gl.float32, SCORES)
+    taken, step, leaving_slot = 0, 0, -1
+    key_slot = acquire(shared.resident_ring, taken)
+    item = read_note(shared.notes, taken)
+
+    while item.tiles > 0:
+        rows = item.row * 128 + down
+        start, stop = row_bounds(walk, item.entry, rows)
+        # Keys past the end read as zeros, but their weights could overflow and reach the queries' gradient.
+        ragged = item.row * 128 + 128 > small(walk.rows)
+        d_keys, d_values = gl.zeros([64, SIZE], gl.float32, RESULT), gl.zeros([64, SIZE], gl.float32, RESULT)
+        all_keys = shared.residents.index(key_slot)
+        keys, value_slot = all_keys.slice(GROUP * 64, 64), acquire(shared.resident_ring, 2 * taken + 1)
+        values = shared.residents.index(value_slot).slice(GROUP * 64, 64)
+        for head in range(item.head, item.head + small(walk.members)):
+            state = head_state(s, item.batch, head)
+            for position in range(item.first, item.first + item.tiles):
+                column, kind = tile_at(walk, position)
+                slot = acquire(shared.query_ring, step)
+                queries, grad_outputs = shared.queries.index(slot), shared.grad_outputs.index(slot)
+                pending_products = warpgroup_mma(keys, queries.permute((1, 0)), unused, use_acc=False, is_async=True)
+                pending_weights = warpgroup_mma(values, grad_outputs.permute((1, 0)), unused, use_acc=False, is_async=True)
+                origin = shared.statistics.index(2 * slot).load(COLUMNS)
+
+                corner = column * 64
+                at = Spot(step, step, (corner + across)[None, :], rows[:, None], step, step)
+                scores, squashed = score(warpgroup_mma_wait(1, deps=[pending_products]), s, state, at, F)
+                if (kind != FULL) | ragged:
+                    scores = hide_in_tile(scores, walk, kind, start - corner, stop - corner, down, across, 128)
+                weights, slope = weights_again(scores, origin[None, :], s, F)
+                if s.softcap is not None:
+                    slope *= 1 - squashed * squashed
+                d_weights = warpgroup_mma_wait(0, deps=[pending_weights])
+                if s.seed is not None:
+                    survivors = kept(s, state, at)
+                    weights, d_weights = gl.where(survivors, weights, 0.0), gl.where(survivors, d_weights, 0.0)
+                first_operand = gl.convert_layout(weights.to(dtype), OPERAND)
+                pending_values = warpgroup_mma(first_operand, grad_outputs, d_values, is_async=True)
+
+                correction = shared.statistics.index(2 * slot + 1).load(COLUMNS)
+                d_scores = (slope * (d_weights * s.gain - correction[None, :])).to(dtype)
+                pool = shared.d_scores.index(step & 1)
+                pool.slice(GROUP * 64, 64).store(d_scores)
+                fence_async_shared()
+                sync_group()
+                if SIZE == 128:
+                    mbarrier.arrive(shared.pooled.index(0))
+                    mbarrier.wait(shared.pooled.index(0), step & 1)
+                    left, right = pool, all_keys.slice(GROUP * 64, 64, dim=1)
+                else:
+                    left, right = pool.slice(GROUP * 64, 64), keys
+                pending_queries = warpgroup_mma(left.permute((1, 0)), right, unused, use_acc=False, is_async=True)
+                second_operand = gl.convert_layout(d_scores, OPERAND)
+                pending_keys = warpgroup_mma(second_operand, queries, d_keys, is_async=True)
+
+                d_queries, d_values, first_operand = warpgroup_mma_wait(1, deps=[pending_queries, pending_values, first_operand])
+                stage(shared.d_queries.index(GROUP), d_queries)
+                add_tile(query_sums, [item.batch, head, corner, GROUP * (SIZE - 64)], shared.d_queries.index(GROUP))
+                if leaving_slot >= 0:  # Staging has waited for the previous item's gradients to leave.
+                    release(shared.resident_ring, leaving_slot)
+                    leaving_slot = -1
+                d_keys, second_operand = warpgroup_mma_wait(0, deps=[pending_keys, second_operand])
+                release(shared.query_ring, slot)
+                step += 1
+
+        release(shared.resident_ring, key_slot)
+        item = read_note(shared.notes, taken)
+        if item.slot < 0:
+            place = [item.batch, item.head // small(walk.members), item.row * 128 + GROUP * 64, 0]
+            store_tile(grad_v, place, values, d_values * s.gain)
+            store_tile(grad_k, place, values, d_keys * s.scale)
+        else:
+            lanes = item.slot.to(gl.int64) * 128 + GROUP * 64 + gl.arange(0, 64, gl.SliceLayout(1, RESULT))
+            store_piece(value_scratch, lanes, d_values * s.gain)
+            store_piece(key_scratch, lanes, d_keys * s.scale)
+        leaving_slot = value_slot
+        taken += 1
+        key_slot = acquire(shared.resident_ring, 2 * taken)
+        item = read_note(shared.notes, taken)
+    tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize_on_alignment=["counter"])
+def differentiate(
+    q: tma.tensor_descriptor,
+    k: tma.tensor_descriptor,
+    v: tma.tensor_descriptor,
+    grad_out: tma.tensor_descriptor,
+    statistics: tma.tensor_descriptor,
+    query_sums: tma.tensor_descriptor,
+    grad_k: tma.tensor_descriptor,
+    grad_v: tma.tensor_descriptor,
+    key_scratch: gl.tensor,
+    value_scratch: gl.tensor,
+    counter: gl.tensor,
+    walk: Walk,
+    s: Scores,
+    F: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    SIZE: gl.constexpr = q.block_shape[3]
+    shared = Shared(
+        make_tiles(q.dtype, C.residents, 128, SIZE),
+        make_tiles(q.dtype, C.stages, 64, SIZE),
+        make_tiles(q.dtype, C.stages, 64, SIZE),
+        gl.allocate_shared_memory(gl.float32, [2 * C.stages, 64], gl.NVMMASharedLayout(0, 32, rank=1)),
+        make_tiles(q.dtype, 2, 128, 64),
+        make_tiles(gl.float32, 2, 64, 64),
+        make_ring(C.residents, 2),
+        make_ring(C.stages, 2),
+        make_barriers(1, 2),
+        make_notes(),
+    )
+    results = query_sums, grad_k, grad_v, key_scratch, value_scratch
+    gl.warp_specialize(
+        [
+            (_compute, (results, shared, walk, s, 0, F)),
+            (_compute, (results, shared, walk, s, 1, F)),
+            (_load, ((q, k, v, grad_out, statistics), shared, walk, counter)),
+        ],
+        [4, 1],
+        [240, 24],
+    )

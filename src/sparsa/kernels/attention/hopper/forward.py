@@ -1,0 +1,219 @@
+"""The warp-specialised forward kernel.
+
+Programs are persistent. One warp loads tiles; each computing group runs one loop over the tiles of all its items, in
+which a tile's scores and softmax overlap the product of the previous tile's weights and values, even across items.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+
+from sparsa.kernels.attention.gpu.addends import Spot
+from sparsa.kernels.attention.gpu.arguments import large, small
+from sparsa.kernels.attention.gpu.features import Scores
+from sparsa.kernels.attention.gpu.schedule import Walk
+from sparsa.kernels.attention.gpu.scores import head_state, kept, score, softmax_result, softmax_step
+from sparsa.kernels.attention.gpu.walk import FULL, HIDDEN, Item, hide_in_tile, item_of, row_bounds, tile_at
+from sparsa.kernels.attention.hopper.rings import (
+    DRAW_AHEAD,
+    Ring,
+    acquire,
+    claim,
+    draw,
+    load_tile,
+    make_barriers,
+    make_notes,
+    make_ring,
+    make_tiles,
+    read_note,
+    release,
+    store_piece,
+    store_tile,
+    write_note,
+)
+
+
+class Shared(NamedTuple):
+    queries: gl.shared_memory_descriptor  # a tile for each slot and group
+    keys: gl.shared_memory_descriptor
+    values: gl.shared_memory_descriptor
+    outputs: gl.shared_memory_descriptor  # a tile for each group
+    query_ring: Ring
+    key_ring: Ring
+    value_ring: Ring
+    turns: gl.shared_memory_descriptor
+    notes: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def _load(q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: tma.tensor_descriptor, shared: Shared, walk: Walk, counter: gl.tensor, C: gl.constexpr) -> None:
+    item, taken, step = item_of(walk, gl.program_id(0)), 0, 0
+    while item.tiles > 0:
+        slot = claim(shared.query_ring, taken)
+        write_note(shared.notes, taken, item)
+        filled = shared.query_ring.filled.index(slot)
+        mbarrier.expect(filled, C.groups * q.block_type.nbytes)
+        for group in gl.static_range(C.groups):
+            top = (item.row * C.groups + group) * 64
+            load_tile(q, [item.batch, item.head, top, 0], filled, shared.queries.index(slot * C.groups + group))
+        batch, key_head, first, tiles = item.batch, item.head // small(walk.group), item.first, item.tiles
+        for number in range(tiles):
+            corner = [batch, key_head, tile_at(walk, first + number)[0] * C.width, 0]
+            slot = claim(shared.key_ring, step)
+            mbarrier.expect(shared.key_ring.filled.index(slot), k.block_type.nbytes)
+            load_tile(k, corner, shared.key_ring.filled.index(slot), shared.keys.index(slot))
+            slot = claim(shared.value_ring, step)
+            mbarrier.expect(shared.value_ring.filled.index(slot), v.block_type.nbytes)
+            load_tile(v, corner, shared.value_ring.filled.index(slot), shared.values.index(slot))
+            step += 1
+            if number == gl.maximum(tiles - DRAW_AHEAD, 0):
+                item = draw(walk, counter)
+        taken += 1
+    # The groups finish their last item under the scores of one more tile, which they take from stale memory and drop.
+    slot = claim(shared.query_ring, taken)
+    write_note(shared.notes, taken, item)
+    mbarrier.arrive(shared.query_ring.filled.index(slot))
+    mbarrier.arrive(shared.key_ring.filled.index(claim(shared.key_ring, step)))
+
+
+@gluon.jit
+def _store(
+    results: gl.tuple,
+    staging: gl.shared_memory_descriptor,
+    item: Item,
+    result: gl.tensor,
+    peak: gl.tensor,
+    total: gl.tensor,
+    s: Scores,
+    GROUP: gl.constexpr,
+    F: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    out, lse, scratch = results
+    ROWS: gl.constexpr = gl.SliceLayout(1, result.type.layout)
+    SIZE: gl.constexpr = result.shape[1]
+    peak, total = gl.convert_layout(peak, ROWS), gl.convert_layout(total, ROWS)
+    factor, logarithm = softmax_result(peak, total, s.sinks, item.head, item.slot < 0, F.raw)
+    result *= (factor * s.gain)[:, None]
+    if item.slot < 0:
+        top = (item.row * C.groups + GROUP) * 64
+        if SIZE == 256:
+            left, right = result.reshape([64, 2, 128]).permute((0, 2, 1)).split()
+            store_tile(out, [item.batch, item.head, top, 0], staging, left)
+            store_tile(out, [item.batch, item.head, top, 128], staging, right)
+        else:
+            store_tile(out, [item.batch, item.head, top, 0], staging, result)
+        rows = top + gl.arange(0, 64, ROWS)
+        gl.store(lse + (item.batch * large(s.heads) + item.head) * large(s.q_len) + rows, logarithm, rows < small(s.q_len))
+    else:
+        lanes = (item.slot.to(gl.int64) * C.groups + GROUP) * 64 + gl.arange(0, 64, ROWS)
+        store_piece(scratch, lanes, result)
+        gl.store(scratch + lanes * (SIZE + 4) + SIZE, logarithm)
+
+
+@gluon.jit
+def _compute(
+    results: gl.tuple, shared: Shared, walk: Walk, s: Scores, GROUP: gl.constexpr, F: gl.constexpr, C: gl.constexpr
+) -> None:
+    SIZE: gl.constexpr = shared.keys.shape[2]
+    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, C.width, 16])
+    RESULT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SIZE, 16])
+    WEIGHTS: gl.constexpr = gl.DotOperandLayout(operand_index=0, parent=RESULT, k_width=2)
+    ROWS: gl.constexpr = gl.SliceLayout(1, SCORES)
+    down, across = GROUP * 64 + gl.arange(0, 64, ROWS), gl.arange(0, C.width, gl.SliceLayout(0, SCORES))
+    unused, result = gl.zeros([64, C.width], gl.float32, SCORES), gl.zeros([64, SIZE], gl.float32, RESULT)
+    operand = gl.zeros([64, C.width], shared.keys.dtype, WEIGHTS)
+    peak, total = gl.zeros([64], gl.float32, ROWS), gl.zeros([64], gl.float32, ROWS)
+    rows, start, stop, state = down, down, down, head_state(s, 0, 0)
+    taken, step, position, end, query_slot = 0, 0, 0, 0, 0
+    running, continuing = True, False
+
+    while running:
+        fresh = position == end
+        if fresh:
+            query_slot = acquire(shared.query_ring, taken)
+            item = read_note(shared.notes, taken)
+            position, end, running = item.first, item.first + item.tiles, item.tiles > 0
+            rows, state = item.row * (64 * C.groups) + down, head_state(s, item.batch, item.head)
+            start, stop = row_bounds(walk, item.entry, rows)
+            taken += 1
+        column, kind = tile_at(walk, position)
+        position += 1
+        key_slot = acquire(shared.key_ring, step)
+        if C.take_turns:
+            mbarrier.wait(shared.turns.index(GROUP), (step & 1) ^ (GROUP == 0))
+        queries, keys = shared.queries.index(query_slot * C.groups + GROUP), shared.keys.index(key_slot)
+        pending_products = warpgroup_mma(queries, keys.permute((1, 0)), unused, use_acc=False, is_async=True)
+        value_slot = acquire(shared.value_ring, step - 1, step > 0)
+        pending = warpgroup_mma(operand, shared.values.index(value_slot), result, use_acc=continuing, is_async=True)
+        if C.take_turns:
+            mbarrier.arrive(shared.turns.index((GROUP + 1) % C.groups))
+
+        products = warpgroup_mma_wait(1, deps=[pending_products])
+        release(shared.key_ring, key_slot)
+        corner = column * C.width
+        at = Spot(step, step, rows[:, None], (corner + across)[None, :], step, step)
+        scores = score(products, s, state, at, F)[0]
+        if kind != FULL:
+            scores = hide_in_tile(scores, walk, kind, start - corner, stop - corner, down, across, 64 * C.groups)
+        last_peak, last_total = peak, total
+        weights, decay, peak, total = softmax_step(scores, gl.where(fresh, HIDDEN, peak), gl.where(fresh, 0.0, total), s, F)
+        if s.seed is not None:
+            weights = gl.where(kept(s, state, at), weights, 0.0)
+
+        result, operand = warpgroup_mma_wait(0, deps=[pending, operand])
+        release(shared.value_ring, value_slot, step > 0)
+        release(shared.query_ring, query_slot, position == end)
+        operand = gl.convert_layout(weights.to(shared.keys.dtype), WEIGHTS)
+        if fresh & (step > 0):
+            finished = read_note(shared.notes, taken - 2)
+            _store(results, shared.outputs.index(GROUP), finished, result, last_peak, last_total, s, GROUP, F, C)
+        result *= gl.convert_layout(decay, gl.SliceLayout(1, RESULT))[:, None]
+        continuing = not fresh
+        step += 1
+    tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize_on_alignment=["counter"])
+def attend(
+    q: tma.tensor_descriptor,
+    k: tma.tensor_descriptor,
+    v: tma.tensor_descriptor,
+    out: tma.tensor_descriptor,
+    lse: gl.tensor,
+    scratch: gl.tensor,
+    counter: gl.tensor,
+    walk: Walk,
+    s: Scores,
+    F: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    SIZE: gl.constexpr = q.block_shape[3]
+    shared = Shared(
+        make_tiles(q.dtype, C.residents * C.groups, 64, SIZE),
+        make_tiles(q.dtype, C.stages, C.width, SIZE),
+        make_tiles(q.dtype, C.stages, C.width, SIZE),
+        make_tiles(q.dtype, C.groups, 64, out.block_shape[3]),
+        make_ring(C.residents, C.groups),
+        make_ring(C.stages, C.groups),
+        make_ring(C.stages, C.groups),
+        make_barriers(C.groups, 1),
+        make_notes(),
+    )
+    results = out, lse, scratch
+    if C.groups == 1:
+        gl.warp_specialize(
+            [(_compute, (results, shared, walk, s, 0, F, C)), (_load, (q, k, v, shared, walk, counter, C))], [1], [32]
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_compute, (results, shared, walk, s, 0, F, C)),
+                (_compute, (results, shared, walk, s, 1, F, C)),
+                (_load, (q, k, v, shared, walk, counter, C)),
+            ],
+            [4, 1],
+            [232 if C.programs == 1 else 104, 40 if C.programs == 1 else 32],
+        )

@@ -1,0 +1,145 @@
+"""What passes between a Gluon kernel's loading warp and its computing groups: rings of tiles, and notes on items."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+
+from sparsa.kernels.attention.gpu.arguments import small
+from sparsa.kernels.attention.gpu.schedule import Walk
+from sparsa.kernels.attention.gpu.walk import Item, item_of
+
+# More items than the loader can be ahead of the last that a group still has to store.
+NOTED_ITEMS = gl.constexpr(4)
+# The loader draws its next item this many tiles early: soon enough to hide the latency, late enough to balance.
+DRAW_AHEAD = gl.constexpr(3)
+
+sync_group = getattr(gl, "barrier", None) or gl.thread_barrier
+load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
+
+@gl._core.builtin
+def _add_tile(descriptor: tma.tensor_descriptor, coordinates: gl.tuple, tile: gl.shared_memory_descriptor, _semantic: Any = None) -> None:
+    """Triton 3.6 has the instruction, but no name for it in Gluon."""
+    coordinates = _semantic._convert_to_ir_values(coordinates, require_i64=False)
+    _semantic.builder.create_async_tma_reduce(gl._core.ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, coordinates, tile.handle)
+
+
+add_tile = getattr(tma, "async_atomic_add", _add_tile)
+
+
+class Ring(NamedTuple):
+    """Two barriers for each slot of a ring: the loader signals `filled`, and every group signals `free`."""
+
+    filled: gl.shared_memory_descriptor
+    free: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for number in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(number), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def make_ring(DEPTH: gl.constexpr, GROUPS: gl.constexpr) -> Ring:
+    return Ring(make_barriers(DEPTH, 1), make_barriers(DEPTH, GROUPS))
+
+
+@gluon.jit
+def make_tiles(dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(dtype, [COUNT, ROWS, COLUMNS], gl.NVMMASharedLayout(128, dtype.primitive_bitwidth))
+
+
+@gluon.jit
+def _turn(ring: Ring, step: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    DEPTH: gl.constexpr = ring.filled.shape[0]
+    count = step.to(gl.uint32)
+    return (count % DEPTH).to(gl.int32), (count // DEPTH).to(gl.int32) & 1
+
+
+@gluon.jit
+def claim(ring: Ring, step: gl.tensor) -> gl.tensor:
+    """The slot for the loader's `step`, once it is free."""
+    slot, phase = _turn(ring, step)
+    mbarrier.wait(ring.free.index(slot), phase ^ 1)
+    return slot
+
+
+@gluon.jit
+def acquire(ring: Ring, step: gl.tensor, wanted: gl.tensor = True) -> gl.tensor:
+    """The slot of a group's `step`, once it is filled."""
+    slot, phase = _turn(ring, step)
+    mbarrier.wait(ring.filled.index(slot), phase, pred=wanted)
+    return slot
+
+
+@gluon.jit
+def release(ring: Ring, slot: gl.tensor, wanted: gl.tensor = True) -> None:
+    mbarrier.arrive(ring.free.index(slot), pred=wanted)
+
+
+@gluon.jit
+def stage(tile: gl.shared_memory_descriptor, values: gl.tensor) -> None:
+    """Puts `values` in shared memory for the copy engine, once that has read what was there."""
+    tma.store_wait(0)
+    sync_group()
+    tile.store(values.to(tile.dtype))
+    fence_async_shared()
+    sync_group()
+
+
+@gluon.jit
+def store_tile(descriptor: tma.tensor_descriptor, coordinates: gl.tuple, tile: gl.shared_memory_descriptor, values: gl.tensor) -> None:
+    stage(tile, values)
+    _store_tile(descriptor, coordinates, tile)
+
+
+@gluon.jit
+def draw(walk: Walk, counter: gl.tensor) -> Item:
+    """The next item that no program has taken; one with no tiles when there is none. The last draw resets `counter`."""
+    programs = small(walk.programs)
+    drawn = gl.atomic_add(counter, 1, sem="relaxed")
+    gl.store(counter, 0, drawn == programs - 1)
+    ticket = drawn + gl.num_programs(0)
+    batch, head, entry, row, first, tiles, slot = item_of(walk, gl.minimum(ticket, programs - 1))
+    return Item(batch, head, entry, row, first, gl.where(ticket < programs, tiles, 0), slot)
+
+
+@gluon.jit
+def make_notes() -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(gl.int32, [NOTED_ITEMS, 8], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def write_note(notes: gl.shared_memory_descriptor, number: gl.tensor, item: Item) -> None:
+    fields = gl.arange(0, 8, gl.BlockedLayout([8], [32], [1], [0]))
+    note = fields
+    for field in gl.static_range(7):
+        note = gl.where(fields == field, item[field], note)
+    notes.index(number & (NOTED_ITEMS - 1)).store(note)
+    sync_group()
+
+
+@gluon.jit
+def _field(note: gl.tensor, FIELD: gl.constexpr) -> gl.tensor:
+    return gl.sum(gl.where(gl.arange(0, 8, note.type.layout) == FIELD, note, 0), 0)
+
+
+@gluon.jit
+def read_note(notes: gl.shared_memory_descriptor, number: gl.tensor) -> Item:
+    note = notes.index(number & (NOTED_ITEMS - 1)).load(gl.BlockedLayout([8], [32], [4], [0]))
+    return Item(
+        _field(note, 0), _field(note, 1), _field(note, 2), _field(note, 3), _field(note, 4), _field(note, 5), _field(note, 6)
+    )  # fmt: skip
+
+
+@gluon.jit
+def store_piece(scratch: gl.tensor, lanes: gl.tensor, values: gl.tensor) -> None:
+    """Writes the result of a piece of a cut row, at int64 `lanes` of the scratch memory that `merge` reads."""
+    features = gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))
+    gl.store(scratch + lanes[:, None] * (values.shape[1] + 4) + features[None, :], values)

@@ -1,0 +1,107 @@
+"""From products to weights in plain PyTorch, at any positions: `grid` holds batch, head, query and key indices."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from sparsa.kernels.attention.dropout import kept
+from sparsa.kernels.attention.problem import INVALID_COORDINATE, Bias, Gradients, Problem, RelativeTerms, Scoring
+from sparsa.pattern import Pattern
+
+Index = tuple[Tensor, ...]
+
+
+def stored_blocks(pattern: Pattern, lead: Tensor | int, i: Tensor, j: Tensor) -> tuple[Tensor, Tensor]:
+    """The number of the stored block under each position (any valid one if there is none), and whether there is one."""
+    (rows, columns), stored = pattern._grid, pattern._cached("keys", pattern._keys)
+    wanted = (lead * rows + i // pattern.block_size) * columns + j // pattern.block_size
+    blocks = torch.searchsorted(stored, wanted).clamp_(max=pattern.nnz - 1)
+    return blocks, stored[blocks] == wanted
+
+
+def _relative_entries(relative: RelativeTerms, grid: Index) -> Iterator[tuple[Index, Tensor]]:
+    """Per term: where each score reads the projected queries, and whether it does."""
+    b, h, i, j = grid
+    for term, (lo, hi, start) in enumerate(relative.ranges.tolist()):
+        of_query, of_key = relative.q_coords[b, term, i].long(), relative.k_coords[b, term, j].long()
+        valid = (of_query != INVALID_COORDINATE) & (of_key != INVALID_COORDINATE)
+        yield (b, h, i - relative.first_query, (of_query - of_key).clamp(lo, hi) - lo + start), valid
+
+
+def _bias_entries(bias: Bias, grid: Index) -> tuple[Index, Tensor]:
+    """Where each score reads the bias's values, and whether it does. A remainder by 1 is a broadcast."""
+    b, h, i, j = grid
+    items, heads, *_, rows, columns = bias.values.shape
+    if bias.pattern is None:
+        return (b % items, h % heads, i % rows, j % columns), j >= 0
+    blocks, stored = stored_blocks(bias.pattern, b % bias.lead[0] * bias.lead[1] + h % bias.lead[1], i, j)
+    return (b % items, h % heads, blocks, i % rows, j % columns), stored
+
+
+def capped(scoring: Scoring, products: Tensor) -> Tensor:
+    """Products of queries and keys, scaled and under the soft cap."""
+    products, cap = products * scoring.scale, scoring.softcap
+    return products if cap is None else cap * torch.tanh(products / cap)
+
+
+def distances(problem: Problem, grid: Index) -> Tensor:
+    """What an ALiBi slope multiplies."""
+    return (grid[2] + problem.k.shape[2] - problem.q.shape[2] - grid[3]).abs()
+
+
+def addends(problem: Problem, grid: Index) -> Tensor | float:
+    """The sum of the relative terms, ALiBi and the bias."""
+    scoring = problem.scoring
+    total: Tensor | float = 0.0
+    if scoring.relative is not None:
+        for index, valid in _relative_entries(scoring.relative, grid):
+            total = total + torch.where(valid, scoring.relative.projected[index], 0)
+    if scoring.alibi_slopes is not None:
+        total = total - scoring.alibi_slopes[grid[:2]] * distances(problem, grid)
+    if scoring.bias is not None:
+        index, stored = _bias_entries(scoring.bias, grid)
+        dtype = torch.promote_types(problem.q.dtype, torch.float32)
+        total = total + torch.where(stored, scoring.bias.values[index], 0).to(dtype)
+    return total
+
+
+def add_table_gradients(problem: Problem, grid: Index, grad_scores: Tensor, grads: Gradients) -> None:
+    """Adds to the gradients of the addends that are looked up: the projected queries and the bias."""
+    scoring = problem.scoring
+    if scoring.relative is not None and grads.projected is not None:
+        for index, valid in _relative_entries(scoring.relative, grid):
+            grads.projected.index_put_(index, torch.where(valid, grad_scores, 0), accumulate=True)
+    if scoring.bias is not None and grads.bias is not None:
+        index, stored = _bias_entries(scoring.bias, grid)
+        grads.bias.index_put_(index, torch.where(stored, grad_scores, 0), accumulate=True)
+
+
+def weights(scoring: Scoring, scores: Tensor, lse: Tensor, spread: Callable[[Tensor], Tensor]) -> Tensor:
+    """The activation of the scores. `spread` gives each score the number of its row."""
+    if scoring.activation == "softmax":
+        return (scores - spread(lse.masked_fill(lse == -math.inf, 0))).exp_()
+    if scoring.activation == "silu":
+        return torch.nn.functional.silu(scores)
+    return scores.relu() if scoring.activation == "relu" else scores
+
+
+def slope(scoring: Scoring, scores: Tensor, weights: Tensor) -> Tensor | float:
+    """The derivative of a weight by its own score; softmax's normalisation is the caller's."""
+    if scoring.activation == "silu":
+        gate = scores.sigmoid()
+        return gate * (1 + scores * (1 - gate))
+    if scoring.activation == "relu":
+        return scores > 0
+    return weights if scoring.activation == "softmax" else 1.0
+
+
+def factors(problem: Problem, grid: Index, dtype: torch.dtype) -> Tensor | float:
+    """What multiplies each weight: dropout and the output's scale."""
+    scoring = problem.scoring
+    if scoring.seed is None:
+        return scoring.out_scale
+    b, h, i, j = grid
+    survivors = kept(scoring.seed, b * problem.q.shape[1] + h, i, j, scoring.dropout_p)
+    return survivors.to(dtype) * (scoring.out_scale / (1 - scoring.dropout_p))

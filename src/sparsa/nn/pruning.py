@@ -1,0 +1,151 @@
+"""Magnitude pruning, at once or over the course of training."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from sparsa.nn import blocks
+from sparsa.nn.linear import SparseLinear, as_out_by_in
+from sparsa.nn.parameters import check_state, check_whole, move_state
+from sparsa.nn.report import PrunedLayer, PruneReport
+from sparsa.nn.selection import Include, linear_layers, obstacle, owners, replace
+from sparsa.pattern.algebra import count_entries
+from sparsa.pattern.validate import check_block_size
+
+Scope = Literal["layer", "global"]
+
+
+@torch.no_grad()
+def prune(
+    model: nn.Module,
+    sparsity: float,
+    block_size: int = 32,
+    include: Include = None,
+    *,
+    scope: Scope = "layer",
+    optimizer: Optimizer | None = None,
+) -> PruneReport:
+    """Removes the blocks of smallest magnitude from a model's linear layers, which become `SparseLinear`, in place.
+
+    Args:
+        model: Any module that holds `nn.Linear`, transformers' `Conv1D` or `SparseLinear` layers.
+        sparsity: The share of blocks that is absent afterwards. A layer that is sparser already stays so.
+        block_size: A power of two up to 128; 1 prunes single weights.
+        include: Which layers: globs on their names, or a function of `(name, layer)`. All by default.
+        scope: `"layer"` prunes each layer by that share; `"global"` ranks the blocks of all layers together.
+        optimizer: An optimizer that already trains the model. It gets the new parameters, with their state.
+
+    Returns:
+        A printable report, which also names the layers that were left alone, such as those with tied weights.
+    """
+    sparsity = _check_settings(sparsity, block_size, scope)
+    layers, names = linear_layers(model, include), owners(model)
+    if not layers:
+        raise ValueError(f"found no linear layer to prune in {type(model).__name__}")
+    skipped = {name: reason for name, layer in layers.items() if (reason := obstacle(name, layer, names))}
+    layers = {name: layer for name, layer in layers.items() if name not in skipped}
+    scores = [_scores(name, layer, block_size, optimizer) for name, layer in layers.items()]
+    totals = [blocks.block_count(_shape(layer), block_size) for layer in layers.values()]
+    if scope == "global" and layers:
+        pooled = torch.cat([part.to(scores[0].device) for part in scores])
+        chosen = blocks.largest(pooled, round((1 - sparsity) * sum(totals))).split([len(part) for part in scores])
+    else:
+        chosen = [blocks.largest(part, round((1 - sparsity) * n)) for part, n in zip(scores, totals, strict=True)]
+
+    pruned = {layer: _pruned(layer, kept, block_size, optimizer) for layer, kept in zip(layers.values(), chosen, strict=True)}
+    replace(model, pruned)  # type: ignore[arg-type]
+    return PruneReport({name: _summary(pruned[layer]) for name, layer in layers.items()}, skipped)
+
+
+def _check_settings(sparsity: float, block_size: int, scope: str) -> float:
+    check_block_size(block_size)
+    if scope not in ("layer", "global"):
+        raise ValueError(f"scope must be 'layer' or 'global', got {scope!r}")
+    return blocks.checked_share("sparsity", sparsity)
+
+
+def _shape(layer: Any) -> torch.Size:
+    return layer.pattern.shape if isinstance(layer, SparseLinear) else as_out_by_in(layer, layer.weight).shape
+
+
+def _scores(name: str, layer: Any, block_size: int, optimizer: Optimizer | None) -> Tensor:
+    """The magnitude of each block that the layer has. Whatever could stop its pruning raises here."""
+    parameter = layer.values if isinstance(layer, SparseLinear) else layer.weight
+    check_whole(parameter, name)
+    check_state(optimizer, parameter, name)
+    if not isinstance(layer, SparseLinear):
+        scores = blocks.dense_scores(as_out_by_in(layer, parameter), block_size)
+    elif layer.pattern.block_size == block_size:
+        scores = blocks.stored_scores(parameter, layer.pattern)
+    else:
+        raise ValueError(f"{name} already has blocks of {layer.pattern.block_size}, got block_size={block_size}")
+    if scores.isnan().any():
+        raise ValueError(f"the weight of {name} holds NaN, so its blocks cannot be ranked")
+    return scores
+
+
+def _pruned(layer: Any, chosen: Tensor, block_size: int, optimizer: Optimizer | None) -> SparseLinear:
+    if isinstance(layer, SparseLinear):
+        if not chosen.all():
+            layer.set_pattern(blocks.kept_blocks(layer.pattern, chosen), optimizer)
+        return layer
+    sparse = SparseLinear._replacing(layer, blocks.full_blocks(chosen, _shape(layer), block_size))
+
+    def sample(tensor: Tensor) -> Tensor:
+        return blocks.sampled(as_out_by_in(layer, tensor), sparse.pattern)
+
+    if layer.weight.grad is not None:
+        sparse.values.grad = sample(layer.weight.grad)
+    move_state(optimizer, layer.weight, sparse.values, sample)
+    return sparse
+
+
+def _summary(layer: SparseLinear) -> PrunedLayer:
+    pattern, (rows, columns) = layer.pattern, layer.pattern.shape
+    sparse_bytes = layer.values.nbytes + sum(tensor.nbytes for tensor in pattern._tensors)
+    dense_bytes = rows * columns * layer.values.element_size()
+    return PrunedLayer((rows, columns), pattern.block_size, count_entries(pattern), dense_bytes, sparse_bytes)
+
+
+@dataclass(frozen=True, eq=False)
+class GradualPruning:
+    """Prunes a model every `every` steps from `start` to `end`: quickly at first, then ever more slowly.
+
+    The sparsity at a step is `sparsity * (1 - (1 - progress) ** 3)`. The schedule has no state, so training can resume
+    from any step. The other arguments are those of `sparsa.prune`.
+    """
+
+    model: nn.Module
+    optimizer: Optimizer
+    sparsity: float
+    _: KW_ONLY
+    end: int
+    start: int = 0
+    every: int = 100
+    block_size: int = 32
+    include: Include = None
+    scope: Scope = "layer"
+
+    def __post_init__(self) -> None:
+        _check_settings(self.sparsity, self.block_size, self.scope)
+        linear_layers(self.model, self.include)
+        if not isinstance(self.optimizer, Optimizer):
+            raise TypeError(f"optimizer must be a torch.optim.Optimizer, got {type(self.optimizer).__name__}")
+        if not 0 <= self.start < self.end or self.every < 1:
+            raise ValueError(
+                f"expected 0 <= start < end and every >= 1, got start={self.start}, end={self.end}, every={self.every}"
+            )
+
+    def sparsity_at(self, step: int) -> float:
+        progress = min(1.0, max(0.0, (step - self.start) / (self.end - self.start)))
+        return self.sparsity * (1 - (1 - progress) ** 3)
+
+    def step(self, step: int) -> PruneReport | None:
+        """Call it after each optimizer step. Returns a report if it pruned."""
+        if not self.start < step <= self.end or (step != self.end and (step - self.start) % self.every):
+            return None
+        sparsity = self.sparsity_at(step)
+        return prune(self.model, sparsity, self.block_size, self.include, scope=self.scope, optimizer=self.optimizer)

@@ -1,0 +1,67 @@
+"""Finding the linear layers of a model, and putting others in their place."""
+
+import fnmatch
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from torch import Tensor, nn
+
+from sparsa.nn.linear import SparseLinear, dense_types
+
+Include = str | Sequence[str] | Callable[[str, nn.Module], bool] | None
+
+
+def check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    if isinstance(model, dense_types()):
+        raise ValueError("a lone dense layer cannot be replaced in place; use SparseLinear.from_dense or nn.Sequential")
+
+
+def linear_layers(model: nn.Module, include: Include) -> dict[str, nn.Module]:
+    """The dense and sparse linear layers that `include` picks, each under its first name."""
+    check_model(model)
+    kinds = (*dense_types(), SparseLinear)
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, kinds)}
+    if include is None:
+        return layers
+    if callable(include):
+        return {name: layer for name, layer in layers.items() if include(name, layer)}
+    globs = [include] if isinstance(include, str) else include
+    if not isinstance(globs, Sequence) or not all(isinstance(glob, str) for glob in globs):
+        raise TypeError(f"include must be a glob, a list of globs or a function of (name, layer), got {include!r}")
+    for glob in globs:
+        if not any(fnmatch.fnmatchcase(name, glob) for name in layers):
+            raise ValueError(f"{glob!r} matches no linear layer; the first few are {list(layers)[:4]}")
+    return {name: layer for name, layer in layers.items() if any(fnmatch.fnmatchcase(name, glob) for glob in globs)}
+
+
+def owners(model: nn.Module) -> dict[Tensor, list[str]]:
+    """Each parameter's names, one for each module that holds it."""
+    names = defaultdict(list)
+    for path, module in model.named_modules():
+        for name, parameter in module.named_parameters(path, recurse=False):
+            names[parameter].append(name)
+    return names
+
+
+def obstacle(name: str, layer: nn.Module, names: dict[Tensor, list[str]]) -> str | None:
+    """Why a layer must stay as it is, if it must."""
+    if not isinstance(layer, SparseLinear):
+        if type(layer) not in dense_types():
+            return f"{type(layer).__name__} is a subclass, which may do more than a product"
+        hooks = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
+        if any(hooks) or "forward" in vars(layer):
+            return "it has hooks, which a new layer would lose"
+    sharing = names.get(layer.values if isinstance(layer, SparseLinear) else layer.weight, [])
+    if others := [other for other in sharing if other.rpartition(".")[0] != name]:
+        return f"its weight is tied to {others[0]}"
+    return None
+
+
+def replace(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> None:
+    """Replaces modules under every name that they have."""
+    for parent in list(model.modules()):
+        for name, child in parent._modules.items():
+            if child in replacements:
+                parent._modules[name] = replacements[child]

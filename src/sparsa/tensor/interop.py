@@ -1,0 +1,177 @@
+"""Conversions from and to `torch.sparse`, SciPy and edge lists."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparsa.pattern import Pattern, validate
+from sparsa.pattern.pattern import rows_of
+from sparsa.tensor import entries
+from sparsa.tensor.base import SparseTensor, unwrap, wrap
+from sparsa.tensor.classes import as_indices, check_dense, check_values
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+_BY_ROWS, _BY_COLUMNS = (torch.sparse_csr, torch.sparse_bsr), (torch.sparse_csc, torch.sparse_bsc)
+
+
+def from_coordinates(indices: Sequence[Tensor], values: Tensor, shape: Sequence[int]) -> SparseTensor:
+    """A CSR tensor from one untrusted index vector for each dimension, in any order. Duplicates are summed."""
+    shape = validate.checked_shape(shape, 1)
+    keys = torch.zeros_like(indices[0], dtype=torch.int64)
+    for dim, (index, size) in enumerate(zip(indices, shape, strict=True)):
+        validate.check_range(f"the indices of dimension {dim} of shape {tuple(shape)}", index, 0, size)
+        keys = keys * size + index
+    check_values(values, keys.shape)
+    if not bool((keys[1:] > keys[:-1]).all()):
+        keys, places = torch.unique(keys, return_inverse=True)
+        wide = values.float() if values.dtype in (torch.float16, torch.bfloat16) else values
+        values = wide.new_zeros(*values.shape[:-1], len(keys)).index_add(-1, places, wide).to(values.dtype)
+    width = max(1, shape[-1])
+    return wrap(values, Pattern._from_blocks(keys // width, keys % width, shape, 1))
+
+
+def from_edge_index(edge_index: Tensor, values: Tensor | None = None, shape: Sequence[int] | None = None) -> SparseTensor:
+    """The CSR matrix with an entry at `(edge_index[0, e], edge_index[1, e])` for each edge. Differentiable.
+
+    `values` is `(*batch, edges)` and defaults to ones; repeated edges are summed. `shape` defaults to the smallest
+    square. Row `i` of `a @ x` gathers from the columns of its edges, so flip a (source, target) list first.
+    """
+    if values is not None:
+        check_dense("values", values)
+    edges = torch.as_tensor(edge_index) if values is None else as_indices(edge_index, values.device)
+    validate.check_index_tensor("edge_index", edges, 2)
+    if edges.shape[0] != 2:
+        raise ValueError(f"edge_index must have shape (2, edges), got {tuple(edges.shape)}")
+    if shape is None:
+        shape = (max(0, int(edges.max()) + 1) if edges.numel() else 0,) * 2
+    if len(validate.checked_shape(shape, 1)) != 2:
+        raise ValueError(f"shape must be (rows, columns), got {tuple(shape)}")
+    if values is None:
+        values = torch.ones(edges.shape[1], device=edges.device)
+    return from_coordinates(edges.unbind(), values, shape)
+
+
+def _from_compressed(t: Tensor) -> SparseTensor:
+    by_rows = t.layout in _BY_ROWS
+    offsets, indices = (t.crow_indices(), t.col_indices()) if by_rows else (t.ccol_indices(), t.row_indices())
+    lead, count = t.shape[:-2], indices.shape[-1]
+    values = t.values() if t.layout in (torch.sparse_bsr, torch.sparse_bsc) else t.values()[..., None, None]
+    values = (values if by_rows else values.mT).flatten(0, -3)
+    height, width = values.shape[-2:]
+    rows, columns = t.shape[-2:] if by_rows else (t.shape[-1], t.shape[-2])
+
+    offsets, copies = offsets.reshape(lead.numel(), offsets.shape[-1]).long(), lead.numel()
+    if bool((offsets[:, -1] != count).any()):
+        raise ValueError(f"offsets must end at the {count} indices, got {offsets[:, -1].tolist()}")
+    starts = offsets[:, :-1] + count * torch.arange(copies, device=t.device)[:, None]
+    stacked = torch.cat([starts.flatten(), offsets.new_full((1,), copies * count)])
+    grid, order = Pattern._checked(stacked, indices.flatten(), (*lead, rows // height, columns // width), 1, sort=True)
+    values = values if order is None else values[order]
+
+    # Oblong blocks, and those of a size that sparsa lacks, are cut into the largest squares that it has.
+    size = math.gcd(height, width, validate.BLOCK_SIZES[-1])
+    shape, down, across = validate.checked_shape((*lead, rows, columns), size), height // size, width // size
+    if down == across == 1:
+        pattern = Pattern._from_csr(grid.row_offsets, grid.column_indices, shape, size)
+    else:
+        first_rows = grid._rows()[:, None, None] * down + torch.arange(down, device=t.device)[:, None]
+        first_columns = grid.column_indices.long()[:, None, None] * across + torch.arange(across, device=t.device)
+        keys, order = (first_rows * (columns // size) + first_columns).flatten().sort()
+        values = values.reshape(-1, down, size, across, size).transpose(2, 3).flatten(0, 2)[order]
+        pattern = Pattern._from_blocks(keys // max(1, columns // size), keys % max(1, columns // size), shape, size)
+    values = entries.from_blocks(values, pattern).clone(memory_format=torch.contiguous_format)
+    return wrap(values, pattern) if by_rows else wrap(*entries.transpose(values, pattern))
+
+
+def from_torch(t: Tensor) -> SparseTensor:
+    """A copy of a `torch.sparse` tensor: COO, CSR and CSC as a `SparseCSRTensor`, BSR and BSC in blocks."""
+    if not isinstance(t, Tensor) or t.layout not in (torch.sparse_coo, *_BY_ROWS, *_BY_COLUMNS):
+        found = f"a {type(t).__name__} with layout {t.layout}" if isinstance(t, Tensor) else type(t).__name__
+        raise TypeError(f"from_torch takes a torch.sparse tensor, got {found}; for a dense one use from_dense")
+    if t.dense_dim() or t.sparse_dim() < 2:
+        raise ValueError(
+            f"from_torch needs at least two sparse dimensions and no dense one, got {t.sparse_dim()} and {t.dense_dim()}"
+        )
+    if t.layout != torch.sparse_coo:
+        return _from_compressed(t)
+    # PyTorch does not check indices, and coalescing would wrap one that is out of range into another entry.
+    for dim, size in enumerate(t.shape):
+        validate.check_range(f"the indices of dimension {dim} of shape {tuple(t.shape)}", t._indices()[dim], 0, size)
+    if not t.requires_grad:
+        return from_coordinates(t._indices().unbind(), t._values().clone(), t.shape)
+    t = t.coalesce()
+    return from_coordinates(t.indices().unbind(), t.values().clone(), t.shape)
+
+
+def _tensor_from_array(array: Any) -> Tensor:
+    if array.dtype.kind not in "biufc" or array.dtype in (np.longdouble, np.clongdouble):
+        raise TypeError(f"PyTorch has no dtype for {array.dtype} values")
+    return torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("="), order="C"))
+
+
+def from_scipy(m: Any) -> SparseTensor:
+    """A copy of a SciPy sparse matrix or array of any format, as a `SparseCSRTensor`. Duplicates are summed."""
+    import scipy.sparse
+
+    if not scipy.sparse.issparse(m):
+        raise TypeError(f"from_scipy takes a scipy.sparse matrix or array, got {type(m).__name__}")
+    shape = validate.checked_shape(m.shape, 1)
+    if m.format in ("csr", "csc", "bsr"):
+        # SciPy's conversions trust the offsets.
+        offsets, indices = _tensor_from_array(m.indptr), _tensor_from_array(m.indices)
+        height, width = m.blocksize if m.format == "bsr" else (1, 1)
+        grid = (shape[1], shape[0]) if m.format == "csc" else (shape[0] // height, shape[1] // width)
+        validate.check_structure(offsets, indices[: m.nnz // (height * width)], torch.Size(grid), 1)
+    coo = m.tocoo()
+    coordinates = getattr(coo, "coords", None) or (coo.row, coo.col)
+    return from_coordinates([_tensor_from_array(index) for index in coordinates], _tensor_from_array(coo.data), shape)
+
+
+def _single_entries(sparse: SparseTensor) -> tuple[Tensor, Pattern]:
+    """The stored entries in row-major order, in new memory, on a pattern of the tensor's whole shape."""
+    values, pattern = entries.broadcast(*unwrap(sparse), sparse.shape[:-2], sparse.dim() - 2)
+    single = pattern.reblock(1)
+    return values.clone() if single is pattern else entries.resample(values, pattern, single), single
+
+
+def to_torch(sparse: SparseTensor, layout: torch.layout | None) -> Tensor:
+    layout = layout or (torch.sparse_csr if sparse.dim() == 2 else torch.sparse_coo)
+    if layout == torch.sparse_coo:
+        values, pattern = _single_entries(sparse)
+        rows = torch.unravel_index(rows_of(pattern.row_offsets, pattern.nnz), sparse.shape[:-1])
+        indices = torch.stack([*rows, pattern.column_indices.long()])
+        return torch.sparse_coo_tensor(indices, values, sparse.shape, is_coalesced=True, check_invariants=False)
+    if layout not in _BY_ROWS or sparse.dim() != 2:
+        raise ValueError(
+            "to_torch gives torch.sparse_coo, and for a matrix torch.sparse_csr or torch.sparse_bsr; "
+            f"got {layout} for shape {tuple(sparse.shape)}"
+        )
+    if layout == torch.sparse_csr:
+        values, pattern = _single_entries(sparse)
+    else:
+        values, pattern = unwrap(sparse, clean_gradient=True)
+        values = entries.to_blocks(values, pattern).clone(memory_format=torch.contiguous_format)
+        if any(size % pattern.block_size for size in sparse.shape):
+            raise ValueError(f"torch.sparse_bsr needs a shape that {pattern.block_size} divides, got {tuple(sparse.shape)}")
+    indices = pattern.row_offsets.long(), pattern.column_indices.long()
+    return torch.sparse_compressed_tensor(*indices, values, sparse.shape, layout=layout, device=values.device, check_invariants=False)
+
+
+def to_scipy(sparse: SparseTensor) -> csr_array:
+    import scipy.sparse
+
+    if sparse.dim() != 2:
+        raise ValueError(f"to_scipy takes a matrix, got shape {tuple(sparse.shape)}; index its leading dimensions")
+    values, pattern = _single_entries(sparse.detach())
+    if values.dtype in (torch.float16, torch.bfloat16):
+        values = values.float()
+    columns, offsets = (index.cpu().numpy().copy() for index in (pattern.column_indices, pattern.row_offsets))
+    return scipy.sparse.csr_array((values.numpy(force=True), columns, offsets), shape=tuple(sparse.shape))

@@ -1,0 +1,96 @@
+import pytest
+import torch
+
+from sparsa.linalg import eig, eig_ex, eigvals
+from tests.eig.matrices import DTYPES, assert_solves
+
+WIDE = [torch.float64, torch.complex128]
+
+
+def in_order(matrices):
+    """The decomposition in an order that a small change of the input leaves alone."""
+    values, vectors = eig(matrices)
+    order = (values.real + 0.3 * values.imag).argsort(-1)
+    return values.gather(-1, order), vectors.gather(-1, order[..., None, :].expand_as(vectors))
+
+
+def phase_free_loss(values, vectors):
+    return ((values * (1 + 2j)).sin().real * vectors.abs().pow(3).sum(-2)).sum()
+
+
+@pytest.mark.parametrize("dtype", WIDE, ids=str)
+def test_gradcheck(kernel, dtype):
+    matrices = torch.randn(2, 4, 4, dtype=dtype).to(kernel).requires_grad_()
+    assert torch.autograd.gradcheck(in_order, matrices, check_forward_ad=True, check_batched_grad=False)
+    assert torch.autograd.gradgradcheck(in_order, matrices, fast_mode=True)
+    assert torch.autograd.gradcheck(lambda a: eigvals(a).exp().sum(-1), matrices, check_forward_ad=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_gradients_equal_pytorchs(solver, dtype):
+    matrices = torch.randn(5, 6, 6, dtype=dtype)
+    wide = matrices.to(WIDE[dtype.is_complex]).requires_grad_()
+    (expected,) = torch.autograd.grad(phase_free_loss(*torch.linalg.eig(wide)), wide)
+    matrices = matrices.to(solver).requires_grad_()
+    (actual,) = torch.autograd.grad(phase_free_loss(*eig(matrices)), matrices)
+    assert actual.dtype == dtype
+    assert (actual.cpu() - expected).abs().max() < 200 * torch.finfo(dtype).eps * expected.abs().max()
+
+
+def test_the_largest_eigenvalue(solver):
+    matrix = torch.tensor([[2.0, 1], [0, 3]], device=solver, requires_grad=True)
+    eigvals(matrix).real.max().backward()
+    torch.testing.assert_close(matrix.grad.cpu(), torch.tensor([[0.0, 0], [1, 1]]))
+
+
+def top_pair(matrix):
+    values, vectors = eig(matrix)
+    top = values.real.argmax()
+    return values[top], vectors[:, top]
+
+
+@pytest.mark.parametrize("dtype", WIDE, ids=str)
+def test_a_repeated_eigenvalue_that_the_loss_ignores(kernel, dtype):
+    basis = torch.randn(3, 3, dtype=dtype)
+    diagonal = torch.diag(torch.tensor([4, 1, 1], dtype=dtype))
+    for matrix in (diagonal, basis @ diagonal @ basis.inverse()):
+        assert torch.autograd.gradcheck(top_pair, matrix.to(kernel).requires_grad_(), check_batched_grad=False)
+
+
+def test_a_failed_matrix_leaves_other_gradients_alone(solver):
+    matrices = torch.randn(3, 4, 4, device=solver)
+    matrices[1, 0, 0] = torch.nan
+    values, _, info = eig_ex(matrices.requires_grad_())
+    values[info == 0].real.sum().backward()
+    torch.testing.assert_close(matrices.grad[::2].cpu(), torch.eye(4).expand(2, 4, 4), atol=1e-4, rtol=0)
+
+
+def test_vmap_and_function_transforms(kernel):
+    matrices = torch.randn(4, 3, 4, dtype=torch.float64, device=kernel)
+    batch = matrices.movedim(1, 0).clone().requires_grad_()
+    assert_solves(batch, *torch.vmap(eig, in_dims=1)(matrices))
+    (expected,) = torch.autograd.grad(phase_free_loss(*eig(batch)), batch)
+    torch.testing.assert_close(torch.vmap(torch.func.grad(lambda a: phase_free_loss(*eig(a))))(batch), expected)
+    (through_vmap,) = torch.autograd.grad(torch.vmap(eigvals)(batch).real.sum(), batch)
+    torch.testing.assert_close(through_vmap, torch.eye(4).to(batch).expand_as(batch))
+    for jacobian in (torch.func.jacrev, torch.func.jacfwd):
+        torch.testing.assert_close(jacobian(lambda a: eigvals(a).real.sum())(batch[0]), torch.eye(4).to(batch))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128], ids=str)
+def test_compiled(device, dtype):
+    def loss(matrices):
+        return phase_free_loss(*eig(matrices)) + eigvals(matrices).abs().sum()
+
+    compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend="aot_eager")
+    matrices = torch.randn(5, 4, 4, dtype=dtype, device=device, requires_grad=True)
+    torch.testing.assert_close(*(torch.autograd.grad(f(matrices), matrices) for f in (compiled, loss)))
+    with pytest.raises(torch.linalg.LinAlgError, match="NaN"):
+        compiled(torch.full_like(matrices, torch.nan, requires_grad=True))
+
+
+def test_opcheck(device):
+    matrices = torch.randn(3, 4, 4, device=device, requires_grad=True)
+    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
+    for with_vectors in (True, False):
+        torch.library.opcheck(torch.ops.sparsa.eig.default, (matrices, with_vectors, True, None, 0), test_utils=checks)
