@@ -66,7 +66,9 @@ def _unstructured_row(case: str, dtype: torch.dtype, device: torch.device, targe
     dense, x = sparse.to_dense(), torch.randn(4096, 2048, dtype=dtype, device=device)
     theirs = Graph(sparse.pattern.row_offsets, sparse.pattern.column_indices, 4096).to_torch(sparse.values())
     check_product(sparse @ x, dense @ x)
-    row = compare(case, lambda: sparse @ x, {"dense": lambda: dense @ x, "cuSPARSE": lambda: theirs @ x}, device, target)
+    row = compare(
+        case, lambda: sparse @ x, {"dense": lambda: dense @ x, "cuSPARSE": lambda: theirs @ x}, device, target
+    )
     row.extra["against cuSPARSE"] = row.peers["cuSPARSE"] / row.ours
     return row
 

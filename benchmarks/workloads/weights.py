@@ -15,7 +15,9 @@ def random_weight(
     """Each block is kept with probability ``density``."""
     layout = random_layout((shape[0] // block_size, shape[1] // block_size), density, device)
     pattern = sparsa.Pattern.from_layout(layout, block_size)
-    return sparsa.BlockSparseTensor(torch.randn(pattern.nnz, block_size, block_size, dtype=dtype, device=device), pattern)
+    return sparsa.BlockSparseTensor(
+        torch.randn(pattern.nnz, block_size, block_size, dtype=dtype, device=device), pattern
+    )
 
 
 def check_product(actual: Tensor, expected: Tensor) -> None:

@@ -8,7 +8,9 @@ DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 def companion(roots):
     coefficients = torch.ones(1, dtype=torch.float64)
     for root in roots:
-        coefficients = torch.nn.functional.pad(coefficients, (0, 1)) - root * torch.nn.functional.pad(coefficients, (1, 0))
+        coefficients = torch.nn.functional.pad(coefficients, (0, 1)) - root * torch.nn.functional.pad(
+            coefficients, (1, 0)
+        )
     matrix = torch.diag(torch.ones(len(roots) - 1, dtype=torch.float64), -1)
     matrix[0] = -coefficients[1:]
     return matrix

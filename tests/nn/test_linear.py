@@ -30,7 +30,8 @@ def test_output_and_gradients_equal_dense(block_size, partial, device):
     out = layer(x)
     out.backward(grad)
     exact, plain = (
-        output_and_gradients(x, layer.weight.to_dense(), layer.bias, grad, dtype) for dtype in (torch.double, torch.float)
+        output_and_gradients(x, layer.weight.to_dense(), layer.bias, grad, dtype)
+        for dtype in (torch.double, torch.float)
     )
     for actual, *expected in zip((out, x.grad, layer.values.grad, layer.bias.grad), exact, plain, strict=True):
         if actual is layer.values.grad:
@@ -104,11 +105,15 @@ def test_it_moves_casts_copies_and_pickles(device):
 
 
 def test_a_first_rank_with_another_pattern_is_an_error():
-    first, other = (SparseLinear(16, 16, sparsa.Pattern.from_layout(layout, 8)) for layout in (torch.eye(2), 1 - torch.eye(2)))
+    first, other = (
+        SparseLinear(16, 16, sparsa.Pattern.from_layout(layout, 8)) for layout in (torch.eye(2), 1 - torch.eye(2))
+    )
     same, x = SparseLinear(16, 16, first.pattern), torch.randn(3, 16)
     for layer in same, other:
         # What DistributedDataParallel does when it starts.
-        for own, sent in zip([*layer.parameters(), *layer.buffers()], [*first.parameters(), *first.buffers()], strict=True):
+        for own, sent in zip(
+            [*layer.parameters(), *layer.buffers()], [*first.parameters(), *first.buffers()], strict=True
+        ):
             own.detach().copy_(sent)
     assert torch.equal(same(x), first(x))
     with pytest.raises(RuntimeError, match="another pattern than the first rank's"):

@@ -26,7 +26,14 @@ def test_ones_with_inner_size_48(target):
 @pytest.mark.parametrize("size", [1, 4])
 @pytest.mark.parametrize(
     ("left", "right", "lead"),
-    [((), (), ()), ((2, 3), (3,), ()), ((2, 1), (), (3,)), ((2, 3), (2, 3), (2, 1)), ((), (), (1, 2)), ((2, 1, 2), (2,), (1, 2))],
+    [
+        ((), (), ()),
+        ((2, 3), (3,), ()),
+        ((2, 1), (), (3,)),
+        ((2, 3), (2, 3), (2, 1)),
+        ((), (), (1, 2)),
+        ((2, 1, 2), (2,), (1, 2)),
+    ],
     ids=str,
 )
 def test_broadcasting(device, size, left, right, lead):

@@ -9,11 +9,26 @@ import sparsa
 from sparsa.functional.pointwise import RULES
 from tests.tensor.examples import assert_holds, example, random_example
 
-SECOND = "add sub subtract rsub mul multiply div divide true_divide floor_divide remainder fmod pow atan2 hypot copysign "
-SECOND += "xlogy logaddexp logical_and logical_or logical_xor maximum minimum fmax fmin clamp clip clamp_min clamp_max eq "
+SECOND = (
+    "add sub subtract rsub mul multiply div divide true_divide floor_divide remainder fmod pow atan2 hypot copysign "
+)
+SECOND += (
+    "xlogy logaddexp logical_and logical_or logical_xor maximum minimum fmax fmin clamp clip clamp_min clamp_max eq "
+)
 SECOND += "ne lt le gt ge not_equal less less_equal greater greater_equal isclose bitwise_and bitwise_or bitwise_xor"
 THIRD = ["lerp", "addcmul", "addcdiv"]
-TESTED_APART = ["where", "masked_fill", "dropout", "zero", "fill", "normal", "uniform", "bernoulli", "threshold", "imag"]
+TESTED_APART = [
+    "where",
+    "masked_fill",
+    "dropout",
+    "zero",
+    "fill",
+    "normal",
+    "uniform",
+    "bernoulli",
+    "threshold",
+    "imag",
+]
 
 
 def assert_same_gradients(result, expected, sparse_inputs, dense_inputs):
@@ -95,7 +110,9 @@ def test_two_patterns(seed, device):
         assert_holds(result, expected, join(a.stored, b.stored))
         assert_same_gradients(result, expected, (a.sparse, b.sparse), (a.dense, b.dense))
     for function in (operator.or_, operator.and_, torch.logical_and):
-        assert_holds(function(a.sparse > 2, b.sparse > 2), function(a.dense > 2, b.dense > 2), function(a.stored, b.stored))
+        assert_holds(
+            function(a.sparse > 2, b.sparse > 2), function(a.dense > 2, b.dense > 2), function(a.stored, b.stored)
+        )
     assert_holds(a.sparse.masked_fill(b.sparse > 2, -1), a.dense.masked_fill((b.dense > 2) & a.stored, -1), a.stored)
     chosen = torch.where(a.sparse > 2, a.sparse, b.sparse)
     assert_holds(chosen, torch.where(a.dense > 2, a.dense, b.dense), a.stored | b.stored)
@@ -244,7 +261,12 @@ def test_what_cannot_be_done_raises(call, error, message):
 
 def test_summaries_match_dense(device):
     s, dense, _ = example((2,), device=device)
-    for call in (torch.any, torch.count_nonzero, torch.norm, lambda x: torch.linalg.vector_norm(x, torch.inf, keepdim=True)):
+    for call in (
+        torch.any,
+        torch.count_nonzero,
+        torch.norm,
+        lambda x: torch.linalg.vector_norm(x, torch.inf, keepdim=True),
+    ):
         torch.testing.assert_close(call(s), call(dense))
     assert torch.equal(s, dense) and torch.equal(dense.mT, s.mT) and s.equal(s.reblock(1))
     assert not torch.equal(s, dense + (dense == 0)) and not torch.equal(s, s * 2) and not torch.equal(s, s[0])

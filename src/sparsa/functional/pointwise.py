@@ -104,10 +104,16 @@ def _write(target: SparseTensor, result: Tensor) -> SparseTensor:
     return target
 
 
-def _apply(name: str, function: Callable[..., Any], in_place: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _apply(
+    name: str, function: Callable[..., Any], in_place: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     rule, out = RULES[name], kwargs.pop("out", None)
     in_place = in_place or kwargs.get("inplace", False)
-    keywords = [key for key in _KEYWORD_OPERANDS if key in kwargs] + [key for key in kwargs if key not in _KEYWORD_OPERANDS] if kwargs else []
+    keywords = (
+        [key for key in _KEYWORD_OPERANDS if key in kwargs] + [key for key in kwargs if key not in _KEYWORD_OPERANDS]
+        if kwargs
+        else []
+    )
     operands = [*args, *[kwargs[key] for key in keywords]]
     if not any(isinstance(x, SparseTensor) for x in operands) or (name == "where" and len(operands) == 1):
         return NotImplemented

@@ -25,7 +25,9 @@ def _softmax(sparse: SparseTensor, dim: Any, dtype: torch.dtype | None, log: boo
     if not values.is_floating_point():
         raise TypeError(f"{name} needs floating-point values, got {values.dtype}")
     if dim >= -2:
-        blocks = softmax_lines(entries.to_blocks(values, pattern), pattern, log, (dim == -2) != transposed, forced_backend())
+        blocks = softmax_lines(
+            entries.to_blocks(values, pattern), pattern, log, (dim == -2) != transposed, forced_backend()
+        )
         return wrap(entries.from_blocks(blocks, pattern), pattern, transposed)
     if dim >= -len(pattern.shape):
         raise unsupported(f"{name} across leading entries that each have their own pattern")

@@ -27,7 +27,9 @@ def _single_function(name: str) -> Callable[..., Any]:
     if name in ("maximum", "minimum"):
         return torch.clamp_min if name == "maximum" else torch.clamp_max
     if name.startswith("addc"):
-        return lambda x, a, b, value=1, scalars=None: getattr(x, name)(a, b, value=value if scalars is None else scalars)
+        return lambda x, a, b, value=1, scalars=None: getattr(x, name)(
+            a, b, value=value if scalars is None else scalars
+        )
     if name == "norm":
         return torch.linalg.vector_norm
     return getattr(Tensor if name.endswith("_") else torch, name)

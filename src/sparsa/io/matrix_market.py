@@ -88,9 +88,13 @@ def write(stream: IO[bytes], matrix: Any) -> None:
     import scipy.io
 
     # The shortest digits of a float32 would read back as a different float64.
-    field, dtype = {"f": ("real", np.float64), "c": ("complex", np.complex128)}.get(matrix.dtype.kind, ("integer", np.int64))
+    field, dtype = {"f": ("real", np.float64), "c": ("complex", np.complex128)}.get(
+        matrix.dtype.kind, ("integer", np.int64)
+    )
     if matrix.nnz == 0:
-        stream.write(f"%%MatrixMarket matrix coordinate {field} general\n{matrix.shape[0]} {matrix.shape[1]} 0\n".encode())
+        stream.write(
+            f"%%MatrixMarket matrix coordinate {field} general\n{matrix.shape[0]} {matrix.shape[1]} 0\n".encode()
+        )
         return
     # SciPy seeks in the stream that it is given, which gzip does not allow.
     text = io.BytesIO()

@@ -15,7 +15,9 @@ def _check_members(archive: zipfile.ZipFile) -> None:
     for member in archive.infolist():
         with archive.open(member) as file:
             old = np.lib.format.read_magic(file) == (1, 0)
-            shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
+            shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(
+                file
+            )
         if math.prod(shape) * dtype.itemsize > member.file_size:
             raise ValueError(f"{member.filename} claims shape {shape} but holds only {member.file_size} bytes")
 

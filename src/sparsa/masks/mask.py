@@ -15,7 +15,13 @@ from sparsa.masks.reading import pattern_tensors
 from sparsa.pattern import Pattern
 from sparsa.pattern.support import Support
 from sparsa.runtime.dispatch import HANDLERS, dispatch, unsupported
-from sparsa.runtime.torch_private.subclass import in_fake_mode, make_wrapper, mark_unbacked, outside_tracing, plain_calls
+from sparsa.runtime.torch_private.subclass import (
+    in_fake_mode,
+    make_wrapper,
+    mark_unbacked,
+    outside_tracing,
+    plain_calls,
+)
 from sparsa.tensor.tracing import dispatch_in_graph, is_handled
 
 Parameters = ParamSpec("Parameters")
@@ -148,7 +154,9 @@ class Mask(Tensor):
         return list(_FIELDS), self._block_size
 
     @staticmethod
-    def __tensor_unflatten__(fields: dict[str, Tensor], size: int, shape: Sequence[int], strides: Sequence[int]) -> Mask:
+    def __tensor_unflatten__(
+        fields: dict[str, Tensor], size: int, shape: Sequence[int], strides: Sequence[int]
+    ) -> Mask:
         return Mask._of_tensors([fields[name] for name in _FIELDS], shape, size)
 
     def _stable_hash_for_caching(self) -> str:

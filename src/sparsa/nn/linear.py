@@ -146,7 +146,9 @@ class SparseLinear(nn.Module):
         """
         self._check_pattern(pattern)
         if pattern.block_size != self._pattern.block_size:
-            raise ValueError(f"the layer has blocks of {self._pattern.block_size}, got a pattern of {pattern.block_size}")
+            raise ValueError(
+                f"the layer has blocks of {self._pattern.block_size}, got a pattern of {pattern.block_size}"
+            )
         check_whole(self.values, "the layer")
         check_state(optimizer, self.values, "the layer")
         move, grad = blocks.mover(self._pattern, pattern.to(self.values.device)), self.values.grad
@@ -235,7 +237,10 @@ class SparseLinear(nn.Module):
         pattern = self._pattern if saved is None else self._saved_pattern(saved)
         if values is None and pattern is not self._pattern:
             raise ValueError("the checkpoint has another pattern and no values for it")
-        for name, tensor, shape in ("values", values, blocks.values_shape(pattern)), ("bias", bias, (self.out_features,)):
+        for name, tensor, shape in (
+            ("values", values, blocks.values_shape(pattern)),
+            ("bias", bias, (self.out_features,)),
+        ):
             if tensor is not None and not isinstance(tensor, Tensor):
                 raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
             if tensor is not None and tensor.shape != shape:

@@ -55,7 +55,9 @@ def prune(
     else:
         chosen = [blocks.largest(part, round((1 - sparsity) * n)) for part, n in zip(scores, totals, strict=True)]
 
-    pruned = {layer: _pruned(layer, kept, block_size, optimizer) for layer, kept in zip(layers.values(), chosen, strict=True)}
+    pruned = {
+        layer: _pruned(layer, kept, block_size, optimizer) for layer, kept in zip(layers.values(), chosen, strict=True)
+    }
     replace(model, pruned)  # type: ignore[arg-type]
     return PruneReport({name: _summary(pruned[layer]) for name, layer in layers.items()}, skipped)
 

@@ -31,7 +31,11 @@ def cut_without_waiting(pattern: Pattern, height: int, width: int) -> Cover:
     size, (*lead, row_count, column_count) = pattern.block_size, pattern.shape
     padded_shape = (*lead, *(count * size for count in pattern._grid))
     offsets, columns, ids, bitmaps = retile(Pattern._wrap(pattern._tensors, padded_shape, size), height, width)
-    rows, padded_rows, tile_rows = rows_of(offsets, len(columns)), padded_shape[-2] // height, ceil_div(row_count, height)
+    rows, padded_rows, tile_rows = (
+        rows_of(offsets, len(columns)),
+        padded_shape[-2] // height,
+        ceil_div(row_count, height),
+    )
     entry, row, end = rows // padded_rows, rows % padded_rows, math.prod(lead) * tile_rows
     outside = (row >= tile_rows) | (columns >= ceil_div(column_count, width))
     rows, order = (entry * tile_rows + row).masked_fill(outside, end).sort(stable=True)

@@ -34,7 +34,9 @@ class Kernel:
         self._device = device
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
         with self._in_context():
-            self._function = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(image)), name.encode()))
+            self._function = _checked(
+                driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(image)), name.encode())
+            )
             attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(driver.cuFuncSetAttribute(self._function, attribute, limits(device).shared_bytes))
 

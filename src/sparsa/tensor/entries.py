@@ -77,7 +77,9 @@ def transpose(values: Tensor, pattern: Pattern) -> tuple[Tensor, Pattern]:
     return values.mT.index_select(-3, order), transposed
 
 
-def broadcast_pattern(pattern: Pattern, leading: Sequence[int], lead_count: int | None = None) -> tuple[Pattern, Tensor | None]:
+def broadcast_pattern(
+    pattern: Pattern, leading: Sequence[int], lead_count: int | None = None
+) -> tuple[Pattern, Tensor | None]:
     """The pattern of a tensor broadcast to the dimensions `leading`, and its blocks' sources if it had to grow.
 
     It spans at least the last `lead_count` of those dimensions, and is shared by as many of the others as it can be.
@@ -92,7 +94,9 @@ def broadcast_pattern(pattern: Pattern, leading: Sequence[int], lead_count: int 
     return pattern._reshaped(lead)._expansion(wanted)
 
 
-def broadcast(values: Tensor, pattern: Pattern, leading: Sequence[int], lead_count: int | None = None) -> tuple[Tensor, Pattern]:
+def broadcast(
+    values: Tensor, pattern: Pattern, leading: Sequence[int], lead_count: int | None = None
+) -> tuple[Tensor, Pattern]:
     """A sparse tensor broadcast to `(*leading, M, N)`, on the pattern that `broadcast_pattern` gives."""
     grown, source = broadcast_pattern(pattern, leading, lead_count)
     dim, old_count, count = block_dimension(pattern), len(pattern.shape) - 2, len(grown.shape) - 2

@@ -38,7 +38,9 @@ def from_coordinates(indices: Sequence[Tensor], values: Tensor, shape: Sequence[
     return wrap(values, Pattern._from_blocks(keys // width, keys % width, shape, 1))
 
 
-def from_edge_index(edge_index: Tensor, values: Tensor | None = None, shape: Sequence[int] | None = None) -> SparseTensor:
+def from_edge_index(
+    edge_index: Tensor, values: Tensor | None = None, shape: Sequence[int] | None = None
+) -> SparseTensor:
     """The CSR matrix with an entry at `(edge_index[0, e], edge_index[1, e])` for each edge. Differentiable.
 
     `values` is `(*batch, edges)` and defaults to ones; repeated edges are summed. `shape` defaults to the smallest
@@ -160,9 +162,13 @@ def to_torch(sparse: SparseTensor, layout: torch.layout | None) -> Tensor:
         values, pattern = unwrap(sparse, clean_gradient=True)
         values = entries.to_blocks(values, pattern).clone(memory_format=torch.contiguous_format)
         if any(size % pattern.block_size for size in sparse.shape):
-            raise ValueError(f"torch.sparse_bsr needs a shape that {pattern.block_size} divides, got {tuple(sparse.shape)}")
+            raise ValueError(
+                f"torch.sparse_bsr needs a shape that {pattern.block_size} divides, got {tuple(sparse.shape)}"
+            )
     indices = pattern.row_offsets.long(), pattern.column_indices.long()
-    return torch.sparse_compressed_tensor(*indices, values, sparse.shape, layout=layout, device=values.device, check_invariants=False)
+    return torch.sparse_compressed_tensor(
+        *indices, values, sparse.shape, layout=layout, device=values.device, check_invariants=False
+    )
 
 
 def to_scipy(sparse: SparseTensor) -> csr_array:

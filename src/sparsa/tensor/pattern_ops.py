@@ -32,7 +32,10 @@ def require_same(values: Tensor, source: Pattern, target: Pattern, operation: st
     """`values`, once their pattern is found equal to `target`. A graph drops a check whose result nothing uses."""
     if is_same(source, target):
         return values
-    if (source._has_data and target._has_data) or (source.shape, source.block_size) != (target.shape, target.block_size):
+    if (source._has_data and target._has_data) or (source.shape, source.block_size) != (
+        target.shape,
+        target.block_size,
+    ):
         raise _mismatch(source, target, operation)
     return torch.ops.sparsa.require_same_pattern(values, *_flatten(source, target), operation)
 
@@ -89,7 +92,12 @@ def _fake_combine(
     count, partial = context.new_dynamic_size(), _may_be_partial(first, size, second, other)
     side = min(size, other)
     bitmaps = offsets.new_empty((context.new_dynamic_size(min=1) if partial else 0, side, word_count(side)))
-    return torch.empty_like(offsets), offsets.new_empty((count,)), offsets.new_empty((count if partial else 0,)), bitmaps
+    return (
+        torch.empty_like(offsets),
+        offsets.new_empty((count,)),
+        offsets.new_empty((count if partial else 0,)),
+        bitmaps,
+    )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -17,7 +17,6 @@ STRIP_HEIGHT = 128
 BLOCK_SIZE = 32
 
 
-
 class Strip(NamedTuple):
     """Some queries of the batch items and heads that share a leading entry of the mask."""
 

@@ -27,7 +27,9 @@ _library.define(
 _op = torch.ops.sparsa.eig.default
 
 
-def eig(matrices: Tensor, with_vectors: bool, check_errors: bool, backend: str | None, first_index: int = 0) -> tuple[Tensor, Tensor, Tensor]:
+def eig(
+    matrices: Tensor, with_vectors: bool, check_errors: bool, backend: str | None, first_index: int = 0
+) -> tuple[Tensor, Tensor, Tensor]:
     """Eigenvalues, eigenvectors and statuses. The vectors have no columns unless the caller or autograd needs them.
 
     An error counts the last batch dimension from `first_index`, for a caller that passes a slice.
@@ -76,7 +78,9 @@ def _choose_backend(matrices: Tensor, forced: str | None) -> str:
     return choose_backend("eig", matrices.device, forced, {"cuda": obstacle, "cpu": obstacle, "reference": None})
 
 
-def _run(matrices: Tensor, with_vectors: bool, check_errors: bool, backend: str | None, first_index: int) -> tuple[Tensor, Tensor, Tensor]:
+def _run(
+    matrices: Tensor, with_vectors: bool, check_errors: bool, backend: str | None, first_index: int
+) -> tuple[Tensor, Tensor, Tensor]:
     values, vectors, info = _allocate(matrices, with_vectors)
     name = _choose_backend(matrices, backend)
     if matrices.numel() == 0:

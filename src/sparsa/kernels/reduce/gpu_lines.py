@@ -191,7 +191,13 @@ def summarise_tile(x: tl.tensor, y: tl.tensor, SUMMARY: tl.constexpr) -> tuple[t
 
 @triton.jit
 def summarise(
-    x: tl.tensor, y: tl.tensor, span: tl.tuple, head: tl.tuple, SUMMARY: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr
+    x: tl.tensor,
+    y: tl.tensor,
+    span: tl.tuple,
+    head: tl.tuple,
+    SUMMARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The summary of each lane's blocks, whose first tile `head` the caller has read."""
     peak, total = summarise_tile(head[0], head[1], SUMMARY)

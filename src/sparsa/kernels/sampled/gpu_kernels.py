@@ -72,7 +72,9 @@ def _rows(
 
 
 @triton.jit
-def _product(x: tl.tuple, y: tl.tuple, start: int, stop: int, DEPTH: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
+def _product(
+    x: tl.tuple, y: tl.tuple, start: int, stop: int, DEPTH: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
     """The float32 dot product of each row of x with each row of y, between two steps of the inner dimension."""
     x_rows, x_inside, x_step = x
     y_rows, y_inside, y_step = y

@@ -1,6 +1,5 @@
 """Softmax, log-softmax and their gradients in Triton."""
 
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -39,7 +38,13 @@ def backward(
 
 @triton.jit
 def _write(
-    out: tl.tensor, where: tl.tuple, tile: tl.tuple, peak: tl.tensor, total: tl.tensor, SUMMARY: tl.constexpr, LOG: tl.constexpr
+    out: tl.tensor,
+    where: tl.tuple,
+    tile: tl.tuple,
+    peak: tl.tensor,
+    total: tl.tensor,
+    SUMMARY: tl.constexpr,
+    LOG: tl.constexpr,
 ) -> None:
     elements, stored, present = where
     x, y = tile

@@ -120,7 +120,9 @@ def backward(
         merge(schedule, scratch, d_queries, shapes[0])
 
         config = for_keys
-        schedule = demands.by_keys(problem, config.height, config.width, config.gather, _processors(config, device), False)
+        schedule = demands.by_keys(
+            problem, config.height, config.width, config.gather, _processors(config, device), False
+        )
         config = _for_schedule(config, schedule)
         scratches = [scratch_for(schedule, config.height, shape, corrections) for shape in shapes]
         launch_known(

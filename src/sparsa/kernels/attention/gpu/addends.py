@@ -28,7 +28,11 @@ class Spot(NamedTuple):
 def _find_block(s: Scores, at: Spot, BLOCK: tl.constexpr) -> tl.tensor:
     """The number of the bias's block at each spot, or -1."""
     index, wanted = s.bias_index, at.key_group // BLOCK
-    row = at.batch * large(index.batch) + at.head * large(index.head) + tl.minimum(at.query_group, small(s.q_len) - 1) // BLOCK
+    row = (
+        at.batch * large(index.batch)
+        + at.head * large(index.head)
+        + tl.minimum(at.query_group, small(s.q_len) - 1) // BLOCK
+    )
     first, stop = tl.load(index.row_offsets + row) + 0 * wanted, tl.load(index.row_offsets + row + 1)
     for halving in range(small(index.halvings) - 1, -1, -1):
         leap = 1 << halving
@@ -77,7 +81,9 @@ def add_looked_up(scores: tl.tensor, s: Scores, at: Spot, F: tl.constexpr) -> tl
 
 
 @triton.jit
-def add_bias_gradient(grad: tl.tensor, places: Places, d_scores: tl.tensor, s: Scores, at: Spot, F: tl.constexpr) -> None:
+def add_bias_gradient(
+    grad: tl.tensor, places: Places, d_scores: tl.tensor, s: Scores, at: Spot, F: tl.constexpr
+) -> None:
     offsets, present = bias_offsets(s, places, at, F)
     tl.atomic_add(grad + offsets, d_scores, present & (d_scores != 0), sem="relaxed")
 

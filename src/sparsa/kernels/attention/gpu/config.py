@@ -86,7 +86,9 @@ def choose_config(kernel: str, grain: int, head: int, element: int, heavy: bool,
     if grain <= 32:
         return _gathering(grain, row_bytes if kernel == "forward" else 2 * row_bytes)
     if element == 4:
-        return Config(64, 32, stages=1 + (head <= 64)) if head <= 64 else Config(32, 32 if head == 128 else 16, stages=1)
+        return (
+            Config(64, 32, stages=1 + (head <= 64)) if head <= 64 else Config(32, 32 if head == 128 else 16, stages=1)
+        )
     if head == 256:
         return Config(64, 32, warps=4 if kernel == "forward" else 8, stages=2 if kernel == "forward" else 1)
     if heavy:

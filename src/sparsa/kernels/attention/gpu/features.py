@@ -73,7 +73,9 @@ class Scores(NamedTuple):
 
 
 def places_of(values: Tensor) -> Places:
-    return Places(*opaque(*(stride * (size > 1) for size, stride in zip(values.shape[:4], values.stride(), strict=False))))
+    return Places(
+        *opaque(*(stride * (size > 1) for size, stride in zip(values.shape[:4], values.stride(), strict=False)))
+    )
 
 
 def _index_of(bias: Bias) -> BiasIndex | None:

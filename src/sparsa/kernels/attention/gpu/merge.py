@@ -66,7 +66,11 @@ def _merge(
         inside = row < rows
     if inside:
         features = tl.arange(0, H.padded)[None, :]
-        peak, total, result = tl.full([1], HIDDEN, tl.float32), tl.zeros([1], tl.float32), tl.zeros([1, H.padded], tl.float32)
+        peak, total, result = (
+            tl.full([1], HIDDEN, tl.float32),
+            tl.zeros([1], tl.float32),
+            tl.zeros([1, H.padded], tl.float32),
+        )
         for start in range(0, pieces, PIECES_AT_ONCE):
             piece = start + tl.arange(0, PIECES_AT_ONCE)
             starts = scratch + ((first + piece) * LANES + lane) * (H.padded + 4)
@@ -105,4 +109,6 @@ def merge(
         pointers = [None if x is None else x.data_ptr() % 16 == 0 for x in (out.base, lse, sinks)]
         key = out.base.dtype, shape, lanes, packed, *pointers
         arguments = out, scratch, lse, sinks, schedule.walk, lanes, packed, shape
-        launch_known(_merge, key, scratch.device, schedule.merges * lanes, *arguments, num_warps=1 + (shape.padded > 64))
+        launch_known(
+            _merge, key, scratch.device, schedule.merges * lanes, *arguments, num_warps=1 + (shape.padded > 64)
+        )

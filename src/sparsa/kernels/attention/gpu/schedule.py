@@ -93,7 +93,9 @@ def _build(support: Support, demand: Demand, device: torch.device) -> Schedule:
     entries, tile_rows = support.entries, ceil_div(rows, demand.height)
     repeats, count = demand.batch * demand.heads // entries, tiles.columns.shape[0]
     share = count * repeats // (demand.processors * _PIECES_PER_PROCESSOR)
-    limit = ceil_div(max(share, ceil_div(_SHORTEST_PIECE, demand.width * demand.members)), demand.gather) * demand.gather
+    limit = (
+        ceil_div(max(share, ceil_div(_SHORTEST_PIECE, demand.width * demand.members)), demand.gather) * demand.gather
+    )
     if tiles.row_offsets.is_cpu or not _must_not_wait(support):
         items, merges = _cut_long_rows(tiles.row_offsets.cpu().numpy(), limit)
         longest, slots = int(items[:, 2].max()), int(merges[:, 2].sum())

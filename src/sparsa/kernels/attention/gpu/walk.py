@@ -104,13 +104,20 @@ def item_rows(walk: Walk, head: tl.tensor, row: tl.tensor, lanes: tl.tensor, C: 
     """
     rows = small(walk.rows)
     if C.packed:
-        return head + tl.minimum(lanes // rows, small(walk.members) - 1), lanes % rows, lanes % rows, lanes < rows * small(walk.members)
+        return (
+            head + tl.minimum(lanes // rows, small(walk.members) - 1),
+            lanes % rows,
+            lanes % rows,
+            lanes < rows * small(walk.members),
+        )
     else:
         return head, lanes, row * C.height + lanes, row * C.height + lanes < rows
 
 
 @triton.jit
-def step_columns(walk: Walk, item: Item, step: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+def step_columns(
+    walk: Walk, item: Item, step: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """A step's columns, which of them exist, and the first column and the kind of the tile or of each column's tile."""
     lanes = tl.arange(0, C.width * C.gather)
     if C.gather == 1:
@@ -133,7 +140,9 @@ def hide(
     columns, exist, corner, kind = step
     if C.gather == 1:
         if kind != FULL:
-            scores = hide_in_tile(scores, walk, kind, start - corner, stop - corner, down, tl.arange(0, C.width), C.height)
+            scores = hide_in_tile(
+                scores, walk, kind, start - corner, stop - corner, down, tl.arange(0, C.width), C.height
+            )
     else:
         seen = exist[None, :]
         if not C.plain:

@@ -46,10 +46,14 @@ from sparsa.kernels.attention.hopper.rings import (
 
 
 class Shared(NamedTuple):
-    residents: gl.shared_memory_descriptor  # keys and values by turns; an item's gradients leave through the slot of its values
+    residents: (
+        gl.shared_memory_descriptor
+    )  # keys and values by turns; an item's gradients leave through the slot of its values
     queries: gl.shared_memory_descriptor
     grad_outputs: gl.shared_memory_descriptor
-    statistics: gl.shared_memory_descriptor  # for each slot, the queries' exponent origins and then their softmax corrections
+    statistics: (
+        gl.shared_memory_descriptor
+    )  # for each slot, the queries' exponent origins and then their softmax corrections
     d_scores: gl.shared_memory_descriptor  # two tiles, used by turns
     d_queries: gl.shared_memory_descriptor  # a tile for each group
     resident_ring: Ring
@@ -100,9 +104,7 @@ def _load(sources: gl.tuple, shared: Shared, walk: Walk, counter: gl.tensor) -> 
 
 
 @gluon.jit
-def _compute(
-    results: gl.tuple, shared: Shared, walk: Walk, s: Scores, GROUP: gl.constexpr, F: gl.constexpr
-) -> None:
+def _compute(results: gl.tuple, shared: Shared, walk: Walk, s: Scores, GROUP: gl.constexpr, F: gl.constexpr) -> None:
     query_sums, grad_k, grad_v, key_scratch, value_scratch = results
     SIZE: gl.constexpr = shared.residents.shape[2]
     dtype: gl.constexpr = shared.residents.dtype
@@ -132,7 +134,9 @@ def _compute(
                 slot = acquire(shared.query_ring, step)
                 queries, grad_outputs = shared.queries.index(slot), shared.grad_outputs.index(slot)
                 pending_products = warpgroup_mma(keys, queries.permute((1, 0)), unused, use_acc=False, is_async=True)
-                pending_weights = warpgroup_mma(values, grad_outputs.permute((1, 0)), unused, use_acc=False, is_async=True)
+                pending_weights = warpgroup_mma(
+                    values, grad_outputs.permute((1, 0)), unused, use_acc=False, is_async=True
+                )
                 origin = shared.statistics.index(2 * slot).load(COLUMNS)
 
                 corner = column * 64
@@ -166,7 +170,9 @@ def _compute(
                 second_operand = gl.convert_layout(d_scores, OPERAND)
                 pending_keys = warpgroup_mma(second_operand, queries, d_keys, is_async=True)
 
-                d_queries, d_values, first_operand = warpgroup_mma_wait(1, deps=[pending_queries, pending_values, first_operand])
+                d_queries, d_values, first_operand = warpgroup_mma_wait(
+                    1, deps=[pending_queries, pending_values, first_operand]
+                )
                 stage(shared.d_queries.index(GROUP), d_queries)
                 add_tile(query_sums, [item.batch, head, corner, GROUP * (SIZE - 64)], shared.d_queries.index(GROUP))
                 if leaving_slot >= 0:  # Staging has waited for the previous item's gradients to leave.

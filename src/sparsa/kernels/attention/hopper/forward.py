@@ -48,7 +48,15 @@ class Shared(NamedTuple):
 
 
 @gluon.jit
-def _load(q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: tma.tensor_descriptor, shared: Shared, walk: Walk, counter: gl.tensor, C: gl.constexpr) -> None:
+def _load(
+    q: tma.tensor_descriptor,
+    k: tma.tensor_descriptor,
+    v: tma.tensor_descriptor,
+    shared: Shared,
+    walk: Walk,
+    counter: gl.tensor,
+    C: gl.constexpr,
+) -> None:
     item, taken, step = item_of(walk, gl.program_id(0)), 0, 0
     while item.tiles > 0:
         slot = claim(shared.query_ring, taken)
@@ -106,7 +114,9 @@ def _store(
         else:
             store_tile(out, [item.batch, item.head, top, 0], staging, result)
         rows = top + gl.arange(0, 64, ROWS)
-        gl.store(lse + (item.batch * large(s.heads) + item.head) * large(s.q_len) + rows, logarithm, rows < small(s.q_len))
+        gl.store(
+            lse + (item.batch * large(s.heads) + item.head) * large(s.q_len) + rows, logarithm, rows < small(s.q_len)
+        )
     else:
         lanes = (item.slot.to(gl.int64) * C.groups + GROUP) * 64 + gl.arange(0, 64, ROWS)
         store_piece(scratch, lanes, result)
@@ -159,7 +169,9 @@ def _compute(
         if kind != FULL:
             scores = hide_in_tile(scores, walk, kind, start - corner, stop - corner, down, across, 64 * C.groups)
         last_peak, last_total = peak, total
-        weights, decay, peak, total = softmax_step(scores, gl.where(fresh, HIDDEN, peak), gl.where(fresh, 0.0, total), s, F)
+        weights, decay, peak, total = softmax_step(
+            scores, gl.where(fresh, HIDDEN, peak), gl.where(fresh, 0.0, total), s, F
+        )
         if s.seed is not None:
             weights = gl.where(kept(s, state, at), weights, 0.0)
 

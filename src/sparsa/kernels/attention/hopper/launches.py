@@ -52,7 +52,13 @@ def forward(problem: Problem, out: Tensor, lse: Tensor, config: Config) -> None:
 
 
 def backward(
-    problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, grads: Gradients, config: Config
+    problem: Problem,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    grads: Gradients,
+    config: Config,
 ) -> None:
     q, k, v = problem[:3]
     if grad_out.stride(3) != 1 or alignment(grad_out) == 1:

@@ -18,7 +18,12 @@ def _rows_of_program(heads: tl.tensor, q_len: tl.tensor) -> tuple[tl.tensor, ...
 
 @triton.jit
 def _sums_of_program(sums: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    return sums + tl.program_id(0).to(tl.int64) * (64 * SIZE) + tl.arange(0, 64)[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
+    return (
+        sums
+        + tl.program_id(0).to(tl.int64) * (64 * SIZE)
+        + tl.arange(0, 64)[:, None] * SIZE
+        + tl.arange(0, SIZE)[None, :]
+    )
 
 
 @triton.jit(do_not_specialize_on_alignment=["lse", "grad_lse"])
@@ -37,7 +42,10 @@ def prepare(
     """Clears `sums`, `(B, H, padded Lq, D)`, and writes `statistics`, `(B, H, 2, padded Lq)`."""
     stream, batch, head, rows, padded = _rows_of_program(heads, q_len)
     inside, offsets = rows < small(q_len), stream * small(q_len) + rows
-    outputs, grad_outputs = load_rows(out, batch, head, rows, inside, H), load_rows(grad_out, batch, head, rows, inside, H)
+    outputs, grad_outputs = (
+        load_rows(out, batch, head, rows, inside, H),
+        load_rows(grad_out, batch, head, rows, inside, H),
+    )
     origins = statistics + 2 * stream * padded + rows
     tl.store(origins, exponent_origin(tl.load(lse + offsets, inside, HIDDEN), RAW))
     tl.store(origins + padded, softmax_correction(outputs, grad_outputs, grad_lse, offsets, inside))
@@ -45,6 +53,8 @@ def prepare(
 
 
 @triton.jit
-def finish(grad_q: Tokens, sums: tl.tensor, scale: tl.tensor, heads: tl.tensor, q_len: tl.tensor, H: tl.constexpr) -> None:
+def finish(
+    grad_q: Tokens, sums: tl.tensor, scale: tl.tensor, heads: tl.tensor, q_len: tl.tensor, H: tl.constexpr
+) -> None:
     _, batch, head, rows, _padded = _rows_of_program(heads, q_len)
     store_rows(grad_q, batch, head, rows, rows < small(q_len), tl.load(_sums_of_program(sums, H.size)) * scale, H)

@@ -21,10 +21,14 @@ _store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_glob
 
 
 @gl._core.builtin
-def _add_tile(descriptor: tma.tensor_descriptor, coordinates: gl.tuple, tile: gl.shared_memory_descriptor, _semantic: Any = None) -> None:
+def _add_tile(
+    descriptor: tma.tensor_descriptor, coordinates: gl.tuple, tile: gl.shared_memory_descriptor, _semantic: Any = None
+) -> None:
     """Triton 3.6 has the instruction, but no name for it in Gluon."""
     coordinates = _semantic._convert_to_ir_values(coordinates, require_i64=False)
-    _semantic.builder.create_async_tma_reduce(gl._core.ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, coordinates, tile.handle)
+    _semantic.builder.create_async_tma_reduce(
+        gl._core.ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, coordinates, tile.handle
+    )
 
 
 add_tile = getattr(tma, "async_atomic_add", _add_tile)
@@ -51,7 +55,9 @@ def make_ring(DEPTH: gl.constexpr, GROUPS: gl.constexpr) -> Ring:
 
 
 @gluon.jit
-def make_tiles(dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> gl.shared_memory_descriptor:
+def make_tiles(
+    dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr
+) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(dtype, [COUNT, ROWS, COLUMNS], gl.NVMMASharedLayout(128, dtype.primitive_bitwidth))
 
 
@@ -94,7 +100,9 @@ def stage(tile: gl.shared_memory_descriptor, values: gl.tensor) -> None:
 
 
 @gluon.jit
-def store_tile(descriptor: tma.tensor_descriptor, coordinates: gl.tuple, tile: gl.shared_memory_descriptor, values: gl.tensor) -> None:
+def store_tile(
+    descriptor: tma.tensor_descriptor, coordinates: gl.tuple, tile: gl.shared_memory_descriptor, values: gl.tensor
+) -> None:
     stage(tile, values)
     _store_tile(descriptor, coordinates, tile)
 
