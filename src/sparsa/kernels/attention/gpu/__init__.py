@@ -6,7 +6,7 @@ from torch import Tensor
 from sparsa.kernels.attention import reference
 from sparsa.kernels.attention.gpu import demands
 from sparsa.kernels.attention.gpu.arguments import alignment, tokens
-from sparsa.kernels.attention.gpu.backward import AddendGradients, differentiate_keys, differentiate_queries
+from sparsa.kernels.attention.gpu.backward_kernel import AddendGradients, differentiate_keys, differentiate_queries
 from sparsa.kernels.attention.gpu.config import (
     MOST_PACKED_QUERIES,
     Config,
@@ -18,7 +18,7 @@ from sparsa.kernels.attention.gpu.config import (
     with_plain_tiles,
 )
 from sparsa.kernels.attention.gpu.features import describe, places_of
-from sparsa.kernels.attention.gpu.forward import attend
+from sparsa.kernels.attention.gpu.forward_kernel import attend
 from sparsa.kernels.attention.gpu.merge import merge, scratch_for
 from sparsa.kernels.attention.gpu.schedule import Schedule
 from sparsa.kernels.attention.problem import Gradients, Problem
@@ -70,8 +70,9 @@ def forward(problem: Problem, out: Tensor, lse: Tensor, config: Config | None = 
     scores, features, key = describe(problem)
     shapes = head_shape(q.shape[3], align), head_shape(v.shape[3], align)
     scratch, target = scratch_for(schedule, config.packed or config.height, shapes[1], lse), tokens(out, align)
+    known = key and align > 1 and lse.data_ptr() % 16 == 0
     launch_known(
-        attend, (key, config, shapes) if key and align > 1 and lse.data_ptr() % 16 == 0 else None, device, schedule.programs,
+        attend, (key, config, shapes) if known else None, device, schedule.programs,
         tokens(q, align), tokens(k, align), tokens(v, align), target, lse, scratch, schedule.walk, scores,
         features, config, *shapes, num_warps=config.warps, num_stages=config.stages,
     )  # fmt: skip

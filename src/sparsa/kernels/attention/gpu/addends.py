@@ -71,7 +71,7 @@ def relative_term(s: Scores, at: Spot, TERM: tl.constexpr, F: tl.constexpr) -> t
 
 @triton.jit
 def add_looked_up(scores: tl.tensor, s: Scores, at: Spot, F: tl.constexpr) -> tl.tensor:
-    for term in tl.static_range(F.terms):
+    for term in tl.static_range(tl.constexpr(F.terms)):
         start, row, _, query_valid, key_valid = relative_term(s, at, term, F)
         scores += tl.load(s.relative.projected + start + row, query_valid & key_valid, 0.0)
     if s.bias is not None:
@@ -90,8 +90,8 @@ def add_bias_gradient(
 
 @triton.jit
 def add_relative_gradient(grad: tl.tensor, d_scores: tl.tensor, s: Scores, at: Spot, F: tl.constexpr) -> None:
-    """For a tile whose rows are queries. Most keys are clipped to the two ends, which are summed before they are added."""
-    for term in tl.static_range(F.terms):
+    """For a tile whose rows are queries. Most keys are clipped to the two ends, which are summed first."""
+    for term in tl.static_range(tl.constexpr(F.terms)):
         start, row, last, query_valid, key_valid = relative_term(s, at, term, F)
         share = tl.where(query_valid & key_valid, d_scores, 0.0)
         below = tl.sum(tl.where(row == 0, share, 0.0), 1, keep_dims=True)

@@ -69,6 +69,11 @@ def _addresses(
 
 
 @triton.jit
+def zero_rows(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    return tl.zeros([ROWS, COLUMNS], tl.float32)
+
+
+@triton.jit
 def load_rows(
     x: Tokens, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, inside: tl.tensor, H: tl.constexpr
 ) -> tl.tensor:

@@ -78,7 +78,7 @@ def _gathering(grain: int, row_bytes: int) -> Config:
 
 @functools.cache
 def choose_config(kernel: str, grain: int, head: int, element: int, heavy: bool, device: torch.device) -> Config:
-    """For "forward", "queries" or "keys". `head` is padded, `element` is in bytes, and `heavy` means a looked-up addend.
+    """For "forward", "queries" or "keys". `head` is padded, `element` is in bytes, and `heavy` is a looked-up addend.
 
     Tuned on an H100. Elsewhere, every choice stays within 99 KB of shared memory.
     """
@@ -90,7 +90,9 @@ def choose_config(kernel: str, grain: int, head: int, element: int, heavy: bool,
             Config(64, 32, stages=1 + (head <= 64)) if head <= 64 else Config(32, 32 if head == 128 else 16, stages=1)
         )
     if head == 256:
-        return Config(64, 32, warps=4 if kernel == "forward" else 8, stages=2 if kernel == "forward" else 1)
+        if kernel == "forward":
+            return Config(64, 32)
+        return Config(64, 32, warps=8, stages=1) if is_hopper(device) else Config(32, 32, stages=1)
     if heavy:
         return Config(64, 32, stages=1)
     stages = 3 if head <= 64 or is_hopper(device) else 2

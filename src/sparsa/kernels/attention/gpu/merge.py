@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparsa.kernels.attention.gpu.arguments import Tokens, large, small, store_rows
+from sparsa.kernels.attention.gpu.arguments import Tokens, large, small, store_rows, zero_rows
 from sparsa.kernels.attention.gpu.config import HeadShape
 from sparsa.kernels.attention.gpu.schedule import Schedule, Walk
 from sparsa.kernels.attention.gpu.scores import LOG2_E, softmax_result
@@ -69,7 +69,7 @@ def _merge(
         peak, total, result = (
             tl.full([1], HIDDEN, tl.float32),
             tl.zeros([1], tl.float32),
-            tl.zeros([1, H.padded], tl.float32),
+            zero_rows(1, H.padded),
         )
         for start in range(0, pieces, PIECES_AT_ONCE):
             piece = start + tl.arange(0, PIECES_AT_ONCE)

@@ -108,7 +108,8 @@ def _build(support: Support, demand: Demand, device: torch.device) -> Schedule:
     numbers = opaque(
         len(items) * repeats, len(items), section, demand.heads // demand.mask_lead[1], demand.mask_lead[1],
         demand.members, demand.group, tile_rows, rows, columns, *tiles.band, slots, len(merges), merges_at, tiles_at,
-        bitmaps_at, -1 if tiles.spans is None else spans_at, 0 if tiles.spans is None or len(tiles.spans) == 1 else 2 * rows,
+        bitmaps_at, -1 if tiles.spans is None else spans_at,
+        0 if tiles.spans is None or len(tiles.spans) == 1 else 2 * rows,
     )  # fmt: skip
     banded = tiles.band[0] > 1 - rows or tiles.band[1] < columns - 1
     plain = not banded and tiles.spans is None and tiles.bitmaps.shape[0] == 0

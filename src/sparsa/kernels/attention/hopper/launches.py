@@ -11,10 +11,10 @@ from sparsa.kernels.attention.gpu.config import head_shape, multiprocessors
 from sparsa.kernels.attention.gpu.features import describe
 from sparsa.kernels.attention.gpu.merge import merge, scratch_for
 from sparsa.kernels.attention.hopper import query_sums
-from sparsa.kernels.attention.hopper.backward import differentiate
+from sparsa.kernels.attention.hopper.backward_kernel import differentiate
 from sparsa.kernels.attention.hopper.config import Config
 from sparsa.kernels.attention.hopper.counters import counter_for
-from sparsa.kernels.attention.hopper.forward import attend
+from sparsa.kernels.attention.hopper.forward_kernel import attend
 from sparsa.kernels.attention.problem import Gradients, Problem
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.launch import launch_known
@@ -44,8 +44,8 @@ def forward(problem: Problem, out: Tensor, lse: Tensor, config: Config) -> None:
     launch_known(
         attend, (key, config, size, lse.data_ptr() % 16), device, min(processors, schedule.programs),
         _descriptor(q, 64, size), _descriptor(k, config.width, size), _descriptor(v, config.width, size),
-        _descriptor(out, 64, min(size, 128)), lse, scratch, counter_for(device), schedule.walk, scores, features, config,
-        num_warps=4, maxnreg=registers,
+        _descriptor(out, 64, min(size, 128)), lse, scratch, counter_for(device),
+        schedule.walk, scores, features, config, num_warps=4, maxnreg=registers,
     )  # fmt: skip
     if schedule.merges:
         merge(schedule, scratch, tokens(out, _ALIGN), shape, lse, scores.sinks)
@@ -79,10 +79,10 @@ def backward(
     with demands.key_gradients(problem, grads) as targets:
         launch_known(
             differentiate, (key, config, size), device, min(processors, schedule.programs),
-            _descriptor(q, 64, size), _descriptor(k, 128, size), _descriptor(v, 128, size), _descriptor(grad_out, 64, size),
+            *(_descriptor(x, 64, size) for x in (q, k, v, grad_out)),
             _descriptor(statistics, 1, 64, _FLOAT_VECTORS), _descriptor(sums, 64, 64, _FLOAT_TILES),
-            *(_descriptor(target, 64, size) for target in targets), *scratches, counter_for(device), schedule.walk, scores,
-            features, config, num_warps=4,
+            *(_descriptor(target, 64, size) for target in targets), *scratches,
+            counter_for(device), schedule.walk, scores, features, config, num_warps=4,
         )  # fmt: skip
         if schedule.merges:
             for scratch, target in zip(scratches, targets, strict=True):

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from sparsa.kernels.attention.gpu.arguments import Tokens, load_rows, small, store_rows
-from sparsa.kernels.attention.gpu.backward import softmax_correction
+from sparsa.kernels.attention.gpu.backward_kernel import softmax_correction
 from sparsa.kernels.attention.gpu.scores import exponent_origin
 from sparsa.kernels.attention.gpu.walk import HIDDEN
 

@@ -148,6 +148,6 @@ def read_note(notes: gl.shared_memory_descriptor, number: gl.tensor) -> Item:
 
 @gluon.jit
 def store_piece(scratch: gl.tensor, lanes: gl.tensor, values: gl.tensor) -> None:
-    """Writes the result of a piece of a cut row, at int64 `lanes` of the scratch memory that `merge` reads."""
+    """Writes a piece of a cut row, at int64 `lanes` of the scratch memory that `merge` reads."""
     features = gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))
     gl.store(scratch + lanes[:, None] * (values.shape[1] + 4) + features[None, :], values)

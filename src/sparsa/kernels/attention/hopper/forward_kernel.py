@@ -37,8 +37,8 @@ from sparsa.kernels.attention.hopper.rings import (
 
 class Shared(NamedTuple):
     queries: gl.shared_memory_descriptor  # a tile for each slot and group
-    keys: gl.shared_memory_descriptor
-    values: gl.shared_memory_descriptor
+    key_tiles: gl.shared_memory_descriptor
+    value_tiles: gl.shared_memory_descriptor
     outputs: gl.shared_memory_descriptor  # a tile for each group
     query_ring: Ring
     key_ring: Ring
@@ -63,7 +63,7 @@ def _load(
         write_note(shared.notes, taken, item)
         filled = shared.query_ring.filled.index(slot)
         mbarrier.expect(filled, C.groups * q.block_type.nbytes)
-        for group in gl.static_range(C.groups):
+        for group in gl.static_range(gl.constexpr(C.groups)):
             top = (item.row * C.groups + group) * 64
             load_tile(q, [item.batch, item.head, top, 0], filled, shared.queries.index(slot * C.groups + group))
         batch, key_head, first, tiles = item.batch, item.head // small(walk.group), item.first, item.tiles
@@ -71,10 +71,10 @@ def _load(
             corner = [batch, key_head, tile_at(walk, first + number)[0] * C.width, 0]
             slot = claim(shared.key_ring, step)
             mbarrier.expect(shared.key_ring.filled.index(slot), k.block_type.nbytes)
-            load_tile(k, corner, shared.key_ring.filled.index(slot), shared.keys.index(slot))
+            load_tile(k, corner, shared.key_ring.filled.index(slot), shared.key_tiles.index(slot))
             slot = claim(shared.value_ring, step)
             mbarrier.expect(shared.value_ring.filled.index(slot), v.block_type.nbytes)
-            load_tile(v, corner, shared.value_ring.filled.index(slot), shared.values.index(slot))
+            load_tile(v, corner, shared.value_ring.filled.index(slot), shared.value_tiles.index(slot))
             step += 1
             if number == gl.maximum(tiles - DRAW_AHEAD, 0):
                 item = draw(walk, counter)
@@ -98,7 +98,8 @@ def _store(
     GROUP: gl.constexpr,
     F: gl.constexpr,
     C: gl.constexpr,
-) -> None:
+) -> gl.tensor:
+    """Returns the normalised result, so that the caller need not keep the other in registers too."""
     out, lse, scratch = results
     ROWS: gl.constexpr = gl.SliceLayout(1, result.type.layout)
     SIZE: gl.constexpr = result.shape[1]
@@ -121,20 +122,22 @@ def _store(
         lanes = (item.slot.to(gl.int64) * C.groups + GROUP) * 64 + gl.arange(0, 64, ROWS)
         store_piece(scratch, lanes, result)
         gl.store(scratch + lanes * (SIZE + 4) + SIZE, logarithm)
+    return result
 
 
 @gluon.jit
 def _compute(
     results: gl.tuple, shared: Shared, walk: Walk, s: Scores, GROUP: gl.constexpr, F: gl.constexpr, C: gl.constexpr
 ) -> None:
-    SIZE: gl.constexpr = shared.keys.shape[2]
+    SIZE: gl.constexpr = shared.key_tiles.shape[2]
+    WIDTH: gl.constexpr = C.width
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, C.width, 16])
     RESULT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SIZE, 16])
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(operand_index=0, parent=RESULT, k_width=2)
     ROWS: gl.constexpr = gl.SliceLayout(1, SCORES)
     down, across = GROUP * 64 + gl.arange(0, 64, ROWS), gl.arange(0, C.width, gl.SliceLayout(0, SCORES))
-    unused, result = gl.zeros([64, C.width], gl.float32, SCORES), gl.zeros([64, SIZE], gl.float32, RESULT)
-    operand = gl.zeros([64, C.width], shared.keys.dtype, WEIGHTS)
+    unused, result = gl.zeros([64, WIDTH], gl.float32, SCORES), gl.zeros([64, SIZE], gl.float32, RESULT)
+    operand = gl.zeros([64, WIDTH], shared.key_tiles.dtype, WEIGHTS)
     peak, total = gl.zeros([64], gl.float32, ROWS), gl.zeros([64], gl.float32, ROWS)
     rows, start, stop, state = down, down, down, head_state(s, 0, 0)
     taken, step, position, end, query_slot = 0, 0, 0, 0, 0
@@ -154,10 +157,12 @@ def _compute(
         key_slot = acquire(shared.key_ring, step)
         if C.take_turns:
             mbarrier.wait(shared.turns.index(GROUP), (step & 1) ^ (GROUP == 0))
-        queries, keys = shared.queries.index(query_slot * C.groups + GROUP), shared.keys.index(key_slot)
+        queries, keys = shared.queries.index(query_slot * C.groups + GROUP), shared.key_tiles.index(key_slot)
         pending_products = warpgroup_mma(queries, keys.permute((1, 0)), unused, use_acc=False, is_async=True)
         value_slot = acquire(shared.value_ring, step - 1, step > 0)
-        pending = warpgroup_mma(operand, shared.values.index(value_slot), result, use_acc=continuing, is_async=True)
+        pending = warpgroup_mma(
+            operand, shared.value_tiles.index(value_slot), result, use_acc=continuing, is_async=True
+        )
         if C.take_turns:
             mbarrier.arrive(shared.turns.index((GROUP + 1) % C.groups))
 
@@ -175,14 +180,19 @@ def _compute(
         if s.seed is not None:
             weights = gl.where(kept(s, state, at), weights, 0.0)
 
-        result, operand = warpgroup_mma_wait(0, deps=[pending, operand])
+        # The assembler hoists a wait to the top of its basic block. This branch, and naming the weights, keep the
+        # softmax above it.
+        if position == end:
+            release(shared.query_ring, query_slot)
+        result, operand, weights, total = warpgroup_mma_wait(0, deps=[pending, operand, weights, total])
         release(shared.value_ring, value_slot, step > 0)
-        release(shared.query_ring, query_slot, position == end)
-        operand = gl.convert_layout(weights.to(shared.keys.dtype), WEIGHTS)
+        operand = gl.convert_layout(weights.to(shared.key_tiles.dtype), WEIGHTS)
         if fresh & (step > 0):
             finished = read_note(shared.notes, taken - 2)
-            _store(results, shared.outputs.index(GROUP), finished, result, last_peak, last_total, s, GROUP, F, C)
-        result *= gl.convert_layout(decay, gl.SliceLayout(1, RESULT))[:, None]
+            staging = shared.outputs.index(GROUP)
+            result = _store(results, staging, finished, result, last_peak, last_total, s, GROUP, F, C)
+        else:
+            result *= gl.convert_layout(decay, gl.SliceLayout(1, RESULT))[:, None]
         continuing = not fresh
         step += 1
     tma.store_wait(0)

@@ -1,4 +1,4 @@
-"""The portable backward kernels: one walks rows of queries and one rows of keys, so no gradient of theirs needs atomics."""
+"""The portable backward kernels: one walks rows of queries and one rows of keys, so neither needs atomics."""
 
 from typing import NamedTuple
 
@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsa.kernels.attention.gpu.addends import Spot, add_bias_gradient, add_relative_gradient
-from sparsa.kernels.attention.gpu.arguments import Tokens, large, load_rows, small
+from sparsa.kernels.attention.gpu.arguments import Tokens, large, load_rows, small, zero_rows
 from sparsa.kernels.attention.gpu.features import Places, Scores
-from sparsa.kernels.attention.gpu.forward import search_groups
+from sparsa.kernels.attention.gpu.forward_kernel import search_groups
 from sparsa.kernels.attention.gpu.merge import store_result
 from sparsa.kernels.attention.gpu.schedule import Walk
 from sparsa.kernels.attention.gpu.scores import distance, exponent_origin, head_state, kept, score, weights_again
@@ -63,14 +63,14 @@ def differentiate_queries(
     queries = load_rows(q, item.batch, head, rows, inside, K)
     grad_outputs = load_rows(grad_out, item.batch, head, rows, inside, V)
     bounds, state = row_bounds(walk, item.entry, rows), head_state(s, item.batch, head)
-    origin, correction = tl.zeros([C.height], tl.float32), tl.zeros([C.height], tl.float32)
+    origin, correction = tl.zeros_like(rows).to(tl.float32), tl.zeros_like(rows).to(tl.float32)
     if F.activation == "softmax":
         offsets = stream * large(s.q_len) + rows
         origin = exponent_origin(tl.load(lse + offsets, inside, HIDDEN), F.raw)
         outputs = load_rows(out, item.batch, head, rows, inside, V)
         correction = softmax_correction(outputs, grad_outputs, grad_lse, offsets, inside)
         tl.store(corrections + offsets, correction, inside)
-    result, grad_slope = tl.zeros([C.height, K.padded], tl.float32), tl.zeros([C.height], tl.float32)
+    result, grad_slope = zero_rows(C.height, K.padded), tl.zeros_like(rows).to(tl.float32)
 
     for number in range(tl.cdiv(item.tiles, C.gather)):
         step = step_columns(walk, item, number, C)
@@ -125,7 +125,7 @@ def differentiate_keys(
     keys = load_rows(k, item.batch, item.head // small(walk.group), rows, inside, K)
     values = load_rows(v, item.batch, item.head // small(walk.group), rows, inside, V)
     bounds = row_bounds(walk, item.entry, rows)
-    d_keys, d_values = tl.zeros([C.height, K.padded], tl.float32), tl.zeros([C.height, V.padded], tl.float32)
+    d_keys, d_values = zero_rows(C.height, K.padded), zero_rows(C.height, V.padded)
 
     for head in range(item.head, item.head + small(walk.members)):
         state, first = head_state(s, item.batch, head), (item.batch * large(s.heads) + head) * large(s.q_len)

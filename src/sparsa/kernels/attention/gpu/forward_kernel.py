@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from sparsa.kernels.attention.gpu.addends import Spot
-from sparsa.kernels.attention.gpu.arguments import Tokens, large, load_rows, small
+from sparsa.kernels.attention.gpu.arguments import Tokens, large, load_rows, small, zero_rows
 from sparsa.kernels.attention.gpu.features import Scores
 from sparsa.kernels.attention.gpu.merge import store_result
 from sparsa.kernels.attention.gpu.schedule import Walk
@@ -50,7 +50,7 @@ def attend(
     queries = load_rows(q, item.batch, head, rows, inside, K)
     bounds, state = row_bounds(walk, item.entry, rows), head_state(s, item.batch, head_by_row)
     peak, total = tl.full([LANES], HIDDEN, tl.float32), tl.zeros([LANES], tl.float32)
-    result = tl.zeros([LANES, V.padded], tl.float32)
+    result = zero_rows(LANES, V.padded)
 
     for number in range(tl.cdiv(item.tiles, C.gather)):
         step = step_columns(walk, item, number, C)

@@ -46,15 +46,12 @@ from sparsa.kernels.attention.hopper.rings import (
 
 
 class Shared(NamedTuple):
-    residents: (
-        gl.shared_memory_descriptor
-    )  # keys and values by turns; an item's gradients leave through the slot of its values
+    # Keys and values by turns, a tile for each group. An item's gradients leave through the slot of its values.
+    residents: gl.shared_memory_descriptor
     queries: gl.shared_memory_descriptor
     grad_outputs: gl.shared_memory_descriptor
-    statistics: (
-        gl.shared_memory_descriptor
-    )  # for each slot, the queries' exponent origins and then their softmax corrections
-    d_scores: gl.shared_memory_descriptor  # two tiles, used by turns
+    statistics: gl.shared_memory_descriptor  # for each slot, exponent origins and then softmax corrections
+    d_scores: gl.shared_memory_descriptor  # two tiles for each group, used by turns
     d_queries: gl.shared_memory_descriptor  # a tile for each group
     resident_ring: Ring
     query_ring: Ring
@@ -64,8 +61,12 @@ class Shared(NamedTuple):
 
 @gluon.jit
 def _fill_resident(source: tma.tensor_descriptor, corner: gl.tuple, shared: Shared, slot: gl.tensor) -> None:
-    mbarrier.expect(shared.resident_ring.filled.index(slot), source.block_type.nbytes)
-    load_tile(source, corner, shared.resident_ring.filled.index(slot), shared.residents.index(slot))
+    filled = shared.resident_ring.filled.index(slot)
+    mbarrier.expect(filled, 2 * source.block_type.nbytes)
+    for group in gl.static_range(2):
+        load_tile(
+            source, [corner[0], corner[1], corner[2] + 64 * group, 0], filled, shared.residents.index(2 * slot + group)
+        )
 
 
 @gluon.jit
@@ -124,13 +125,15 @@ def _compute(results: gl.tuple, shared: Shared, walk: Walk, s: Scores, GROUP: gl
         # Keys past the end read as zeros, but their weights could overflow and reach the queries' gradient.
         ragged = item.row * 128 + 128 > small(walk.rows)
         d_keys, d_values = gl.zeros([64, SIZE], gl.float32, RESULT), gl.zeros([64, SIZE], gl.float32, RESULT)
-        all_keys = shared.residents.index(key_slot)
-        keys, value_slot = all_keys.slice(GROUP * 64, 64), acquire(shared.resident_ring, 2 * taken + 1)
-        values = shared.residents.index(value_slot).slice(GROUP * 64, 64)
+        value_slot = acquire(shared.resident_ring, 2 * taken + 1)
         for head in range(item.head, item.head + small(walk.members)):
             state = head_state(s, item.batch, head)
             for position in range(item.first, item.first + item.tiles):
                 column, kind = tile_at(walk, position)
+                # Zero, but the compiler cannot know. It would keep 24 descriptors across the loop, and spill them.
+                zero = step >> 31
+                keys = shared.residents.index(2 * (key_slot + zero) + GROUP)
+                values = shared.residents.index(2 * (value_slot + zero) + GROUP)
                 slot = acquire(shared.query_ring, step)
                 queries, grad_outputs = shared.queries.index(slot), shared.grad_outputs.index(slot)
                 pending_products = warpgroup_mma(keys, queries.permute((1, 0)), unused, use_acc=False, is_async=True)
@@ -147,7 +150,13 @@ def _compute(results: gl.tuple, shared: Shared, walk: Walk, s: Scores, GROUP: gl
                 weights, slope = weights_again(scores, origin[None, :], s, F)
                 if s.softcap is not None:
                     slope *= 1 - squashed * squashed
-                d_weights = warpgroup_mma_wait(0, deps=[pending_weights])
+                # As in the forward kernel, a branch here also keeps the exponentials above the wait.
+                if leaving_slot >= 0:
+                    tma.store_wait(0)
+                    sync_group()
+                    release(shared.resident_ring, leaving_slot)
+                    leaving_slot = -1
+                d_weights, weights = warpgroup_mma_wait(0, deps=[pending_weights, weights])
                 if s.seed is not None:
                     survivors = kept(s, state, at)
                     weights, d_weights = gl.where(survivors, weights, 0.0), gl.where(survivors, d_weights, 0.0)
@@ -156,17 +165,19 @@ def _compute(results: gl.tuple, shared: Shared, walk: Walk, s: Scores, GROUP: gl
 
                 correction = shared.statistics.index(2 * slot + 1).load(COLUMNS)
                 d_scores = (slope * (d_weights * s.gain - correction[None, :])).to(dtype)
-                pool = shared.d_scores.index(step & 1)
-                pool.slice(GROUP * 64, 64).store(d_scores)
+                own = shared.d_scores.index(2 * (step & 1) + GROUP)
+                own.store(d_scores)
                 fence_async_shared()
                 sync_group()
                 if SIZE == 128:
                     mbarrier.arrive(shared.pooled.index(0))
+                    keys = keys.slice(GROUP * 64, 64, dim=1)
+                pending_queries = warpgroup_mma(own.permute((1, 0)), keys, unused, use_acc=False, is_async=True)
+                if SIZE == 128:
                     mbarrier.wait(shared.pooled.index(0), step & 1)
-                    left, right = pool, all_keys.slice(GROUP * 64, 64, dim=1)
-                else:
-                    left, right = pool.slice(GROUP * 64, 64), keys
-                pending_queries = warpgroup_mma(left.permute((1, 0)), right, unused, use_acc=False, is_async=True)
+                    other = shared.d_scores.index(2 * (step & 1) + 1 - GROUP).permute((1, 0))
+                    other_keys = shared.residents.index(2 * (key_slot + zero) + 1 - GROUP).slice(GROUP * 64, 64, dim=1)
+                    pending_queries = warpgroup_mma(other, other_keys, pending_queries, is_async=True)
                 second_operand = gl.convert_layout(d_scores, OPERAND)
                 pending_keys = warpgroup_mma(second_operand, queries, d_keys, is_async=True)
 
@@ -175,9 +186,6 @@ def _compute(results: gl.tuple, shared: Shared, walk: Walk, s: Scores, GROUP: gl
                 )
                 stage(shared.d_queries.index(GROUP), d_queries)
                 add_tile(query_sums, [item.batch, head, corner, GROUP * (SIZE - 64)], shared.d_queries.index(GROUP))
-                if leaving_slot >= 0:  # Staging has waited for the previous item's gradients to leave.
-                    release(shared.resident_ring, leaving_slot)
-                    leaving_slot = -1
                 d_keys, second_operand = warpgroup_mma_wait(0, deps=[pending_keys, second_operand])
                 release(shared.query_ring, slot)
                 step += 1
@@ -186,8 +194,9 @@ def _compute(results: gl.tuple, shared: Shared, walk: Walk, s: Scores, GROUP: gl
         item = read_note(shared.notes, taken)
         if item.slot < 0:
             place = [item.batch, item.head // small(walk.members), item.row * 128 + GROUP * 64, 0]
-            store_tile(grad_v, place, values, d_values * s.gain)
-            store_tile(grad_k, place, values, d_keys * s.scale)
+            staging = shared.residents.index(2 * value_slot + GROUP)
+            store_tile(grad_v, place, staging, d_values * s.gain)
+            store_tile(grad_k, place, staging, d_keys * s.scale)
         else:
             lanes = item.slot.to(gl.int64) * 128 + GROUP * 64 + gl.arange(0, 64, gl.SliceLayout(1, RESULT))
             store_piece(value_scratch, lanes, d_values * s.gain)
@@ -219,11 +228,11 @@ def differentiate(
 ) -> None:
     SIZE: gl.constexpr = q.block_shape[3]
     shared = Shared(
-        make_tiles(q.dtype, C.residents, 128, SIZE),
+        make_tiles(q.dtype, 2 * C.residents, 64, SIZE),
         make_tiles(q.dtype, C.stages, 64, SIZE),
         make_tiles(q.dtype, C.stages, 64, SIZE),
         gl.allocate_shared_memory(gl.float32, [2 * C.stages, 64], gl.NVMMASharedLayout(0, 32, rank=1)),
-        make_tiles(q.dtype, 2, 128, 64),
+        make_tiles(q.dtype, 4, 64, 64),
         make_tiles(gl.float32, 2, 64, 64),
         make_ring(C.residents, 2),
         make_ring(C.stages, 2),
