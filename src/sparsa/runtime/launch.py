@@ -1,5 +1,6 @@
 """The one door through which Triton and Gluon kernels are launched."""
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -7,6 +8,12 @@ import torch
 
 # Replaced to compile kernels for a GPU that is not present, instead of running them.
 interceptor: Callable[..., Any] | None = None
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    # Without a GPU, a few: enough for small problems to have their rows cut.
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> Any:

@@ -24,30 +24,16 @@ SPARSA_INLINE Vec activation_slope(Activation activation, Vec score) {
 // The draws of dropout.py.
 namespace dropout {
 
-constexpr uint32_t kQueryStep = 0x9E3779B1, kKeyStep = 0x85EBCA77;
+constexpr uint32_t kStep = 0x9E3779B1, kFineBits = 0b111001, kQuerySalt = 0x100, kKeySalt = 0x200;
 
-inline uint32_t mix(uint32_t word) {
-  word = (word ^ (word >> 16)) * 0x7FEB352D;
-  word = (word ^ (word >> 15)) * 0x846CA68B;
+template <class Word> SPARSA_INLINE Word mix(Word word) {
+  word = (word ^ (word >> 16)) * 0x7FEB352Du;
+  word = (word ^ (word >> 15)) * 0x846CA68Bu;
   return word ^ (word >> 16);
 }
 
-typedef uint64_t WideVec __attribute__((vector_size(kVectorBytes)));
-
-SPARSA_INLINE WideVec multiply_low_halves(WideVec a, WideVec b) {
-#if SPARSA_AVX512
-  return (WideVec)_mm512_mul_epu32((__m512i)a, (__m512i)b);
-#elif SPARSA_AVX2
-  return (WideVec)_mm256_mul_epu32((__m256i)a, (__m256i)b);
-#else
-  return (a & 0xFFFFFFFF) * (b & 0xFFFFFFFF);
-#endif
-}
-
-SPARSA_INLINE WordVec draw(WordVec of_query, WordVec of_key) {
-  const WideVec a = (WideVec)(of_query + of_key), b = (WideVec)(of_query ^ of_key);
-  const WideVec even = multiply_low_halves(a, b), odd = multiply_low_halves(a >> 32, b >> 32);
-  return (WordVec)(((even ^ (even >> 32)) & 0xFFFFFFFF) | ((odd ^ (odd << 32)) & 0xFFFFFFFF00000000));
+template <class Word> SPARSA_INLINE Word word_of(Word origin, uint32_t index, uint32_t salt) {
+  return (mix<Word>(origin + (index & ~kFineBits) * kStep) | 1u) * (mix<uint32_t>((index & kFineBits) + salt) | 1u);
 }
 
 }  // namespace dropout
@@ -60,7 +46,7 @@ class Scorer {
     for (int lane = 0; call.seed && lane < tile.pitch; ++lane) {
       using namespace dropout;
       const uint32_t first = call.seed[0], second = call.seed[1], stream = tile.stream(call, lane);
-      query_words_[lane] = mix(mix(first ^ stream) ^ second) + tile.query[lane] * kQueryStep;
+      query_words_[lane] = word_of(mix(mix(first ^ stream) ^ second), tile.query[lane], kQuerySalt);
       key_words_[lane] = mix(mix(second ^ stream) + first);
     }
   }
@@ -104,8 +90,8 @@ class Scorer {
     if (!call_.seed) return;
     const uint32_t threshold = call_.drop_threshold;
     for_each_vector([&](int at, int j, int lane) {
-      const WordVec of_key = load_words<WordVec>(key_words_ + lane) + chunk_.key[j] * dropout::kKeyStep;
-      const WordVec draw = dropout::draw(load_words<WordVec>(query_words_ + lane), of_key);
+      const WordVec of_key = dropout::word_of(load_words<WordVec>(key_words_ + lane), chunk_.key[j], dropout::kKeySalt);
+      const WordVec draw = load_words<WordVec>(query_words_ + lane) * of_key;
       store(weights + at, draw >= threshold ? load(weights + at) : Vec{});
     });
   }

@@ -24,7 +24,7 @@ class Config:
 
 
 def choose_config(n: int, workspace_bytes: int, limits: nvrtc.Limits) -> Config:
-    team = 1 if n <= 6 else 8 if n <= 16 else 32 if n <= 48 else 128
+    team = 1 if n <= 6 else 4 if n <= 10 else 8 if n <= 16 else 32 if n <= 48 else 64 if n <= 64 else 128
     if workspace_bytes > limits.shared_bytes:
         return Config(128, 1, 2 * limits.processors)
     return Config(team, max(1, min(_WARP // team, limits.shared_bytes // workspace_bytes)))

@@ -8,7 +8,7 @@ from sparsa.kernels.matmul import dense_route
 from sparsa.kernels.matmul.problem import Product
 
 # The density above which a large dense product wins, by block size.
-_BREAK_EVEN_HALF = {1: 0.01, 2: 0.015, 4: 0.025, 8: 0.05, 16: 0.11, 32: 0.3, 64: 0.55, 128: 0.8}
+_BREAK_EVEN_HALF = {1: 0.01, 2: 0.015, 4: 0.025, 8: 0.05, 16: 0.11, 32: 0.3, 64: 0.7, 128: 0.85}
 _BREAK_EVEN_FLOAT = {1: 0.14, 2: 0.14, 4: 0.2, 8: 0.3, 16: 0.45, 32: 0.55, 64: 0.6, 128: 0.6}
 # Expanding the sparse operand costs as much as multiplying its dense form by this many more columns.
 _EXPANSION_COLUMNS_HALF, _EXPANSION_COLUMNS_FLOAT = 600, 80
@@ -53,7 +53,7 @@ def choose_row_config(product: Product, maximum: bool = False) -> Config:
     structure, dense = product.structure, product.dense
     batch, _, _, features = dense.shape
     vector = 16 // dense.element_size()
-    width = min(_power_of_two(features), 32 * vector)
+    width = min(_power_of_two(features), 8 * vector)  # One cache line, so that more rows stay in L2.
     threads_per_row = max(1, width // vector)
     long_rows = structure.nnz > 16 * len(structure.offsets)
     inner = 1 if maximum or threads_per_row >= 8 else (32 if long_rows else 8) // threads_per_row
@@ -71,9 +71,9 @@ def _choose_block_config(product: Product) -> Config:
     tiles = batch * -(-features // width)
     rows, inner = min(size, 128 if half else 64), 64 if half else 32
     if width <= 32:  # Bound by reading the values: many small programs, each with much in flight.
-        rows, inner = min(size, 32), 128 if half else 64
+        rows, inner = min(size, 32), 256 if half else 64
     limit = max(2048 // size, _power_of_two(structure.nnz * tiles * (size // rows) // _PROGRAMS))
-    return Config(rows, width, inner, limit, stages=4 if width <= 64 else 3, band=8, swap=half and rows < 64 <= width)
+    return Config(rows, width, inner, limit, stages=4 if width == 64 else 3, band=8, swap=half and rows < 64 <= width)
 
 
 def _power_of_two(count: int) -> int:

@@ -13,7 +13,7 @@ from sparsa.kernels.matmul.problem import Product
 from sparsa.kernels.matmul.row_groups import row_groups_of
 from sparsa.pattern.validate import INDEX_LIMIT, ceil_div
 from sparsa.runtime.backend import disable_hopper
-from sparsa.runtime.launch import launch
+from sparsa.runtime.launch import launch, multiprocessors
 
 maximum = gpu.maximum
 
@@ -30,12 +30,28 @@ class Config:
     repack: bool = False  # First copy the dense operand so that its rows are contiguous.
 
 
+@dataclass(frozen=True)
+class Form:
+    """What the kernel is compiled for. A flipped descriptor is of the transposed matrix, whose rows are contiguous."""
+
+    block: int
+    consumers: int
+    stages: int
+    band: int
+    transposed: bool
+    dense_flipped: bool
+    out_flipped: bool
+    activation: int
+
+
 _CONFIGS = {
     16: Config(4, 512, 8, 512, 1, repack=True),
-    32: Config(4, 256, 6, 256, 2),
+    32: Config(2, 512, 4, 512, 2),
     64: Config(2, 256, 4, 128, 2),
     128: Config(2, 256, 4, 128, 2),
 }
+# Denser rows have enough columns in common to repay a third group.
+_SHARING_CONFIG = Config(3, 256, 3, 128, 2)
 
 
 def multiply(product: Product, out: Tensor) -> None:
@@ -54,6 +70,8 @@ def choose_config(product: Product, out: Tensor) -> Config | None:
     """None where the portable kernels serve better, or alone."""
     values, structure, dense, epilogue = product
     config = _CONFIGS.get(structure.block_size)
+    if structure.block_size == 64 and structure.density > 0.2:
+        config = _SHARING_CONFIG
     if config is None or out.element_size() != 2 or out.shape[:2] != (1, 1) or out.shape[3] < config.features:
         return None
     matrices = (
@@ -71,7 +89,7 @@ def choose_config(product: Product, out: Tensor) -> Config | None:
     # Rows are never split here, so the longest must be no more than about one multiprocessor's share.
     groups = row_groups_of(structure, _members(structure.block_size, config))
     work = len(groups.steps) * ceil_div(out.shape[3], config.features)
-    return config if groups.longest * _multiprocessors(out.device) <= 2 * work else None
+    return config if groups.longest * multiprocessors(out.device) <= 2 * work else None
 
 
 def multiply_groups(product: Product, out: Tensor, config: Config) -> None:
@@ -84,13 +102,14 @@ def multiply_groups(product: Product, out: Tensor, config: Config) -> None:
     groups, steps, _ = row_groups_of(structure, _members(size, config))
     feature_tiles = ceil_div(out.shape[3], config.features)
     residual = None if epilogue.residual is None else _describe(epilogue.residual, unit, config.stored)
+    flipped, activation = (dense.stride(-1) != 1, out.stride(-1) != 1), epilogue.activation_code
+    form = Form(size, config.consumers, config.stages, config.band, structure.transposed, *flipped, activation)
     launch(
-        hopper_kernel.multiply_groups, (min(len(groups) * feature_tiles, _multiprocessors(out.device)),),
+        hopper_kernel.multiply_groups, (min(len(groups) * feature_tiles, multiprocessors(out.device)),),
         _describe(values.view(-1, size), unit, unit), _describe(dense, unit, config.features),
         _describe(out, unit, config.stored), residual, epilogue.bias,
         groups, steps, groups.new_zeros(1), len(groups), feature_tiles, structure.height,
-        BLOCK=size, CONSUMERS=config.consumers, STAGES=config.stages, BAND=config.band, TRANSPOSED=structure.transposed,
-        DENSE_FLIPPED=dense.stride(-1) != 1, OUT_FLIPPED=out.stride(-1) != 1, ACTIVATION=epilogue.activation_code,
+        form,
     )  # fmt: skip
 
 
@@ -117,8 +136,3 @@ def _shared_layout(rows: int, columns: int) -> Any:
     from triton.experimental.gluon import language as gl
 
     return gl.NVMMASharedLayout.get_default_for([rows, columns], gl.float16)  # Only the width of the type matters.
-
-
-@functools.cache
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1

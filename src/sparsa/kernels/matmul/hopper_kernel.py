@@ -15,20 +15,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from sparsa.kernels.gluon_compat import load_tile, make_barriers, start_store, sync_group
 from sparsa.kernels.matmul.gpu_epilogue import activate, place_tile
-
-# Triton renamed these after 3.6.
-_load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-_thread_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-
-
-@gluon.jit
-def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(slot), count=ARRIVALS)
-    return barriers
 
 
 @gluon.jit
@@ -66,7 +54,7 @@ def _receive(mail, count):
     slots, filled, free = mail
     mbarrier.wait(filled.index(count & 1), count >> 1 & 1)
     tile = gl.max(slots.index(count & 1).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
-    _thread_barrier()
+    sync_group()
     mbarrier.arrive(free.index(count & 1))
     return tile
 
@@ -80,11 +68,12 @@ def _read_step(steps, step, MEMBERS: gl.constexpr):
 
 
 @gluon.jit
-def _load(
-    Values, Dense, ring, mail, schedule, counter,
-    BLOCK: gl.constexpr, CONSUMERS: gl.constexpr, BAND: gl.constexpr, TRANSPOSED: gl.constexpr,
-    DENSE_FLIPPED: gl.constexpr,
-):  # fmt: skip
+def _load(loads, F: gl.constexpr):
+    Values, Dense, ring, mail, schedule, counter = loads
+    BLOCK: gl.constexpr = F.block
+    CONSUMERS: gl.constexpr = F.consumers
+    TRANSPOSED: gl.constexpr = F.transposed
+    DENSE_FLIPPED: gl.constexpr = F.dense_flipped
     value_tiles, dense_tiles, filled, free = ring
     groups, steps, group_count, feature_tiles = schedule
     STAGES: gl.constexpr = dense_tiles.shape[0]
@@ -95,7 +84,7 @@ def _load(
     tile, tiles_done, slot, phase = gl.program_id(0), 0, 0, 1
     while tile < group_count * feature_tiles:
         _announce(mail, tiles_done, tile)
-        _, group, feature_tile = place_tile(tile, group_count, feature_tiles, BAND)
+        _, group, feature_tile = place_tile(tile, group_count, feature_tiles, F.band)
         first = gl.load(groups + group * (2 + MEMBERS))
         record = _read_step(steps, first, MEMBERS)
         for step in range(first, gl.load(groups + group * (2 + MEMBERS) + 1)):
@@ -111,13 +100,13 @@ def _load(
                         barrier, Dense.block_type.nbytes + count * HALVES * Values.block_type.nbytes, users == count
                     )
                 place = _coordinates(record[0] * BLOCK + half * UNIT, feature_tile * FEATURES, DENSE_FLIPPED)
-                _load_tile(Dense, place, barrier, dense_tiles.index(slot))
+                load_tile(Dense, place, barrier, dense_tiles.index(slot))
                 for consumer in gl.static_range(CONSUMERS):
                     block = record[1 + consumer // HALVES]
                     row = block * BLOCK + (half if TRANSPOSED else consumer % HALVES) * UNIT
                     column = (consumer % HALVES if TRANSPOSED else half) * UNIT
                     target = value_tiles.index(slot * CONSUMERS + consumer)
-                    _load_tile(Values, [row, column], barrier, target, block >= 0)
+                    load_tile(Values, [row, column], barrier, target, block >= 0)
                 phase ^= (slot == STAGES - 1).to(gl.int32)
                 slot = gl.where(slot == STAGES - 1, 0, slot + 1)
             record = upcoming
@@ -136,25 +125,27 @@ def _store(
     place = _coordinates(row, feature, FLIPPED)
     sums = activate(sums, ACTIVATION)
     tma.store_wait(0)
-    _thread_barrier()
+    sync_group()
     if len(Residual) > 0:
         barrier = residual_filled.index(CONSUMER)
         mbarrier.expect(barrier, Out.block_type.nbytes)
-        _load_tile(Residual[0], place, barrier, buffer)
+        load_tile(Residual[0], place, barrier, buffer)
         mbarrier.wait(barrier, stores_done & 1)
         sums += _oriented(buffer, FLIPPED).load(sums.type.layout).to(gl.float32)
     _oriented(buffer, FLIPPED).store(sums.to(Out.dtype))
     fence_async_shared()
-    _thread_barrier()
-    _store_tile(Out, place, buffer)
+    sync_group()
+    start_store(Out, place, buffer)
 
 
 @gluon.jit
-def _compute(
-    ring, mail, schedule, output, bias, height, CONSUMER: gl.constexpr,
-    BLOCK: gl.constexpr, CONSUMERS: gl.constexpr, BAND: gl.constexpr, TRANSPOSED: gl.constexpr,
-    DENSE_FLIPPED: gl.constexpr, OUT_FLIPPED: gl.constexpr, ACTIVATION: gl.constexpr,
-):  # fmt: skip
+def _compute(work, CONSUMER: gl.constexpr, F: gl.constexpr):
+    ring, mail, schedule, output, bias, height = work
+    BLOCK: gl.constexpr = F.block
+    CONSUMERS: gl.constexpr = F.consumers
+    TRANSPOSED: gl.constexpr = F.transposed
+    DENSE_FLIPPED: gl.constexpr = F.dense_flipped
+    OUT_FLIPPED: gl.constexpr = F.out_flipped
     value_tiles, dense_tiles, filled, free = ring
     groups, steps, group_count, feature_tiles = schedule
     STAGES: gl.constexpr = dense_tiles.shape[0]
@@ -171,7 +162,7 @@ def _compute(
     tiles_done, slot, phase = 0, 0, 0
     tile = _receive(mail, tiles_done)
     while tile < group_count * feature_tiles:
-        _, group, feature_tile = place_tile(tile, group_count, feature_tiles, BAND)
+        _, group, feature_tile = place_tile(tile, group_count, feature_tiles, F.band)
         record = groups + group * (2 + MEMBERS)
         first = gl.load(record)
         row = gl.load(record + 2 + CONSUMER // HALVES) * BLOCK + CONSUMER % HALVES * UNIT
@@ -201,11 +192,11 @@ def _compute(
         finished = gl.permute(sums, (1, 0)) if SWAP else sums
         feature = feature_tile * FEATURES
         if STORED == FEATURES:
-            _store(finished, row, feature, output, tiles_done, CONSUMER, OUT_FLIPPED, ACTIVATION)
+            _store(finished, row, feature, output, tiles_done, CONSUMER, OUT_FLIPPED, F.activation)
         else:  # Staging half a tile at a time leaves room for one more stage of loads.
             early, late = gl.split(gl.permute(gl.reshape(finished, (UNIT, 2, STORED)), (0, 2, 1)))
-            _store(early, row, feature, output, 0, CONSUMER, OUT_FLIPPED, ACTIVATION)
-            _store(late, row, feature + STORED, output, 1, CONSUMER, OUT_FLIPPED, ACTIVATION)
+            _store(early, row, feature, output, 0, CONSUMER, OUT_FLIPPED, F.activation)
+            _store(late, row, feature + STORED, output, 1, CONSUMER, OUT_FLIPPED, F.activation)
         tiles_done += 1
         tile = _receive(mail, tiles_done)
     tma.store_wait(0)
@@ -214,224 +205,36 @@ def _compute(
 @gluon.jit(do_not_specialize=["group_count", "feature_tiles", "height"])
 def multiply_groups(
     Values, Dense, Out, Residual, bias, groups, steps, counter, group_count, feature_tiles, height,
-    BLOCK: gl.constexpr, CONSUMERS: gl.constexpr, STAGES: gl.constexpr, BAND: gl.constexpr, TRANSPOSED: gl.constexpr,
-    DENSE_FLIPPED: gl.constexpr, OUT_FLIPPED: gl.constexpr, ACTIVATION: gl.constexpr,
+    F: gl.constexpr,
 ):  # fmt: skip
-    """A FLIPPED descriptor is of the transposed matrix, whose rows are contiguous. `counter` starts at 0."""
+    """`F` is a `Form`, and `counter` starts at 0."""
+    CONSUMERS: gl.constexpr = F.consumers
+    STAGES: gl.constexpr = F.stages
     ring = (
         _buffers(Values, STAGES * CONSUMERS),
         _buffers(Dense, STAGES),
-        _barriers(STAGES, 1),
-        _barriers(STAGES, CONSUMERS),
+        make_barriers(STAGES, 1),
+        make_barriers(STAGES, CONSUMERS),
     )
     slots = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    mail = (slots, _barriers(2, 1), _barriers(2, CONSUMERS))
+    mail = (slots, make_barriers(2, 1), make_barriers(2, CONSUMERS))
     schedule = (groups, steps, group_count, feature_tiles)
     # None cannot cross into a partition, so optional operands travel as tuples of at most one.
-    output = (Out, () if Residual is None else (Residual,), _buffers(Out, CONSUMERS), _barriers(CONSUMERS, 1))
+    output = (Out, () if Residual is None else (Residual,), _buffers(Out, CONSUMERS), make_barriers(CONSUMERS, 1))
     biases = () if bias is None else (bias,)
     fence_async_shared()
+    work = ring, mail, schedule, output, biases, height
+    loads = Values, Dense, ring, mail, schedule, counter
     if CONSUMERS == 2:
-        gl.warp_specialize(
-            [
-                (
-                    _compute,
-                    (
-                        ring,
-                        mail,
-                        schedule,
-                        output,
-                        biases,
-                        height,
-                        0,
-                        BLOCK,
-                        CONSUMERS,
-                        BAND,
-                        TRANSPOSED,
-                        DENSE_FLIPPED,
-                        OUT_FLIPPED,
-                        ACTIVATION,
-                    ),
-                ),
-                (
-                    _compute,
-                    (
-                        ring,
-                        mail,
-                        schedule,
-                        output,
-                        biases,
-                        height,
-                        1,
-                        BLOCK,
-                        CONSUMERS,
-                        BAND,
-                        TRANSPOSED,
-                        DENSE_FLIPPED,
-                        OUT_FLIPPED,
-                        ACTIVATION,
-                    ),
-                ),
-                (
-                    _load,
-                    (Values, Dense, ring, mail, schedule, counter, BLOCK, CONSUMERS, BAND, TRANSPOSED, DENSE_FLIPPED),
-                ),
-            ],
-            [4, 1],
-            [232, 40],
-        )
+        gl.warp_specialize([(_compute, (work, 0, F)), (_compute, (work, 1, F)), (_load, (loads, F))], [4, 1], [232, 40])
     elif CONSUMERS == 3:
         gl.warp_specialize(
-            [
-                (
-                    _compute,
-                    (
-                        ring,
-                        mail,
-                        schedule,
-                        output,
-                        biases,
-                        height,
-                        0,
-                        BLOCK,
-                        CONSUMERS,
-                        BAND,
-                        TRANSPOSED,
-                        DENSE_FLIPPED,
-                        OUT_FLIPPED,
-                        ACTIVATION,
-                    ),
-                ),
-                (
-                    _compute,
-                    (
-                        ring,
-                        mail,
-                        schedule,
-                        output,
-                        biases,
-                        height,
-                        1,
-                        BLOCK,
-                        CONSUMERS,
-                        BAND,
-                        TRANSPOSED,
-                        DENSE_FLIPPED,
-                        OUT_FLIPPED,
-                        ACTIVATION,
-                    ),
-                ),
-                (
-                    _compute,
-                    (
-                        ring,
-                        mail,
-                        schedule,
-                        output,
-                        biases,
-                        height,
-                        2,
-                        BLOCK,
-                        CONSUMERS,
-                        BAND,
-                        TRANSPOSED,
-                        DENSE_FLIPPED,
-                        OUT_FLIPPED,
-                        ACTIVATION,
-                    ),
-                ),
-                (
-                    _load,
-                    (Values, Dense, ring, mail, schedule, counter, BLOCK, CONSUMERS, BAND, TRANSPOSED, DENSE_FLIPPED),
-                ),
-            ],
-            [4, 4, 1],
-            [160, 160, 32],
-        )
+            [(_compute, (work, 0, F)), (_compute, (work, 1, F)), (_compute, (work, 2, F)), (_load, (loads, F))],
+            [4, 4, 1], [160, 160, 32],
+        )  # fmt: skip
     else:
         gl.warp_specialize(
-            [
-                (
-                    _compute,
-                    (
-                        ring,
-                        mail,
-                        schedule,
-                        output,
-                        biases,
-                        height,
-                        0,
-                        BLOCK,
-                        CONSUMERS,
-                        BAND,
-                        TRANSPOSED,
-                        DENSE_FLIPPED,
-                        OUT_FLIPPED,
-                        ACTIVATION,
-                    ),
-                ),
-                (
-                    _compute,
-                    (
-                        ring,
-                        mail,
-                        schedule,
-                        output,
-                        biases,
-                        height,
-                        1,
-                        BLOCK,
-                        CONSUMERS,
-                        BAND,
-                        TRANSPOSED,
-                        DENSE_FLIPPED,
-                        OUT_FLIPPED,
-                        ACTIVATION,
-                    ),
-                ),
-                (
-                    _compute,
-                    (
-                        ring,
-                        mail,
-                        schedule,
-                        output,
-                        biases,
-                        height,
-                        2,
-                        BLOCK,
-                        CONSUMERS,
-                        BAND,
-                        TRANSPOSED,
-                        DENSE_FLIPPED,
-                        OUT_FLIPPED,
-                        ACTIVATION,
-                    ),
-                ),
-                (
-                    _compute,
-                    (
-                        ring,
-                        mail,
-                        schedule,
-                        output,
-                        biases,
-                        height,
-                        3,
-                        BLOCK,
-                        CONSUMERS,
-                        BAND,
-                        TRANSPOSED,
-                        DENSE_FLIPPED,
-                        OUT_FLIPPED,
-                        ACTIVATION,
-                    ),
-                ),
-                (
-                    _load,
-                    (Values, Dense, ring, mail, schedule, counter, BLOCK, CONSUMERS, BAND, TRANSPOSED, DENSE_FLIPPED),
-                ),
-            ],
-            [4, 4, 4, 1],
-            [104, 104, 104, 48],
-        )
+            [(_compute, (work, 0, F)), (_compute, (work, 1, F)), (_compute, (work, 2, F)), (_compute, (work, 3, F)),
+             (_load, (loads, F))],
+            [4, 4, 4, 1], [104, 104, 104, 48],
+        )  # fmt: skip

@@ -56,7 +56,9 @@ def choose_config(lines: Lines) -> Config:
         tile = Tile(min(size, 32), 128, 4) if lines.order is not None else Tile(2, 512, 1)
         return Config(tile, 8192, tile)
     typical = lines.nnz * size // lines.block_lines
-    width = 32 if typical <= 32 else 128 if typical <= 128 else 512
+    if typical <= 32:
+        return Config(Tile(64, 16, 4), 64, Tile(size, 512 // size, 1), 512)
+    width = 128 if typical <= 128 else 512
     return Config(Tile(512 // width, width, 1), 8192 if width == 512 else 2 * width, Tile(size, 512 // size, 1))
 
 

@@ -16,7 +16,7 @@ from sparsa.runtime.launch import launch
 
 # Time per multiplication against cuBLAS on an H100, by block size: for half types, then for float32.
 _SLOWDOWN = (
-    {1: 150.0, 2: 56.0, 4: 28.0, 8: 14.0, 16: 7.0, 32: 3.3, 64: 1.8, 128: 1.3},
+    {1: 150.0, 2: 150.0, 4: 100.0, 8: 50.0, 16: 30.0, 32: 7.0, 64: 1.8, 128: 1.3},
     {1: 20.0, 2: 12.0, 4: 7.0, 8: 4.0, 16: 3.0, 32: 2.0, 64: 1.6, 128: 1.5},
 )
 
@@ -42,13 +42,15 @@ def choose_config(pattern: Pattern, left: Tensor, batch: int) -> Config | None:
         return None
     if size == 1:
         depth = 32 if inner <= 32 else 128
-        return Config(1, 4096 // depth, depth)
+        return Config(1, 1024 // depth, depth, 1)
     members = max(1, 16 // size)
     if single:
         return Config(members, max(1, 64 // size), 16 if size == 128 else 32, 8 if size == 128 else 4, 2)
     if inner <= 256:
         return Config(members, max(1, 64 // size), 32 if inner <= 32 else 64, 8 if size == 128 else 4, 2)
-    return Config(members, max(1, 128 // size), 64, 4, 3, 8, size < 64)
+    if size >= 64:
+        return Config(1, 256 // size, 64, size // 16, 4, 512 // size)
+    return Config(members, (256 if size == 32 else 128) // size, 64, 4, 3, 8, True)
 
 
 def sampled_product(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor, config: Config | None = None) -> None:

@@ -13,7 +13,6 @@ from sparsa.kernels.attention.gpu.config import (
     choose_config,
     grain_of,
     head_shape,
-    multiprocessors,
     packed_config,
     with_plain_tiles,
 )
@@ -22,7 +21,7 @@ from sparsa.kernels.attention.gpu.forward_kernel import attend
 from sparsa.kernels.attention.gpu.merge import merge, scratch_for
 from sparsa.kernels.attention.gpu.schedule import Schedule
 from sparsa.kernels.attention.problem import Gradients, Problem
-from sparsa.runtime.launch import launch_known
+from sparsa.runtime.launch import launch_known, multiprocessors
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _LONGEST = 2**30 - 256  # so that the sum of two positions fits 32 bits

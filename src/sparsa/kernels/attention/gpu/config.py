@@ -43,12 +43,6 @@ def with_plain_tiles(config: Config) -> Config:
     return replace(config, plain=True)
 
 
-@functools.cache
-def multiprocessors(device: torch.device) -> int:
-    # Without a GPU, a few: enough for small problems to have their rows cut.
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
-
-
 def grain_of(support: Support) -> int:
     """The side of the tiles that cover the mask most cheaply, whatever blocks it is stored in."""
     return 128 if support.explicit is None else support.cached("grain", lambda: _cheapest_grain(support))
@@ -71,9 +65,9 @@ def _gathering(grain: int, row_bytes: int) -> Config:
     height = max(grain, 16)
     if row_bytes > 512:
         return Config(16, min(grain, 16), 16 // min(grain, 16), 4, 1)
-    columns = max(grain, 64 if row_bytes <= 64 else 32)
+    columns = max(grain, 16 if grain == 16 else 32)
     warps = max(1, min(4, height * row_bytes // 4096))
-    return Config(height, grain, columns // grain, warps, 2)
+    return Config(height, grain, columns // grain, warps, 3)
 
 
 @functools.cache

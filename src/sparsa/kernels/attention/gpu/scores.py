@@ -16,7 +16,8 @@ from sparsa.kernels.attention.gpu.walk import HIDDEN
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
-QUERY_STEP, KEY_STEP = tl.constexpr(dropout.QUERY_STEP), tl.constexpr(dropout.KEY_STEP)
+STEP, FINE_BITS = tl.constexpr(dropout.STEP), tl.constexpr(dropout.FINE_BITS)
+QUERY_SALT, KEY_SALT = tl.constexpr(dropout.QUERY_SALT), tl.constexpr(dropout.KEY_SALT)
 MIX_FIRST, MIX_SECOND = tl.constexpr(dropout.MIX_FIRST), tl.constexpr(dropout.MIX_SECOND)
 
 
@@ -49,12 +50,16 @@ def head_state(s: Scores, batch: tl.tensor, head: tl.tensor) -> HeadState:
 
 
 @triton.jit
+def _word(origin: tl.tensor, index: tl.tensor, SALT: tl.constexpr) -> tl.tensor:
+    coarse = _mix(origin + (index & (-1 - FINE_BITS)).to(tl.uint32) * STEP)
+    return (coarse | 1) * (_mix((index & FINE_BITS).to(tl.uint32) + SALT) | 1)
+
+
+@triton.jit
 def kept(s: Scores, state: HeadState, at: Spot) -> tl.tensor:
     """Which weights survive dropout; the twin of `dropout.kept`."""
-    of_query = state.query_word + at.query.to(tl.uint32) * QUERY_STEP
-    of_key = state.key_word + at.key.to(tl.uint32) * KEY_STEP
-    product = (of_query + of_key).to(tl.uint64) * (of_query ^ of_key).to(tl.uint64)
-    return (product.to(tl.uint32) ^ (product >> 32).to(tl.uint32)) >= large(s.threshold).to(tl.uint32)
+    draws = _word(state.query_word, at.query, QUERY_SALT) * _word(state.key_word, at.key, KEY_SALT)
+    return draws >= large(s.threshold).to(tl.uint32)
 
 
 @triton.jit

@@ -1,8 +1,11 @@
 """The warp-specialised backward kernel, which computes each tile's scores once.
 
-An item keeps 128 keys and values, 64 for each of two groups, and walks over tiles of 64 queries with the scores
+An item keeps 64 keys and values for each of its groups, and walks over tiles of 64 queries with the scores
 transposed. The copy engine adds each step's share of the queries' gradient into a float32 sum. At head size 128 the
 groups pool the gradients of their scores and take half of the features each, which halves that traffic.
+
+Blocks of 64 have one group to a program and two programs to a multiprocessor. That leaves no shared memory to stage
+the queries' gradient in, so it leaves through the slot that brought the queries.
 """
 
 from typing import NamedTuple
@@ -27,11 +30,8 @@ from sparsa.kernels.attention.hopper.rings import (
     DRAW_AHEAD,
     Ring,
     acquire,
-    add_tile,
     claim,
     draw,
-    load_tile,
-    make_barriers,
     make_notes,
     make_ring,
     make_tiles,
@@ -40,9 +40,9 @@ from sparsa.kernels.attention.hopper.rings import (
     stage,
     store_piece,
     store_tile,
-    sync_group,
     write_note,
 )
+from sparsa.kernels.gluon_compat import add_tile, load_tile, make_barriers, sync_group
 
 
 class Shared(NamedTuple):
@@ -61,21 +61,25 @@ class Shared(NamedTuple):
 
 @gluon.jit
 def _fill_resident(source: tma.tensor_descriptor, corner: gl.tuple, shared: Shared, slot: gl.tensor) -> None:
+    GROUPS: gl.constexpr = shared.residents.shape[0] // shared.resident_ring.filled.shape[0]
     filled = shared.resident_ring.filled.index(slot)
-    mbarrier.expect(filled, 2 * source.block_type.nbytes)
-    for group in gl.static_range(2):
+    mbarrier.expect(filled, GROUPS * source.block_type.nbytes)
+    for group in gl.static_range(GROUPS):
         load_tile(
-            source, [corner[0], corner[1], corner[2] + 64 * group, 0], filled, shared.residents.index(2 * slot + group)
+            source,
+            [corner[0], corner[1], corner[2] + 64 * group, 0],
+            filled,
+            shared.residents.index(GROUPS * slot + group),
         )
 
 
 @gluon.jit
-def _load(sources: gl.tuple, shared: Shared, walk: Walk, counter: gl.tensor) -> None:
+def _load(sources: gl.tuple, shared: Shared, walk: Walk, counter: gl.tensor, C: gl.constexpr) -> None:
     q, k, v, grad_out, statistics = sources
     item, taken, step = item_of(walk, gl.program_id(0)), 0, 0
     while item.tiles > 0:
         batch, head, first, end = item.batch, item.head, item.first, item.first + item.tiles
-        corner = [batch, head // small(walk.group), item.row * 128, 0]
+        corner = [batch, head // small(walk.group), item.row * 64 * C.groups, 0]
         slot = claim(shared.resident_ring, 2 * taken)
         write_note(shared.notes, taken, item)
         _fill_resident(k, corner, shared, slot)
@@ -105,9 +109,26 @@ def _load(sources: gl.tuple, shared: Shared, walk: Walk, counter: gl.tensor) -> 
 
 
 @gluon.jit
-def _compute(results: gl.tuple, shared: Shared, walk: Walk, s: Scores, GROUP: gl.constexpr, F: gl.constexpr) -> None:
+def _add_through(
+    spent: gl.shared_memory_descriptor, sums: tma.tensor_descriptor, corner: gl.tuple, values: gl.tensor
+) -> None:
+    """Adds float32 `values` to `sums`, by way of a half-precision tile that is no longer needed."""
+    tile = spent._reinterpret(gl.float32, [64, 64], gl.NVMMASharedLayout(128, 32))
+    sync_group()
+    tile.store(values)
+    fence_async_shared()
+    sync_group()
+    add_tile(sums, corner, tile)
+
+
+@gluon.jit
+def _compute(
+    results: gl.tuple, shared: Shared, walk: Walk, s: Scores, GROUP: gl.constexpr, F: gl.constexpr, C: gl.constexpr
+) -> None:
     query_sums, grad_k, grad_v, key_scratch, value_scratch = results
     SIZE: gl.constexpr = shared.residents.shape[2]
+    GROUPS: gl.constexpr = C.groups
+    HEIGHT: gl.constexpr = 64 * GROUPS
     dtype: gl.constexpr = shared.residents.dtype
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16])
     RESULT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SIZE, 16])
@@ -120,10 +141,10 @@ def _compute(results: gl.tuple, shared: Shared, walk: Walk, s: Scores, GROUP: gl
     item = read_note(shared.notes, taken)
 
     while item.tiles > 0:
-        rows = item.row * 128 + down
+        rows = item.row * HEIGHT + down
         start, stop = row_bounds(walk, item.entry, rows)
         # Keys past the end read as zeros, but their weights could overflow and reach the queries' gradient.
-        ragged = item.row * 128 + 128 > small(walk.rows)
+        ragged = (item.row + 1) * HEIGHT > small(walk.rows)
         d_keys, d_values = gl.zeros([64, SIZE], gl.float32, RESULT), gl.zeros([64, SIZE], gl.float32, RESULT)
         value_slot = acquire(shared.resident_ring, 2 * taken + 1)
         for head in range(item.head, item.head + small(walk.members)):
@@ -132,8 +153,8 @@ def _compute(results: gl.tuple, shared: Shared, walk: Walk, s: Scores, GROUP: gl
                 column, kind = tile_at(walk, position)
                 # Zero, but the compiler cannot know. It would keep 24 descriptors across the loop, and spill them.
                 zero = step >> 31
-                keys = shared.residents.index(2 * (key_slot + zero) + GROUP)
-                values = shared.residents.index(2 * (value_slot + zero) + GROUP)
+                keys = shared.residents.index(GROUPS * (key_slot + zero) + GROUP)
+                values = shared.residents.index(GROUPS * (value_slot + zero) + GROUP)
                 slot = acquire(shared.query_ring, step)
                 queries, grad_outputs = shared.queries.index(slot), shared.grad_outputs.index(slot)
                 pending_products = warpgroup_mma(keys, queries.permute((1, 0)), unused, use_acc=False, is_async=True)
@@ -146,7 +167,7 @@ def _compute(results: gl.tuple, shared: Shared, walk: Walk, s: Scores, GROUP: gl
                 at = Spot(step, step, (corner + across)[None, :], rows[:, None], step, step)
                 scores, squashed = score(warpgroup_mma_wait(1, deps=[pending_products]), s, state, at, F)
                 if (kind != FULL) | ragged:
-                    scores = hide_in_tile(scores, walk, kind, start - corner, stop - corner, down, across, 128)
+                    scores = hide_in_tile(scores, walk, kind, start - corner, stop - corner, down, across, HEIGHT)
                 weights, slope = weights_again(scores, origin[None, :], s, F)
                 if s.softcap is not None:
                     slope *= 1 - squashed * squashed
@@ -154,7 +175,7 @@ def _compute(results: gl.tuple, shared: Shared, walk: Walk, s: Scores, GROUP: gl
                 if leaving_slot >= 0:
                     tma.store_wait(0)
                     sync_group()
-                    release(shared.resident_ring, leaving_slot)
+                    release(shared.resident_ring if GROUPS == 2 else shared.query_ring, leaving_slot)
                     leaving_slot = -1
                 d_weights, weights = warpgroup_mma_wait(0, deps=[pending_weights, weights])
                 if s.seed is not None:
@@ -165,43 +186,60 @@ def _compute(results: gl.tuple, shared: Shared, walk: Walk, s: Scores, GROUP: gl
 
                 correction = shared.statistics.index(2 * slot + 1).load(COLUMNS)
                 d_scores = (slope * (d_weights * s.gain - correction[None, :])).to(dtype)
-                own = shared.d_scores.index(2 * (step & 1) + GROUP)
+                own = shared.d_scores.index((GROUPS - 1) * 2 * (step & 1) + GROUP)
                 own.store(d_scores)
                 fence_async_shared()
                 sync_group()
-                if SIZE == 128:
+                if SIZE == 128 and GROUPS == 2:
                     mbarrier.arrive(shared.pooled.index(0))
-                    keys = keys.slice(GROUP * 64, 64, dim=1)
-                pending_queries = warpgroup_mma(own.permute((1, 0)), keys, unused, use_acc=False, is_async=True)
-                if SIZE == 128:
+                features = keys.slice(GROUP * (SIZE - 64), 64, dim=1)
+                pending_queries = warpgroup_mma(own.permute((1, 0)), features, unused, use_acc=False, is_async=True)
+                if SIZE == 128 and GROUPS == 2:
                     mbarrier.wait(shared.pooled.index(0), step & 1)
                     other = shared.d_scores.index(2 * (step & 1) + 1 - GROUP).permute((1, 0))
-                    other_keys = shared.residents.index(2 * (key_slot + zero) + 1 - GROUP).slice(GROUP * 64, 64, dim=1)
-                    pending_queries = warpgroup_mma(other, other_keys, pending_queries, is_async=True)
+                    features = shared.residents.index(2 * (key_slot + zero) + 1 - GROUP).slice(GROUP * 64, 64, dim=1)
+                    pending_queries = warpgroup_mma(other, features, pending_queries, is_async=True)
                 second_operand = gl.convert_layout(d_scores, OPERAND)
                 pending_keys = warpgroup_mma(second_operand, queries, d_keys, is_async=True)
 
                 d_queries, d_values, first_operand = warpgroup_mma_wait(
                     1, deps=[pending_queries, pending_values, first_operand]
                 )
-                stage(shared.d_queries.index(GROUP), d_queries)
-                add_tile(query_sums, [item.batch, head, corner, GROUP * (SIZE - 64)], shared.d_queries.index(GROUP))
-                d_keys, second_operand = warpgroup_mma_wait(0, deps=[pending_keys, second_operand])
-                release(shared.query_ring, slot)
+                if GROUPS == 2:
+                    stage(shared.d_queries.index(GROUP), d_queries)
+                    add_tile(query_sums, [item.batch, head, corner, GROUP * (SIZE - 64)], shared.d_queries.index(GROUP))
+                    d_keys, second_operand = warpgroup_mma_wait(0, deps=[pending_keys, second_operand])
+                    release(shared.query_ring, slot)
+                else:
+                    features = keys.slice(64, 64, dim=1)
+                    pending_rest = warpgroup_mma(own.permute((1, 0)), features, unused, use_acc=False, is_async=True)
+                    _add_through(grad_outputs, query_sums, [item.batch, head, corner, 0], d_queries)
+                    rest, d_keys, second_operand = warpgroup_mma_wait(
+                        0, deps=[pending_rest, pending_keys, second_operand]
+                    )
+                    _add_through(queries, query_sums, [item.batch, head, corner, 64], rest)
+                    leaving_slot = slot
                 step += 1
 
         release(shared.resident_ring, key_slot)
         item = read_note(shared.notes, taken)
         if item.slot < 0:
-            place = [item.batch, item.head // small(walk.members), item.row * 128 + GROUP * 64, 0]
-            staging = shared.residents.index(2 * value_slot + GROUP)
+            place = [item.batch, item.head // small(walk.members), item.row * HEIGHT + GROUP * 64, 0]
+            staging = shared.residents.index(GROUPS * value_slot + GROUP)
             store_tile(grad_v, place, staging, d_values * s.gain)
             store_tile(grad_k, place, staging, d_keys * s.scale)
         else:
-            lanes = item.slot.to(gl.int64) * 128 + GROUP * 64 + gl.arange(0, 64, gl.SliceLayout(1, RESULT))
+            lanes = item.slot.to(gl.int64) * HEIGHT + GROUP * 64 + gl.arange(0, 64, gl.SliceLayout(1, RESULT))
             store_piece(value_scratch, lanes, d_values * s.gain)
             store_piece(key_scratch, lanes, d_keys * s.scale)
-        leaving_slot = value_slot
+        if GROUPS == 2:
+            leaving_slot = value_slot
+        else:
+            tma.store_wait(0)
+            sync_group()
+            release(shared.query_ring, leaving_slot)
+            release(shared.resident_ring, value_slot)
+            leaving_slot = -1
         taken += 1
         key_slot = acquire(shared.resident_ring, 2 * taken)
         item = read_note(shared.notes, taken)
@@ -228,24 +266,30 @@ def differentiate(
 ) -> None:
     SIZE: gl.constexpr = q.block_shape[3]
     shared = Shared(
-        make_tiles(q.dtype, 2 * C.residents, 64, SIZE),
+        make_tiles(q.dtype, C.groups * C.residents, 64, SIZE),
         make_tiles(q.dtype, C.stages, 64, SIZE),
         make_tiles(q.dtype, C.stages, 64, SIZE),
         gl.allocate_shared_memory(gl.float32, [2 * C.stages, 64], gl.NVMMASharedLayout(0, 32, rank=1)),
-        make_tiles(q.dtype, 4, 64, 64),
-        make_tiles(gl.float32, 2, 64, 64),
-        make_ring(C.residents, 2),
-        make_ring(C.stages, 2),
+        make_tiles(q.dtype, 4 if C.groups == 2 else 1, 64, 64),
+        make_tiles(gl.float32, C.groups, 64 if C.groups == 2 else 8, 64 if C.groups == 2 else 32),
+        make_ring(C.residents, C.groups),
+        make_ring(C.stages, C.groups),
         make_barriers(1, 2),
         make_notes(),
     )
     results = query_sums, grad_k, grad_v, key_scratch, value_scratch
-    gl.warp_specialize(
-        [
-            (_compute, (results, shared, walk, s, 0, F)),
-            (_compute, (results, shared, walk, s, 1, F)),
-            (_load, ((q, k, v, grad_out, statistics), shared, walk, counter)),
-        ],
-        [4, 1],
-        [240, 24],
-    )
+    sources = q, k, v, grad_out, statistics
+    if C.groups == 1:
+        gl.warp_specialize(
+            [(_compute, (results, shared, walk, s, 0, F, C)), (_load, (sources, shared, walk, counter, C))], [1], [24]
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_compute, (results, shared, walk, s, 0, F, C)),
+                (_compute, (results, shared, walk, s, 1, F, C)),
+                (_load, (sources, shared, walk, counter, C)),
+            ],
+            [4, 1],
+            [240, 24],
+        )

@@ -22,8 +22,6 @@ from sparsa.kernels.attention.hopper.rings import (
     acquire,
     claim,
     draw,
-    load_tile,
-    make_barriers,
     make_notes,
     make_ring,
     make_tiles,
@@ -33,6 +31,7 @@ from sparsa.kernels.attention.hopper.rings import (
     store_tile,
     write_note,
 )
+from sparsa.kernels.gluon_compat import load_tile
 
 
 class Shared(NamedTuple):
@@ -43,7 +42,6 @@ class Shared(NamedTuple):
     query_ring: Ring
     key_ring: Ring
     value_ring: Ring
-    turns: gl.shared_memory_descriptor
     notes: gl.shared_memory_descriptor
 
 
@@ -155,16 +153,12 @@ def _compute(
         column, kind = tile_at(walk, position)
         position += 1
         key_slot = acquire(shared.key_ring, step)
-        if C.take_turns:
-            mbarrier.wait(shared.turns.index(GROUP), (step & 1) ^ (GROUP == 0))
         queries, keys = shared.queries.index(query_slot * C.groups + GROUP), shared.key_tiles.index(key_slot)
         pending_products = warpgroup_mma(queries, keys.permute((1, 0)), unused, use_acc=False, is_async=True)
         value_slot = acquire(shared.value_ring, step - 1, step > 0)
         pending = warpgroup_mma(
             operand, shared.value_tiles.index(value_slot), result, use_acc=continuing, is_async=True
         )
-        if C.take_turns:
-            mbarrier.arrive(shared.turns.index((GROUP + 1) % C.groups))
 
         products = warpgroup_mma_wait(1, deps=[pending_products])
         release(shared.key_ring, key_slot)
@@ -221,7 +215,6 @@ def attend(
         make_ring(C.residents, C.groups),
         make_ring(C.stages, C.groups),
         make_ring(C.stages, C.groups),
-        make_barriers(C.groups, 1),
         make_notes(),
     )
     results = out, lse, scratch
@@ -237,5 +230,5 @@ def attend(
                 (_load, (q, k, v, shared, walk, counter, C)),
             ],
             [4, 1],
-            [232 if C.programs == 1 else 104, 40 if C.programs == 1 else 32],
+            [232, 40],
         )

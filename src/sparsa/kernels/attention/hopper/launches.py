@@ -7,7 +7,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from sparsa.kernels.attention.gpu import demands
 from sparsa.kernels.attention.gpu.arguments import alignment, opaque, tokens
-from sparsa.kernels.attention.gpu.config import head_shape, multiprocessors
+from sparsa.kernels.attention.gpu.config import head_shape
 from sparsa.kernels.attention.gpu.features import describe
 from sparsa.kernels.attention.gpu.merge import merge, scratch_for
 from sparsa.kernels.attention.hopper import query_sums
@@ -17,7 +17,7 @@ from sparsa.kernels.attention.hopper.counters import counter_for
 from sparsa.kernels.attention.hopper.forward_kernel import attend
 from sparsa.kernels.attention.problem import Gradients, Problem
 from sparsa.pattern.validate import ceil_div
-from sparsa.runtime.launch import launch_known
+from sparsa.runtime.launch import launch_known, multiprocessors
 
 _HALF_TILES, _FLOAT_TILES = NVMMASharedLayout(128, 16, rank=4), NVMMASharedLayout(128, 32, rank=4)
 _FLOAT_VECTORS = NVMMASharedLayout(0, 32, rank=4)
@@ -40,12 +40,11 @@ def forward(problem: Problem, out: Tensor, lse: Tensor, config: Config) -> None:
     schedule = demands.by_queries(problem, height, config.width, 1, processors)
     scores, features, key = describe(problem)
     scratch = scratch_for(schedule, height, shape, lse)
-    registers = 65536 // (128 * (config.groups + 1) * config.programs) // 8 * 8
     launch_known(
         attend, (key, config, size, lse.data_ptr() % 16), device, min(processors, schedule.programs),
         _descriptor(q, 64, size), _descriptor(k, config.width, size), _descriptor(v, config.width, size),
         _descriptor(out, 64, min(size, 128)), lse, scratch, counter_for(device),
-        schedule.walk, scores, features, config, num_warps=4, maxnreg=registers,
+        schedule.walk, scores, features, config, num_warps=4, maxnreg=config.registers,
     )  # fmt: skip
     if schedule.merges:
         merge(schedule, scratch, tokens(out, _ALIGN), shape, lse, scores.sinks)
@@ -64,7 +63,8 @@ def backward(
     if grad_out.stride(3) != 1 or alignment(grad_out) == 1:
         grad_out = grad_out.new_empty(grad_out.shape).copy_(grad_out)
     (batch, heads, q_len, size), device = q.shape, q.device
-    processors, shape, tiles = multiprocessors(device), head_shape(size, _ALIGN), ceil_div(q_len, 64)
+    processors, height = multiprocessors(device) * config.programs, 64 * config.groups
+    shape, tiles = head_shape(size, _ALIGN), ceil_div(q_len, 64)
     scores, features, key = describe(problem)
     sizes, tile_count = opaque(heads, q_len), batch * heads * tiles
     statistics = torch.empty((batch, heads, 2, 64 * tiles), dtype=torch.float32, device=device)
@@ -74,15 +74,15 @@ def backward(
         tokens(out, _ALIGN), tokens(grad_out, _ALIGN), lse, grad_lse, statistics, sums, *sizes, features.raw, shape,
         num_warps=8,
     )  # fmt: skip
-    schedule = demands.by_keys(problem, 128, 64, 1, processors, True)
-    scratches = [scratch_for(schedule, 128, shape, statistics) for _ in range(2)]
+    schedule = demands.by_keys(problem, height, 64, 1, processors, True)
+    scratches = [scratch_for(schedule, height, shape, statistics) for _ in range(2)]
     with demands.key_gradients(problem, grads) as targets:
         launch_known(
             differentiate, (key, config, size), device, min(processors, schedule.programs),
             *(_descriptor(x, 64, size) for x in (q, k, v, grad_out)),
             _descriptor(statistics, 1, 64, _FLOAT_VECTORS), _descriptor(sums, 64, 64, _FLOAT_TILES),
             *(_descriptor(target, 64, size) for target in targets), *scratches,
-            counter_for(device), schedule.walk, scores, features, config, num_warps=4,
+            counter_for(device), schedule.walk, scores, features, config, num_warps=4, maxnreg=config.registers,
         )  # fmt: skip
         if schedule.merges:
             for scratch, target in zip(scratches, targets, strict=True):

@@ -1,6 +1,6 @@
 """What passes between a Gluon kernel's loading warp and its computing groups: rings of tiles, and notes on items."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -9,29 +9,12 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from sparsa.kernels.attention.gpu.arguments import small
 from sparsa.kernels.attention.gpu.schedule import Walk
 from sparsa.kernels.attention.gpu.walk import Item, item_of
+from sparsa.kernels.gluon_compat import make_barriers, start_store, sync_group
 
 # More items than the loader can be ahead of the last that a group still has to store.
 NOTED_ITEMS = gl.constexpr(4)
 # The loader draws its next item this many tiles early: soon enough to hide the latency, late enough to balance.
 DRAW_AHEAD = gl.constexpr(3)
-
-sync_group = getattr(gl, "barrier", None) or gl.thread_barrier
-load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-
-
-@gl._core.builtin
-def _add_tile(
-    descriptor: tma.tensor_descriptor, coordinates: gl.tuple, tile: gl.shared_memory_descriptor, _semantic: Any = None
-) -> None:
-    """Triton 3.6 has the instruction, but no name for it in Gluon."""
-    coordinates = _semantic._convert_to_ir_values(coordinates, require_i64=False)
-    _semantic.builder.create_async_tma_reduce(
-        gl._core.ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, coordinates, tile.handle
-    )
-
-
-add_tile = getattr(tma, "async_atomic_add", _add_tile)
 
 
 class Ring(NamedTuple):
@@ -39,14 +22,6 @@ class Ring(NamedTuple):
 
     filled: gl.shared_memory_descriptor
     free: gl.shared_memory_descriptor
-
-
-@gluon.jit
-def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for number in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(number), count=ARRIVALS)
-    return barriers
 
 
 @gluon.jit
@@ -104,7 +79,7 @@ def store_tile(
     descriptor: tma.tensor_descriptor, coordinates: gl.tuple, tile: gl.shared_memory_descriptor, values: gl.tensor
 ) -> None:
     stage(tile, values)
-    _store_tile(descriptor, coordinates, tile)
+    start_store(descriptor, coordinates, tile)
 
 
 @gluon.jit

@@ -1,0 +1,33 @@
+"""What every Gluon kernel needs, under names that do not change between Triton releases."""
+
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+sync_group = getattr(gl, "barrier", None) or gl.thread_barrier
+load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+start_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
+
+@gl._core.builtin
+def _add_tile(
+    descriptor: tma.tensor_descriptor, coordinates: gl.tuple, tile: gl.shared_memory_descriptor, _semantic: Any = None
+) -> None:
+    """Triton 3.6 has the instruction, but no name for it in Gluon."""
+    coordinates = _semantic._convert_to_ir_values(coordinates, require_i64=False)
+    _semantic.builder.create_async_tma_reduce(
+        gl._core.ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, coordinates, tile.handle
+    )
+
+
+add_tile = getattr(tma, "async_atomic_add", _add_tile)
+
+
+@gluon.jit
+def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for number in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(number), count=ARRIVALS)
+    return barriers
