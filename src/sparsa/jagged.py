@@ -22,8 +22,7 @@ def from_lengths(values: Tensor, lengths: Tensor | Sequence[int]) -> Tensor:
         raise ValueError(f"the lengths add up to {sum(counts)}, but values has shape {tuple(values.shape)}")
     with torch.inference_mode(False):  # with a version counter, attention need read them only once
         offsets = torch.tensor([0, *itertools.accumulate(counts)], device=values.device)
-    shortest, longest = min(counts, default=0), max(counts, default=0)
-    return torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=shortest, max_seqlen=longest)
+    return torch.nested.nested_tensor_from_jagged(values, offsets, max_seqlen=max(counts, default=0))
 
 
 def from_padded(x: Tensor, lengths: Tensor | Sequence[int]) -> Tensor:

@@ -42,7 +42,7 @@ def _changing_masks(device):
     yield masks.documents([5, 0, 40, 22], device=device)
     yield masks.dilated(71, 20, step=2, device=device)
     yield masks.from_dense(torch.rand(90, 90, device=device) < 0.3)
-    yield masks.from_layout(torch.eye(2, device=device), 32) & masks.causal(64, device=device)
+    yield masks.from_layout(torch.eye(2, device=device), size := masks.causal(1).block_size) & masks.causal(2 * size)
 
 
 @pytest.mark.parametrize("call", [sparsa.attention, F.scaled_dot_product_attention], ids=["sparsa", "torch"])

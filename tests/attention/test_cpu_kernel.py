@@ -59,7 +59,7 @@ def test_every_tiling(monkeypatch, height, heads_per_tile, by_entry, features):
             "softcap": 5.0,
             "dropout_p": 0.2,
             "bias": torch.randn(6, 77, 230).to(DTYPE),
-            "alibi_slopes": torch.rand(6).to(DTYPE) / 64,
+            "alibi_slopes": torch.rand(6).to(DTYPE).float() / 64,  # Their gradient passes the range of float16.
             "relative": [sparsa.Relative(table, coords[-77:], coords, -4, 4)],
         }
     check(*inputs(1, 6, 1, 77, 230, 136, 72), ragged_mask(77, 230), **options)

@@ -106,7 +106,7 @@ def test_scales(every_setup, scale):
 def test_scores_far_from_zero(every_setup, shift):
     """Past the range of an exponential, so a maximum that takes in masked or padded scores of 0 fails."""
     q, k, v = every_setup.inputs(70, heads=1)
-    q[..., -1], k[..., -1] = shift * every_setup.width**0.5, 1
+    q[..., 0], k[..., 0] = shift * every_setup.width**0.5, 1
     check(q, k, v, masks.sliding_window(70, 30), return_lse=True)
 
 

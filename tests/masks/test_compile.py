@@ -26,7 +26,7 @@ def test_one_graph_serves_every_family_and_length(device, counter):
             lambda n: masks.documents([7, 0, n - 7], causal=True),
             lambda n: masks.from_dense(torch.rand(n, n) < 0.5),
             lambda n: masks.random_blocks(n, 0.0),
-            lambda n: masks.bigbird(n, block_size=4, causal=True),
+            lambda n: masks.bigbird(n, causal=True),
         ],
         start=40,
     ):

@@ -209,7 +209,7 @@ def test_huge_shapes_cost_only_their_entries():
     scale = torch.full((size, 1), 2.0, requires_grad=True)
     result = (s.mT * scale + s).exp().reblock(4)
     result.values().sum().backward()
-    assert result.pattern.nnz == 3 and scale.grad.count_nonzero() == 2
+    assert result.pattern.nnz == 4 and scale.grad.count_nonzero() == 2
 
 
 def test_the_widest_shape():

@@ -181,7 +181,7 @@ def test_filling_touches_only_stored_entries():
 
 
 def test_complex_parts():
-    s, dense, stored = example(dtype=torch.complex128)
+    s, dense, _ = example(dtype=torch.complex128)
     s, dense = s * (1 + 2j), dense * (1 + 2j)
     for name in ("real", "imag", "mH", "T"):
         torch.testing.assert_close(getattr(s, name).to_dense(), getattr(dense, name).resolve_conj())
@@ -202,11 +202,11 @@ def test_in_place_operations_under_autograd():
 
     def steps(x, y):
         x = x.sin()
-        x *= x
+        x *= x.clone()
         x += y
         return F.relu(x.mul_(2), inplace=True)
 
-    result, expected = steps(s, other.sparse), steps(dense, other.dense)
+    result, expected = steps(s, other.sparse), F.relu(2 * (dense.sin() ** 2 + other.dense))
     assert_holds(result, expected, stored | other.stored)
     assert_same_gradients(result, expected, (s, other.sparse), (dense, other.dense))
 

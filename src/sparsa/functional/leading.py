@@ -147,7 +147,7 @@ def _register_permutation(function: Callable[..., Any]) -> None:
         if not isinstance(input, SparseTensor):
             return NotImplemented
         count = input.dim()
-        *order, first, second = function(_stand_in(range(count)), *args, **kwargs).shape
+        *order, first, second = function(_stand_in(tuple(range(count))), *args, **kwargs).shape
         if min(first, second) < count - 2:
             raise unsupported(f"{function.__name__} between a leading dimension and the last two")
         moved = input if order == sorted(order) else rearrange(input, lambda grid: grid.permute(order))

@@ -164,14 +164,26 @@ def _spellings(name: str) -> Iterator[tuple[Callable[..., Any], bool]]:
 def _register(name: str, function: Callable[..., Any], in_place: bool) -> None:
     @implements(function)
     def handler(*args: Any, **kwargs: Any) -> Any:
-        if function is Tensor.where and args[1:]:
-            return _apply(name, torch.where, False, (args[1], args[0], *args[2:]), kwargs)
-        return _apply(name, torch.where if function is Tensor.where else function, in_place, args, kwargs)
+        if function is Tensor.where:
+            named = dict(zip(("input", "condition", "other"), args, strict=False)) | kwargs
+            return _apply(name, torch.where, False, (named["condition"], named["input"], named["other"]), {})
+        return _apply(name, function, in_place, args, kwargs)
 
 
 for _name in RULES:
     for _function, _in_place in dict(_spellings(_name)).items():
         _register(_name, _function, _in_place)
+
+
+def _register_initialiser(function: Callable[..., Any]) -> None:
+    @implements(function)
+    def handler(tensor: Tensor, **options: Any) -> Any:
+        with torch.no_grad():
+            return _apply("fill", function, True, (tensor,), options)
+
+
+for _function in (torch.nn.init.normal_, torch.nn.init.uniform_, torch.nn.init.constant_):
+    _register_initialiser(_function)
 
 
 @implements(Tensor.__invert__, torch.bitwise_not, Tensor.bitwise_not, torch.logical_not, Tensor.logical_not)

@@ -16,6 +16,7 @@ from sparsa.pattern import Pattern
 from sparsa.pattern.support import Support
 from sparsa.runtime.dispatch import HANDLERS, dispatch, unsupported
 from sparsa.runtime.torch_private.subclass import (
+    eager_after_breaks,
     in_fake_mode,
     make_wrapper,
     mark_unbacked,
@@ -34,6 +35,7 @@ def untraced(function: Callable[Parameters, Result]) -> Callable[Parameters, Res
     """For host work, which Dynamo would try to compile: it ends the graph instead."""
 
     @functools.wraps(function)
+    @eager_after_breaks
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         return (torch.compiler.disable(function) if torch.compiler.is_dynamo_compiling() else function)(*args, **kwargs)
 
@@ -163,6 +165,7 @@ class Mask(Tensor):
         return f"sparsa.Mask {self.shape} {self.device} {self._block_size} {[tensor.shape for tensor in self._tensors]}"
 
     @classmethod
+    @eager_after_breaks
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
@@ -174,6 +177,7 @@ class Mask(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
+    @eager_after_breaks
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         result = dispatch(func, args, kwargs or {})
         if result is NotImplemented:

@@ -83,7 +83,7 @@ def _with_tied_weights(model: nn.Module, state: Mapping[str, Any], assign: bool)
 
 @contextlib.contextmanager
 def _undone_on_error(model: nn.Module, written: bool) -> Iterator[None]:
-    """Any module may refuse its part midway through a load, so what is `written` in place is first copied to the host."""
+    """Any module may refuse its part midway, so what is `written` in place is first copied to the host."""
     modules = list(model.modules())
     attributes = [(vars(module), dict(vars(module))) for module in modules if isinstance(module, SparseLinear)]
     attributes += [(table, dict(table)) for module in modules for table in (module._parameters, module._buffers)]

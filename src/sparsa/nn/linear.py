@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import zlib
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from sparsa.nn.parameters import check_state, check_whole, is_sharded, move_stat
 from sparsa.pattern import Pattern
 from sparsa.pattern.algebra import count_entries
 from sparsa.pattern.validate import check_block_size
-from sparsa.tensor import SparseTensor, wrap
+from sparsa.tensor import SparseTensor, entries, wrap
 
 PATTERN_KEY = "_extra_state"
 
@@ -115,9 +116,16 @@ class SparseLinear(nn.Module):
                 self._hold(self._pattern)
             if self._unconfirmed and self._fingerprint._version:
                 self._confirm_pattern()
-        if self._absent is not None:
+        if self._has_partial_blocks:
             values = self._clean_values()
-        return linear_from_values(input, values, self._pattern, self.bias)
+        out = linear_from_values(input, values, self._pattern, self.bias)
+        if not torch.compiler.is_compiling() and out.grad_fn is not None:
+            out.grad_fn.register_prehook(functools.partial(self._refuse_stale_gradient, self._checksum))
+        return out
+
+    def _refuse_stale_gradient(self, checksum: int, _: object) -> None:
+        if checksum != self._checksum:
+            raise RuntimeError("this SparseLinear's pattern changed between the forward and the backward pass")
 
     def _clean_values(self) -> Tensor:
         """Kernels trust absent entries to be 0, which an initialiser or an optimizer need not respect."""
@@ -179,7 +187,7 @@ class SparseLinear(nn.Module):
             checksum = zlib.crc32(pattern_format.encode(pattern).cpu().numpy())
         with torch.inference_mode(False):
             self._pattern = pattern if self.values.is_meta else pattern.to(self._device)
-            self._absent = ~self._pattern._present() if len(pattern._bitmaps) else None  # type: ignore[operator]
+            self._absent, self._has_partial_blocks = entries.absent_entries(self._pattern), len(pattern._bitmaps) > 0
             self.register_buffer("_fingerprint", torch.tensor(checksum, device=self._device), persistent=False)
         self._checksum, self._unconfirmed = checksum, True
 

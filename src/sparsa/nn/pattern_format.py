@@ -25,7 +25,8 @@ def decode(saved: Tensor) -> Pattern:
     validate.check_index_tensor("a saved pattern", saved)
     if saved.dtype != torch.int32 or saved.is_meta or len(saved) < _HEADER_LENGTH:
         raise ValueError(
-            f"a saved pattern is at least {_HEADER_LENGTH} int32 numbers, got {len(saved)} {saved.dtype} on {saved.device}"
+            f"a saved pattern is at least {_HEADER_LENGTH} int32 numbers, "
+            f"got {len(saved)} {saved.dtype} on {saved.device}"
         )
     version, rows, columns, block_size, count, bitmap_count = saved[:_HEADER_LENGTH].tolist()
     if version != _FORMAT:

@@ -95,7 +95,7 @@ class Support:
         program = torch.from_numpy(np.frombuffer(self.program, np.int64).copy())
         if self.explicit is None:
             return program, *[torch.empty(0, dtype=torch.int32, device=device) for _ in range(4)]
-        return program, *[tensor.view(-1).detach() for tensor in self.explicit._tensors]
+        return program, *[tensor.as_strided((tensor.numel(),), (1,)).detach() for tensor in self.explicit._tensors]
 
     @staticmethod
     def from_tensors(tensors: Sequence[Tensor], shape: Sequence[int]) -> Support:

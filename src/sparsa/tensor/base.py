@@ -14,7 +14,7 @@ from torch import Tensor
 from sparsa.pattern import Pattern
 from sparsa.runtime.dispatch import HANDLERS, dispatch, unsupported
 from sparsa.runtime.torch_private.interception import forward_mode_is_active
-from sparsa.runtime.torch_private.subclass import make_wrapper, plain_calls
+from sparsa.runtime.torch_private.subclass import eager_after_breaks, make_wrapper, plain_calls
 from sparsa.tensor import entries
 from sparsa.tensor.tracing import dispatch_in_graph, is_handled, traced
 
@@ -140,6 +140,7 @@ class SparseTensor(Tensor):
         return deep_copy(self, memo)
 
     @classmethod
+    @eager_after_breaks
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
@@ -162,6 +163,7 @@ class SparseTensor(Tensor):
             raise unsupported(func.__self__ if func.__name__ == "__get__" else func) from error
 
     @classmethod
+    @eager_after_breaks
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:

@@ -15,7 +15,7 @@ from sparsa.tensor.tracing import traced
 
 
 def check_dense(name: str, tensor: Any) -> None:
-    if not isinstance(tensor, Tensor) or isinstance(tensor, SparseTensor):
+    if not isinstance(tensor, Tensor) or hasattr(type(tensor), "pattern"):  # a sparse tensor or a mask
         raise TypeError(f"{name} must be a dense tensor, got {type(tensor).__name__}")
     if tensor.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, got layout {tensor.layout}; see sparsa.from_torch")

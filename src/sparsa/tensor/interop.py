@@ -100,7 +100,8 @@ def from_torch(t: Tensor) -> SparseTensor:
         raise TypeError(f"from_torch takes a torch.sparse tensor, got {found}; for a dense one use from_dense")
     if t.dense_dim() or t.sparse_dim() < 2:
         raise ValueError(
-            f"from_torch needs at least two sparse dimensions and no dense one, got {t.sparse_dim()} and {t.dense_dim()}"
+            f"from_torch needs at least two sparse dimensions and no dense one, "
+            f"got {t.sparse_dim()} and {t.dense_dim()}"
         )
     if t.layout != torch.sparse_coo:
         return _from_compressed(t)

@@ -8,7 +8,7 @@ import torch
 
 from sparsa.pattern import Pattern
 from sparsa.runtime.dispatch import HANDLERS, dispatch
-from sparsa.runtime.torch_private.subclass import overridable_calls, plain_calls, run_while_tracing
+from sparsa.runtime.torch_private.subclass import eager_after_breaks, overridable_calls, plain_calls, run_while_tracing
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -27,6 +27,7 @@ def traced(function: Callable[Parameters, Result]) -> Callable[Parameters, Resul
     _FUNCTIONS[name] = function
 
     @functools.wraps(function)
+    @eager_after_breaks
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if not torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs)

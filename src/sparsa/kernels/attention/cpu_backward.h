@@ -24,7 +24,7 @@ struct KeySums {
 class Backward {
  public:
   Backward(const Call& call, const Gradients& grads)
-      : call_(call), grads_(grads), queries_(call.dim), grad_out_(call.value_dim), grad_queries_(call.dim),
+      : call_(call), grads_(grads), queries_(call.dim), grad_out_(call.value_dim), outputs_(call.value_dim), grad_queries_(call.dim),
         keys_(call.k, call.dim, call.by_entry), values_(call.v, call.value_dim, call.by_entry), weights_(kScoresSize),
         grad_scores_(kScoresSize), cap_slopes_(call.softcap ? kScoresSize : 0) {
     std::fill_n(ones_, kMaxLanes, 1.0f);
@@ -97,6 +97,7 @@ class Backward {
     if (call_.softmax() && call_.lse[index] == -kInfinity) {  // An empty row gives nothing back, whatever it holds.
       std::fill_n(queries_.row(lane), queries_.pitch, 0.0f);
       std::fill_n(grad, grad_out_.pitch, 0.0f);
+      std::fill_n(outputs_.row(lane), outputs_.pitch, 0.0f);
       lse_[lane] = kInfinity, offset_[lane] = 0;
       return;
     }
@@ -104,13 +105,9 @@ class Backward {
     const Element *source = tile.row(grads_.out, lane), *out = tile.row(call_.out, lane);
     if (stride == 1) read_row(grad, source, size);
     else for (int64_t d = 0; d < grad_out_.pitch; ++d) grad[d] = d < size ? to_scalar(source[d * stride]) : 0;
-    Vec product{};
-    for (int64_t d = 0; d < size; d += kLanes) {
-      product = multiply_add(load(grad + d), load(out + d, size - d), product);
-      store(grad + d, load(grad + d) * float(call_.out_scale));
-    }
+    read_row(outputs_.row(lane), out, size);
     lse_[lane] = call_.lse[index];
-    offset_[lane] = reduce_add(product) - (grads_.lse ? grads_.lse[index] : 0);
+    offset_[lane] = grads_.lse ? -grads_.lse[index] : 0;
   }
 
   template <class Products> void run_tile(const QueryTile& tile, const KeySums& sums, int64_t part) {
@@ -118,6 +115,12 @@ class Backward {
     for (int lane = tile.count; lane < tile.pitch; ++lane) lse_[lane] = kInfinity, offset_[lane] = 0;
     Products::prepare_operand(tile, queries_);
     Products::prepare_operand(tile, grad_out_);
+    Products::prepare_operand(tile, outputs_);
+    Products::add_row_products(tile, offset_, outputs_, grad_out_);
+    if (call_.out_scale != 1) {
+      for (int64_t at = 0; at < tile.count * grad_out_.pitch; ++at) grad_out_.rows[at] *= float(call_.out_scale);
+      Products::prepare_operand(tile, grad_out_);
+    }
     Products::clear_sums(tile, grad_queries_);
 
     KeyChunk chunk(call_, tile);
@@ -160,7 +163,7 @@ class Backward {
 
   const Call& call_;
   const Gradients& grads_;
-  LaneMatrix queries_, grad_out_, grad_queries_;
+  LaneMatrix queries_, grad_out_, outputs_, grad_queries_;
   KeyRows keys_, values_;
   Buffer weights_, grad_scores_, cap_slopes_;
   // The gradient of a score is its weight times (the gradient of the weight - offset).

@@ -92,6 +92,16 @@ class PanelProducts {
     transpose_matrix(sums.rows, sums.pitch, sums.columns, tile.pitch, sums.size, tile.count);
   }
 
+  // Rounded as `dot` rounds, so that the two cancel exactly in a row of one key.
+  static void add_row_products(const QueryTile& tile, float* sums, const LaneMatrix& a, const LaneMatrix& b) {
+    for (int lane = 0; lane < tile.pitch; lane += kLanes) {
+      Vec sum{};
+      for (int64_t at = lane; at < a.size * tile.pitch; at += tile.pitch)
+        sum = multiply_add(load(a.columns + at), load(b.columns + at), sum);
+      store(sums + lane, load(sums + lane) + sum);
+    }
+  }
+
   void dot(float* scores, const KeyRows& keys, const LaneMatrix& queries) const {
     const int64_t pitch = tile_.pitch;
     multiply(
@@ -138,6 +148,13 @@ class EntryProducts {
     std::fill(sums.row(0), sums.row(tile.count), 0.0f);
   }
   static void finish_sums(const QueryTile&, LaneMatrix&) {}
+  static void add_row_products(const QueryTile& tile, float* sums, const LaneMatrix& a, const LaneMatrix& b) {
+    for (int lane = 0; lane < tile.count; ++lane) {
+      Vec sum{};
+      for (int64_t d = 0; d < a.size; d += kLanes) sum = multiply_add(load(a.row(lane) + d), load(b.row(lane) + d), sum);
+      sums[lane] += reduce_add(sum);
+    }
+  }
 
   void dot(float* scores, const KeyRows& keys, const LaneMatrix& queries) const {
     const int64_t size = keys.size, pitch = tile_.pitch;

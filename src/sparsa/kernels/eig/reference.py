@@ -37,6 +37,8 @@ def _solve_finite(problem: Problem) -> None:
 
 def _anchored(vectors: Tensor) -> Tensor:
     """Each column turned so that its largest component is real and positive."""
-    rows = vectors.abs().argmax(-2, keepdim=True)
-    anchors = vectors.gather(-2, rows)
-    return (vectors * anchors.sgn().conj()).scatter(-2, rows, anchors.abs().to(vectors.dtype))
+    # In real arithmetic, because PyTorch's complex product does not round conjugates alike.
+    re, im = vectors.real, vectors.imag
+    sizes, rows = (re * re + im * im).sqrt().max(-2, keepdim=True)
+    cos, sin = re.gather(-2, rows) / sizes, im.gather(-2, rows) / sizes
+    return torch.complex(re * cos + im * sin, im * cos - re * sin).scatter(-2, rows, sizes.to(vectors.dtype))

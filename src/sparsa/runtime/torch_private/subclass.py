@@ -52,6 +52,17 @@ def run_while_tracing(function: Function) -> Function:
     return function
 
 
+def eager_after_breaks(function: Function) -> Function:
+    """Dynamo may inline the function, but never compiles it, or what it calls, as a frame of its own.
+
+    Such a frame would not be guarded on the PyTorch function that it is given, and so would run another's code.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def foreach_function(name: str) -> Callable[..., Any] | None:
     """The list form of a pointwise operation, as optimisers call it."""
     return getattr(torch, f"_foreach_{name}", None)

@@ -12,7 +12,7 @@ from sparsa.kernels.attention.gpu.features import Places, Scores
 from sparsa.kernels.attention.gpu.forward_kernel import search_groups
 from sparsa.kernels.attention.gpu.merge import store_result
 from sparsa.kernels.attention.gpu.schedule import Walk
-from sparsa.kernels.attention.gpu.scores import distance, exponent_origin, head_state, kept, score, weights_again
+from sparsa.kernels.attention.gpu.scores import distance, drop, exponent_origin, head_state, score, weights_again
 from sparsa.kernels.attention.gpu.walk import HIDDEN, hide, item_of, item_rows, row_bounds, step_columns
 
 
@@ -26,11 +26,9 @@ class AddendGradients(NamedTuple):
 
 
 @triton.jit
-def softmax_correction(
-    outputs: tl.tensor, grad_outputs: tl.tensor, grad_lse: tl.tensor, offsets: tl.tensor, inside: tl.tensor
-) -> tl.tensor:
-    """What softmax subtracts from the gradient of each of a row's weights."""
-    correction = tl.sum(outputs.to(tl.float32) * grad_outputs.to(tl.float32), 1)
+def softmax_correction(products: tl.tensor, grad_lse: tl.tensor, offsets: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """What softmax subtracts from the gradient of each of a row's weights, from the output times its gradient."""
+    correction = tl.sum(products, 1)
     if grad_lse is not None:
         correction -= tl.load(grad_lse + offsets, inside, 0.0)
     return correction
@@ -68,7 +66,12 @@ def differentiate_queries(
         offsets = stream * large(s.q_len) + rows
         origin = exponent_origin(tl.load(lse + offsets, inside, HIDDEN), F.raw)
         outputs = load_rows(out, item.batch, head, rows, inside, V)
-        correction = softmax_correction(outputs, grad_outputs, grad_lse, offsets, inside)
+        if F.precision is None:
+            products = outputs.to(tl.float32) * grad_outputs.to(tl.float32)
+        else:  # Rounded like the weights' gradients, with which it cancels exactly in a row of one key.
+            products = tl.dot(grad_outputs, outputs.T, input_precision=F.precision)
+            products = tl.where(down[:, None] == down[None, :], products, 0.0)
+        correction = softmax_correction(products, grad_lse, offsets, inside)
         tl.store(corrections + offsets, correction, inside)
     result, grad_slope = zero_rows(C.height, K.padded), tl.zeros_like(rows).to(tl.float32)
 
@@ -83,7 +86,7 @@ def differentiate_queries(
         slope = weights_again(hide(scores, walk, bounds, down, step, C), origin[:, None], s, F)[1]
         d_weights = tl.dot(grad_outputs, values.T, input_precision=F.precision)
         if s.seed is not None:
-            d_weights = tl.where(kept(s, state, at), d_weights, 0.0)
+            d_weights = drop(d_weights, d_weights, s, state, at, F)[0]
         d_scores = slope * (d_weights * s.gain - correction[:, None])
         if grads.bias is not None:
             add_bias_gradient(grads.bias, grads.bias_places, d_scores, s, at, F)
@@ -144,8 +147,7 @@ def differentiate_keys(
             weights, slope = weights_again(hide(scores, walk, bounds, down, step, C), origin, s, F)
             d_weights = tl.dot(values, grad_outputs.T, input_precision=F.precision)
             if s.seed is not None:
-                survivors = kept(s, state, at)
-                weights, d_weights = tl.where(survivors, weights, 0.0), tl.where(survivors, d_weights, 0.0)
+                weights, d_weights = drop(weights, d_weights, s, state, at, F)
             d_values = tl.dot(weights.to(values.dtype), grad_outputs, d_values, input_precision=F.precision)
             d_scores = slope * (d_weights * s.gain - correction)
             if s.softcap is not None:

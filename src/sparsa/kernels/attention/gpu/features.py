@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 
 from sparsa.kernels.attention.dropout import drop_threshold
 from sparsa.kernels.attention.gpu.arguments import opaque
 from sparsa.kernels.attention.problem import Bias, Problem
 from sparsa.pattern.validate import ceil_div
+
+_PTX = torch.version.hip is None and not triton.knobs.runtime.interpret
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +22,7 @@ class Features:
 
     raw: bool  # Scores stay unscaled products, and the scale folds into the exponential.
     precision: str | None  # of float32 products; None for half types
-    quick_tanh: bool  # The hardware's 11-bit tangent is enough.
+    ptx: bool  # NVIDIA's assembly may be used.
     activation: str
     terms: int
     bias_block: int  # 0 for a dense bias, or none
@@ -116,8 +119,7 @@ def describe(problem: Problem) -> tuple[Scores, Features, object]:
     precision = _precision(q.dtype)
     shaped = softcap is not None or slopes is not None or bias is not None or relative is not None
     raw = not shaped and scale > 0 and activation == "softmax" and precision is None
-    quick_tanh = cap is not None and precision is None and q.is_cuda and torch.version.hip is None
-    features = features_for(raw, precision, quick_tanh, activation, count, block)
+    features = features_for(raw, precision, _PTX, activation, count, block)
     if bias is not None or relative is not None:
         return scores, features, None
     pointers = [None if x is None else x.data_ptr() % 16 == 0 for x in (slopes, sinks, seed)]

@@ -8,7 +8,7 @@ from sparsa.kernels.attention.gpu.arguments import Tokens, large, load_rows, sma
 from sparsa.kernels.attention.gpu.features import Scores
 from sparsa.kernels.attention.gpu.merge import store_result
 from sparsa.kernels.attention.gpu.schedule import Walk
-from sparsa.kernels.attention.gpu.scores import activate, head_state, kept, score, softmax_result, softmax_step
+from sparsa.kernels.attention.gpu.scores import activate, drop, head_state, score, softmax_result, softmax_step
 from sparsa.kernels.attention.gpu.walk import HIDDEN, hide, item_of, item_rows, row_bounds, step_columns
 
 
@@ -67,7 +67,7 @@ def attend(
         else:
             weights = activate(scores, F)[0]
         if s.seed is not None:
-            weights = tl.where(kept(s, state, at), weights, 0.0)
+            weights = drop(weights, weights, s, state, at, F)[0]
         result = tl.dot(weights.to(values.dtype), values, result, input_precision=F.precision)
 
     factor, logarithm = softmax_result(peak, total, s.sinks, head, item.slot < 0, F.raw)

@@ -56,15 +56,24 @@ def _word(origin: tl.tensor, index: tl.tensor, SALT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def kept(s: Scores, state: HeadState, at: Spot) -> tl.tensor:
-    """Which weights survive dropout; the twin of `dropout.kept`."""
+def drop(
+    first: tl.tensor, second: tl.tensor, s: Scores, state: HeadState, at: Spot, F: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Two tiles, with 0 where dropout removes a weight; the twin of `dropout.kept`."""
     draws = _word(state.query_word, at.query, QUERY_SALT) * _word(state.key_word, at.key, KEY_SALT)
-    return draws >= large(s.threshold).to(tl.uint32)
+    threshold = large(s.threshold).to(tl.uint32)
+    if F.ptx:  # Left to itself, the compiler packs the comparisons into bit fields and unpacks them again.
+        return tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ge.u32 p, $4, $5; selp.f32 $0, $2, 0f00000000, p; selp.f32 $1, $3, 0f00000000, p; }",
+            "=&f,=&f,f,f,r,r", [first, second, draws, threshold], (tl.float32, tl.float32), is_pure=True, pack=1,
+        )  # fmt: skip
+    else:
+        return tl.where(draws >= threshold, first, 0.0), tl.where(draws >= threshold, second, 0.0)
 
 
 @triton.jit
 def _tanh(x: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    if F.quick_tanh:
+    if F.ptx and F.precision is None:  # 11 bits are enough for half types.
         return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
     else:
         # Near zero the exponential form cancels, and the series does not.

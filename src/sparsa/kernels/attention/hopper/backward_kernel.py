@@ -24,7 +24,7 @@ from sparsa.kernels.attention.gpu.addends import Spot
 from sparsa.kernels.attention.gpu.arguments import small
 from sparsa.kernels.attention.gpu.features import Scores
 from sparsa.kernels.attention.gpu.schedule import Walk
-from sparsa.kernels.attention.gpu.scores import head_state, kept, score, weights_again
+from sparsa.kernels.attention.gpu.scores import drop, head_state, score, weights_again
 from sparsa.kernels.attention.gpu.walk import FULL, hide_in_tile, item_of, row_bounds, tile_at
 from sparsa.kernels.attention.hopper.rings import (
     DRAW_AHEAD,
@@ -179,8 +179,7 @@ def _compute(
                     leaving_slot = -1
                 d_weights, weights = warpgroup_mma_wait(0, deps=[pending_weights, weights])
                 if s.seed is not None:
-                    survivors = kept(s, state, at)
-                    weights, d_weights = gl.where(survivors, weights, 0.0), gl.where(survivors, d_weights, 0.0)
+                    weights, d_weights = drop(weights, d_weights, s, state, at, F)
                 first_operand = gl.convert_layout(weights.to(dtype), OPERAND)
                 pending_values = warpgroup_mma(first_operand, grad_outputs, d_values, is_async=True)
 
@@ -211,12 +210,11 @@ def _compute(
                     d_keys, second_operand = warpgroup_mma_wait(0, deps=[pending_keys, second_operand])
                     release(shared.query_ring, slot)
                 else:
+                    d_keys, second_operand = warpgroup_mma_wait(0, deps=[pending_keys, second_operand])
                     features = keys.slice(64, 64, dim=1)
                     pending_rest = warpgroup_mma(own.permute((1, 0)), features, unused, use_acc=False, is_async=True)
                     _add_through(grad_outputs, query_sums, [item.batch, head, corner, 0], d_queries)
-                    rest, d_keys, second_operand = warpgroup_mma_wait(
-                        0, deps=[pending_rest, pending_keys, second_operand]
-                    )
+                    rest = warpgroup_mma_wait(0, deps=[pending_rest])
                     _add_through(queries, query_sums, [item.batch, head, corner, 64], rest)
                     leaving_slot = slot
                 step += 1

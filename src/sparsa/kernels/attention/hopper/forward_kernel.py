@@ -14,7 +14,7 @@ from sparsa.kernels.attention.gpu.addends import Spot
 from sparsa.kernels.attention.gpu.arguments import large, small
 from sparsa.kernels.attention.gpu.features import Scores
 from sparsa.kernels.attention.gpu.schedule import Walk
-from sparsa.kernels.attention.gpu.scores import head_state, kept, score, softmax_result, softmax_step
+from sparsa.kernels.attention.gpu.scores import drop, head_state, score, softmax_result, softmax_step
 from sparsa.kernels.attention.gpu.walk import FULL, HIDDEN, Item, hide_in_tile, item_of, row_bounds, tile_at
 from sparsa.kernels.attention.hopper.rings import (
     DRAW_AHEAD,
@@ -172,7 +172,7 @@ def _compute(
             scores, gl.where(fresh, HIDDEN, peak), gl.where(fresh, 0.0, total), s, F
         )
         if s.seed is not None:
-            weights = gl.where(kept(s, state, at), weights, 0.0)
+            weights = drop(weights, weights, s, state, at, F)[0]
 
         # The assembler hoists a wait to the top of its basic block. This branch, and naming the weights, keep the
         # softmax above it.

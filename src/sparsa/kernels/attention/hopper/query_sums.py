@@ -48,7 +48,8 @@ def prepare(
     )
     origins = statistics + 2 * stream * padded + rows
     tl.store(origins, exponent_origin(tl.load(lse + offsets, inside, HIDDEN), RAW))
-    tl.store(origins + padded, softmax_correction(outputs, grad_outputs, grad_lse, offsets, inside))
+    products = outputs.to(tl.float32) * grad_outputs.to(tl.float32)
+    tl.store(origins + padded, softmax_correction(products, grad_lse, offsets, inside))
     tl.store(_sums_of_program(sums, H.size), 0.0)
 
 

@@ -117,7 +117,8 @@ def _field(note: gl.tensor, FIELD: gl.constexpr) -> gl.tensor:
 def read_note(notes: gl.shared_memory_descriptor, number: gl.tensor) -> Item:
     note = notes.index(number & (NOTED_ITEMS - 1)).load(gl.BlockedLayout([8], [32], [4], [0]))
     return Item(
-        _field(note, 0), _field(note, 1), _field(note, 2), _field(note, 3), _field(note, 4), _field(note, 5), _field(note, 6)
+        _field(note, 0), _field(note, 1), _field(note, 2), _field(note, 3),
+        _field(note, 4), _field(note, 5), _field(note, 6)
     )  # fmt: skip
 
 
