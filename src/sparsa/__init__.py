@@ -6,6 +6,8 @@ from sparsa.functional.attention_relative import Relative
 from sparsa.functional.linear import linear
 from sparsa.functional.masked_matmul import masked_matmul
 from sparsa.functional.matmul import matmul
+from sparsa.functional.rows import map_rows, outer_add
+from sparsa.functional.shapes import merge_heads, split_heads
 from sparsa.masks import Mask
 from sparsa.nn.checkpoint import load_state_dict
 from sparsa.nn.pruning import prune
@@ -33,10 +35,14 @@ __all__ = [
     "linalg",
     "linear",
     "load_state_dict",
+    "map_rows",
     "masked_matmul",
     "masks",
     "matmul",
+    "merge_heads",
     "nn",
+    "outer_add",
     "prune",
     "regrow",
+    "split_heads",
 ]

@@ -2,11 +2,14 @@
 
 from sparsa.functional import (  # noqa: F401
     attention_torch,
+    indexed,
     leading,
     linear,
     matmul,
     pointwise,
     reduce,
+    rows,
+    shapes,
     softmax,
     summaries,
     updates,

@@ -13,7 +13,7 @@ from sparsa.tensor import SparseTensor, entries, unwrap_stored, wrap
 
 __all__: list[str] = []
 
-_WHOLE = slice(None)
+WHOLE = slice(None)
 
 
 def _factor(sources: Tensor, lead_size: int) -> tuple[Tensor, Tensor] | None:
@@ -31,8 +31,8 @@ def _as_run(numbers: Tensor) -> slice | None:
     return slice(flat[0], flat[-1] + 1) if flat == list(range(flat[0], flat[0] + len(flat))) else None
 
 
-def rearrange(sparse: SparseTensor, move: Callable[[Tensor], Tensor]) -> SparseTensor:
-    """The matrices of `sparse`, arranged as `move` arranges a CPU tensor of its leading shape."""
+def rearrange(sparse: SparseTensor, move: Callable[[Tensor], Tensor], copy: bool = False) -> SparseTensor:
+    """The matrices of `sparse`, arranged as `move` arranges a CPU tensor of its leading shape. A view, or a `copy`."""
     values, pattern, transposed = unwrap_stored(sparse)
     leading = [int(size) for size in sparse.shape[:-2]]
     lead_size = math.prod(leading[len(leading) + 2 - len(pattern.shape) :])
@@ -48,14 +48,16 @@ def rearrange(sparse: SparseTensor, move: Callable[[Tensor], Tensor]) -> SparseT
     with outside_tracing():
         run, keeps_pattern, listed = _as_run(copies), _as_run(own) == slice(0, lead_size), copies.flatten().tolist()
     values = values.reshape(values.shape[:dim].numel(), *values.shape[dim:])
-    values = values[listed if run is None else run].view(*copies.shape, *values.shape[1:])
+    values = values[listed if run is None or (copy and keeps_pattern) else run].view(*copies.shape, *values.shape[1:])
     if keeps_pattern:
         return wrap(values, pattern._reshaped(own.shape), transposed)
     if own.numel() == 1:
         # One matrix at a time is how loops read a tensor, and its derived tables are worth keeping.
         chosen, blocks = pattern._cached(("entry", int(own), own.shape), lambda: pattern._select(own, own.shape))
     else:
-        chosen, blocks = pattern._select(own, own.shape)
+        with outside_tracing():
+            key = ("entries", own.shape, own.numpy().tobytes())
+        chosen, blocks = pattern._recent(key, lambda: pattern._select(own, own.shape))
     return wrap(values.index_select(dim, blocks), chosen, transposed)
 
 
@@ -65,8 +67,8 @@ def _dimensions_used(item: Any) -> int:
     return item.dim() if isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8) else 1
 
 
-def _leading_index(index: Any, dimensions: int) -> tuple[Any, ...] | None:
-    """The part of an index that concerns the leading dimensions, if the rest takes the matrices whole."""
+def spelled_out(index: Any, dimensions: int) -> list[Any] | None:
+    """An index with tensors for its lists and `WHOLE` for each dimension that it leaves alone. None if it is sparse."""
     items = list(index) if isinstance(index, tuple) else [index]
     items = [x if x is None or x is Ellipsis or isinstance(x, int | slice | Tensor) else _as_tensor(x) for x in items]
     if any(isinstance(x, Tensor) and hasattr(x, "pattern") for x in items):
@@ -75,10 +77,8 @@ def _leading_index(index: Any, dimensions: int) -> tuple[Any, ...] | None:
     if spare < 0:
         raise IndexError(f"too many indices for a sparse tensor with {dimensions} dimensions")
     at = next((at for at, x in enumerate(items) if x is Ellipsis), len(items))
-    items[at : at + 1] = [_WHOLE] * spare
-    if not all(isinstance(x, slice) and x == _WHOLE for x in items[-2:]):
-        return None
-    return tuple(items[:-2])
+    items[at : at + 1] = [WHOLE] * spare
+    return [WHOLE if isinstance(x, slice) and x == WHOLE else x for x in items]
 
 
 def _as_tensor(indices: Any) -> Tensor:
@@ -91,12 +91,12 @@ def _as_tensor(indices: Any) -> Tensor:
 def _getitem(sparse: Tensor, index: Any) -> Any:
     if not isinstance(sparse, SparseTensor):
         return NotImplemented
-    items = _leading_index(index, sparse.dim())
-    if items is None:
+    items = spelled_out(index, sparse.dim())
+    if items is None or len(items) < 2 or items.pop() is not WHOLE or items.pop() is not WHOLE:
         return NotImplemented
     shared = sparse.dim() - len(sparse._contents.pattern.shape)
     own = items[max(0, len(items) + 2 + shared - sparse.dim()) :]
-    if len(own) + shared + 2 == sparse.dim() and all(isinstance(x, slice) and x == _WHOLE for x in own):
+    if len(own) + shared + 2 == sparse.dim() and all(isinstance(x, slice) and x == WHOLE for x in own):
         values, pattern, transposed = unwrap_stored(sparse)
         return wrap(values[(*items[: len(items) - len(own)], ...)], pattern, transposed)
     return rearrange(sparse, lambda grid: grid[tuple(x.cpu() if isinstance(x, Tensor) else x for x in items)])
@@ -109,18 +109,11 @@ def _leading_dimension(sparse: Tensor, dim: int) -> int | None:
     return dim % count if dim % count < count - 2 else None
 
 
-@implements(torch.select, Tensor.select, torch.index_select, Tensor.index_select)
-def _select(input: Tensor, dim: int, index: Any) -> Any:
-    if not isinstance(input, SparseTensor) or (at := _leading_dimension(input, dim)) is None:
-        return NotImplemented
-    return _getitem(input, (*[_WHOLE] * at, index.reshape(-1) if isinstance(index, Tensor) else index))
-
-
 @implements(torch.unbind, Tensor.unbind)
 def _unbind(input: Tensor, dim: int = 0) -> Any:
     if not isinstance(input, SparseTensor) or _leading_dimension(input, dim) is None:
         return NotImplemented
-    return tuple(_select(input, dim, at) for at in range(input.shape[dim]))
+    return tuple(input.select(dim, at) for at in range(input.shape[dim]))
 
 
 def _stand_in(shape: Sequence[int]) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsa.functional.sparse_product import sparse_product
 from sparsa.kernels.matmul.amax_op import sparse_matmul_amax
 from sparsa.kernels.matmul.op import sparse_matmul
 from sparsa.kernels.pattern_ops import wide_dtype
@@ -24,17 +25,26 @@ _NARROW = 16
 
 
 @traced
-def matmul(a: Tensor, b: Tensor, *, reduce: str = "sum") -> Tensor:
-    """The dense product `a @ b`, where either operand is sparse. Shapes broadcast as in `torch.matmul`.
+def matmul(a: Tensor, b: Tensor, *, reduce: str = "sum", pattern: Pattern | None = None) -> Tensor:
+    """`a @ b`, which is dense if one operand is sparse, and sparse if both are. Shapes broadcast as in `torch.matmul`.
 
-    With a sparse `a`, `reduce` says how a row's terms `a[i, j] * b[j, k]` are combined over its stored entries:
-    "sum", "mean" or "amax". A row with none gives 0.
+    Two sparse operands give every entry that their patterns can reach, or those of `pattern`.
+
+    With a sparse `a` and a dense `b`, `reduce` says how a row's terms `a[i, j] * b[j, k]` are combined over its
+    stored entries: "sum", "mean" or "amax". A row with none gives 0.
     """
     if reduce not in _REDUCTIONS:
         raise ValueError(f"reduce must be one of {', '.join(_REDUCTIONS)}, got {reduce!r}")
+    if pattern is not None and not isinstance(pattern, Pattern):
+        raise TypeError(f"pattern must be a Pattern, got {type(pattern).__name__}")
+    if isinstance(a, SparseTensor) and isinstance(b, SparseTensor):
+        if reduce != "sum":
+            raise unsupported(f"reduce={reduce!r} in a product of two sparse tensors")
+        _check_shapes(a.shape, b.shape)
+        return sparse_product(a, b, pattern)
+    if pattern is not None:
+        raise TypeError("pattern= needs two sparse operands; for two dense ones, use masked_matmul")
     if isinstance(a, SparseTensor):
-        if isinstance(b, SparseTensor):
-            raise unsupported("a product of two sparse tensors")
         return _sparse_dense(a, b, reduce)
     if reduce != "sum":
         raise TypeError(f"reduce={reduce!r} needs a sparse first operand, got {type(a).__name__}")

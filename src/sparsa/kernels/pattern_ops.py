@@ -99,9 +99,12 @@ def check_values(values: Tensor, pattern: Pattern) -> None:
         raise ValueError(f"the values are on {values.device}, and their pattern is on {pattern.device}")
 
 
-def backend_module(folder: str, operation: str, operand: Tensor, forced: str | None) -> ModuleType:
+def backend_module(
+    folder: str, operation: str, operand: Tensor, forced: str | None, any_dtype: bool = False
+) -> ModuleType:
     """The module of ``kernels/<folder>`` that serves tensors like `operand`."""
-    return _import(folder, choose_backend(operation, operand.device, forced, _obstacles(operand.dtype)))
+    obstacles = _obstacles(torch.float32 if any_dtype else operand.dtype)
+    return _import(folder, choose_backend(operation, operand.device, forced, obstacles))
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from sparsa.masks.arguments import Device, finished
-from sparsa.masks.mask import Mask, untraced
+from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import placed
 from sparsa.pattern import Pattern, bitmaps, covering
 from sparsa.pattern.support import Support
 from sparsa.pattern.validate import ceil_div, check_range, checked_shape
+from sparsa.tensor.tracing import untraced
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask

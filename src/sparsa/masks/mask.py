@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,23 +23,9 @@ from sparsa.runtime.torch_private.subclass import (
     outside_tracing,
     plain_calls,
 )
-from sparsa.tensor.tracing import dispatch_in_graph, is_handled
-
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
+from sparsa.tensor.tracing import dispatch_in_graph, is_handled, untraced
 
 _FIELDS = ("_program", "_row_offsets", "_column_indices", "_bitmap_ids", "_bitmaps")
-
-
-def untraced(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """For host work, which Dynamo would try to compile: it ends the graph instead."""
-
-    @functools.wraps(function)
-    @eager_after_breaks
-    def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        return (torch.compiler.disable(function) if torch.compiler.is_dynamo_compiling() else function)(*args, **kwargs)
-
-    return call
 
 
 def _field(position: int) -> Any:

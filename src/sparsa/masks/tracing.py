@@ -13,10 +13,10 @@ from typing import Any, ParamSpec
 import torch
 from torch import Tensor
 
-from sparsa.masks.mask import Mask, untraced
+from sparsa.masks.mask import Mask
 from sparsa.pattern.support import DEFAULT_BLOCK_SIZE, combined_block_size
 from sparsa.runtime.torch_private.subclass import in_fake_mode
-from sparsa.tensor.tracing import traced
+from sparsa.tensor.tracing import traced, untraced
 
 Parameters = ParamSpec("Parameters")
 

@@ -21,6 +21,7 @@ from sparsa.runtime.torch_private.versions import versions
 
 Derived = TypeVar("Derived")
 _FORMAT_VERSION = 1
+_RECENT_TABLES = 32
 
 # Eagerly built patterns by the addresses of their indices, which cannot be reused while the pattern holds them.
 # Indices computed inside a compiled graph are never listed: their memory may be rewritten unnoticed.
@@ -261,10 +262,22 @@ class Pattern:
         """A derived table, built once. It must not refer back to this pattern, or both outlive their users."""
         return _remembered(self._derived, key, build)
 
-    def _cached_with(self, other: Pattern, key: Hashable, build: Callable[[], Derived]) -> Derived:
-        """A table derived from two patterns, kept while both live. It must refer to neither."""
-        tables = self._derived.setdefault("partners", weakref.WeakKeyDictionary())
-        return _remembered(tables.setdefault(other._derived.setdefault("token", _Token()), {}), key, build)
+    def _cached_with(
+        self, others: Pattern | tuple[Pattern, ...], key: Hashable, build: Callable[[], Derived]
+    ) -> Derived:
+        """A table derived from several patterns, kept while all live. It must refer to none of them."""
+        tables = self._derived
+        for other in others if isinstance(others, tuple) else (others,):
+            partners = tables.setdefault("partners", weakref.WeakKeyDictionary())
+            tables = partners.setdefault(other._derived.setdefault("token", _Token()), {})
+        return _remembered(tables, key, build)
+
+    def _recent(self, key: Hashable, build: Callable[[], Derived]) -> Derived:
+        """`_cached` for keys that a program can vary without end, such as slices: only the last few are kept."""
+        tables = self._derived.setdefault("recent", {})
+        for oldest in list(tables)[:-_RECENT_TABLES] if key not in tables else ():
+            tables.pop(oldest, None)
+        return _remembered(tables, key, build)
 
     @property
     def _has_data(self) -> bool:
@@ -422,6 +435,12 @@ class Pattern:
         from sparsa.pattern.algebra import intersection
 
         return intersection(self, other) if isinstance(other, Pattern) else NotImplemented
+
+    def __matmul__(self, other: Pattern) -> Pattern:
+        """The entries that a product of tensors on the two patterns can reach."""
+        from sparsa.pattern.products import product
+
+        return product(self, other) if isinstance(other, Pattern) else NotImplemented
 
     def __eq__(self, other: object) -> bool:
         """Whether both have the same shape, block size and entries."""

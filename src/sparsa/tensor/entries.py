@@ -3,6 +3,7 @@
 Values are `(*batch, nnz, b, b)`, or `(*batch, nnz)` for block size 1, and hold 0 at absent entries.
 """
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sparsa.kernels.moves.op import Moves, can_move, move_tiles, places
 from sparsa.pattern import Pattern
 from sparsa.pattern.algebra import find
 
@@ -74,7 +76,28 @@ def transpose(values: Tensor, pattern: Pattern) -> tuple[Tensor, Pattern]:
     transposed, order = pattern._transposed()
     if pattern.block_size == 1:
         return values.index_select(-1, order), transposed
+    if can_move(values, pattern.block_size):
+        shape = (pattern.nnz, *values.shape[-2:])
+        moves = pattern._cached("transposing", lambda: Moves(shape[1], places(order), _in_order(pattern), shape, shape))
+        return _move_blocks(values.mT, moves), transposed
     return values.mT.index_select(-3, order), transposed
+
+
+def _in_order(pattern: Pattern) -> Tensor:
+    return places(torch.arange(pattern.nnz, device=pattern.device))
+
+
+def _move_blocks(values: Tensor, moves: Moves, fill_value: Number = 0) -> Tensor:
+    moved = move_tiles(values.reshape(-1, *values.shape[-3:]), moves, fill_value)
+    return moved.view(*values.shape[:-3], *moves.target_shape)
+
+
+def _to_dense_moves(pattern: Pattern) -> Moves:
+    size, shape = pattern.block_size, (math.prod(pattern.shape[:-2]), pattern.shape[-2], pattern.shape[-1])
+    return pattern._cached(
+        "expanding",
+        lambda: Moves(size, _in_order(pattern), places(*pattern._coordinates()), (pattern.nnz, size, size), shape),
+    )
 
 
 def broadcast_pattern(
@@ -126,25 +149,36 @@ def gather(dense: Tensor, pattern: Pattern) -> Tensor:
     if all(extent == 1 for extent in (*lead, height, width)):
         return dense.reshape(*batch, *[1] * -block_dimension(pattern))
     entries, rows, columns = pattern._coordinates()
-    places, zero = [], entries.new_zeros(1)
+    spots, zero = [], entries.new_zeros(1)
     for extent, own in zip(reversed(lead), reversed(pattern.shape[:-2]), strict=True):
-        places.insert(0, zero if extent == 1 else entries % max(1, own))
+        spots.insert(0, zero if extent == 1 else entries % max(1, own))
         entries = entries // max(1, own)
     rows, columns = zero if height == 1 else rows, zero if width == 1 else columns
     tall, wide = 1 if height == 1 else size, 1 if width == 1 else size
     if size == 1:
-        return dense[(..., *places, rows, columns)]
+        return dense[(..., *spots, rows, columns)]
     if height % tall == 0 and width % wide == 0:
         blocks = dense.unflatten(-1, (width // wide, wide)).unflatten(-3, (height // tall, tall)).transpose(-3, -2)
-        return blocks[(..., *places, rows, columns, slice(None), slice(None))]
+        return blocks[(..., *spots, rows, columns, slice(None), slice(None))]
     down, across = (torch.arange(extent, device=dense.device) for extent in (tall, wide))
     rows = (rows[:, None, None] * size + down[:, None]).clamp(max=height - 1)
     columns = (columns[:, None, None] * size + across).clamp(max=width - 1)
-    return dense[(..., *[place[:, None, None] for place in places], rows, columns)]
+    return dense[(..., *[place[:, None, None] for place in spots], rows, columns)]
+
+
+def _stacks_evenly(dense: Tensor) -> bool:
+    """Whether the leading dimensions merge without a copy."""
+    steps = [(size, stride) for size, stride in zip(dense.shape[:-2], dense.stride(), strict=False) if size > 1]
+    return all(outer == size * inner for (_, outer), (size, inner) in itertools.pairwise(steps))
 
 
 def sample(dense: Tensor, pattern: Pattern) -> Tensor:
     """The values of `dense` on the pattern, in new memory."""
+    count = len(pattern.shape)
+    if can_move(dense, pattern.block_size) and dense.shape[-count:] == pattern.shape and _stacks_evenly(dense):
+        moves = _to_dense_moves(pattern).reversed()
+        values = move_tiles(dense.view(-1, *moves.source_shape), moves)
+        return fill_absent(values.view(*dense.shape[:-count], *moves.target_shape), pattern)
     gathered = gather(dense, pattern)
     shape = (*batch_shape(gathered, pattern), *entry_shape(pattern))
     if all(extent == 1 for extent in dense.shape[-len(pattern.shape) :]):
@@ -156,6 +190,9 @@ def scatter(values: Tensor, pattern: Pattern, fill_value: Number = 0) -> Tensor:
     """The contiguous dense tensor, with `fill_value` at absent entries."""
     size, (block_rows, block_columns) = pattern.block_size, pattern._grid
     batch, stacked = batch_shape(values, pattern), math.prod(pattern.shape[:-2]) * block_rows
+    if can_move(values, size):
+        dense = _move_blocks(fill_absent(values, pattern, fill_value), _to_dense_moves(pattern), fill_value)
+        return dense.view(*batch, *pattern.shape)
     copies, rows, columns = math.prod(batch), pattern._rows(), pattern.column_indices.long()
     if size == 1:
         dense = values.new_full((*batch, stacked * block_columns), fill_value)
@@ -163,8 +200,8 @@ def scatter(values: Tensor, pattern: Pattern, fill_value: Number = 0) -> Tensor:
         return dense.view(*batch, *pattern.shape)
     # Each row of a block is one row of `lines`, so a single write to a tensor that is no view places them all.
     lines = values.new_full((copies, stacked * size * block_columns, size), fill_value)
-    places = (rows[:, None] * size + torch.arange(size, device=values.device)) * block_columns + columns[:, None]
-    lines[:, places] = fill_absent(values, pattern, fill_value).reshape(copies, *values.shape[-3:])
+    spots = (rows[:, None] * size + torch.arange(size, device=values.device)) * block_columns + columns[:, None]
+    lines[:, spots] = fill_absent(values, pattern, fill_value).reshape(copies, *values.shape[-3:])
     padded = lines.view(*batch, *pattern.shape[:-2], block_rows * size, block_columns * size)
     if padded.shape[-2:] == pattern.shape[-2:]:
         return padded
@@ -179,10 +216,22 @@ def _containing_blocks(small: Pattern, large: Pattern) -> tuple[Tensor, Tensor, 
     return torch.where(found < 0, large.nnz, found), rows % ratio, columns % ratio
 
 
+def _resampling_moves(source: Pattern, target: Pattern) -> Moves:
+    if target.block_size < source.block_size:
+        return _resampling_moves(target, source).reversed()
+    around = places(*_containing_blocks(source, target))
+    kept = (around[:, 0] < target.nnz).nonzero()[:, 0]
+    shapes = [(one.nnz, one.block_size, one.block_size) for one in (source, target)]
+    return Moves(source.block_size, places(kept), around[kept], *shapes)
+
+
 def resample(values: Tensor, source: Pattern, target: Pattern) -> Tensor:
     """Values on `source` as values on `target`, of the same shape and any block size. New entries are 0."""
     if is_same(source, target):
         return values
+    if can_move(values, min(source.block_size, target.block_size)):
+        moves = source._cached_with(target, "resampling", lambda: _resampling_moves(source, target))
+        return fill_absent(_move_blocks(values, moves), target)
     blocks = to_blocks(values, source)
     small, large = (target, source) if target.block_size <= source.block_size else (source, target)
     size, ratio = small.block_size, large.block_size // small.block_size

@@ -8,7 +8,14 @@ import torch
 
 from sparsa.pattern import Pattern
 from sparsa.runtime.dispatch import HANDLERS, dispatch
-from sparsa.runtime.torch_private.subclass import eager_after_breaks, overridable_calls, plain_calls, run_while_tracing
+from sparsa.runtime.torch_private.subclass import (
+    data_dependence_error,
+    eager_after_breaks,
+    in_fake_mode,
+    overridable_calls,
+    plain_calls,
+    run_while_tracing,
+)
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -35,6 +42,25 @@ def traced(function: Callable[Parameters, Result]) -> Callable[Parameters, Resul
         return _call_by_name(name, *[_flatten(x) for x in args], **{key: _flatten(x) for key, x in kwargs.items()})
 
     return call
+
+
+def untraced(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """For host work, which Dynamo would try to compile: it ends the graph instead."""
+
+    @functools.wraps(function)
+    @eager_after_breaks
+    def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        return (torch.compiler.disable(function) if torch.compiler.is_dynamo_compiling() else function)(*args, **kwargs)
+
+    return call
+
+
+def require_indices(sparse: Any, operation: str) -> None:
+    """For an operation whose result's pattern is worked out from the indices, which a traced graph does not have."""
+    if in_fake_mode():
+        raise data_dependence_error(f"sparsa: {operation} reads the pattern, so it runs between compiled graphs")
+    if not sparse._contents.pattern._has_data:
+        raise ValueError(f"{operation} reads the pattern, which is on the meta device")
 
 
 def _flatten(argument: Any) -> Any:

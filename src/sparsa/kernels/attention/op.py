@@ -11,15 +11,14 @@ from sparsa.kernels.attention.call import DIFFERENTIABLE, Operands, Settings
 from sparsa.kernels.attention.mask_source import MaskSource
 from sparsa.pattern import Pattern
 from sparsa.pattern.support import Support
-from sparsa.runtime.torch_private.interception import dispatch_is_intercepted, forward_mode_is_active
+from sparsa.runtime.torch_private.interception import forward_mode_is_active, is_eager
 
-_ORDINARY = (Tensor, torch.nn.Parameter)
 _OPERANDS = len(Operands._fields)
 
 
 def is_traced(q: Tensor) -> bool:
     """Whether a call must go through the dispatcher, because its tensors may hold no data or something records it."""
-    return torch.compiler.is_compiling() or type(q) not in _ORDINARY or q.is_meta or dispatch_is_intercepted()
+    return not is_eager(q)
 
 
 def attend(

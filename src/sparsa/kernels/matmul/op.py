@@ -21,10 +21,9 @@ from sparsa.kernels.pattern_ops import (
 )
 from sparsa.pattern import Pattern
 from sparsa.runtime.backend import choose_backend
-from sparsa.runtime.torch_private.interception import dispatch_is_intercepted, forward_mode_is_active
+from sparsa.runtime.torch_private.interception import forward_mode_is_active, is_eager
 
 _MODULES = {"reference": "reference", "cpu": "cpu", "triton": "gpu", "hopper": "hopper"}
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def sparse_matmul(
@@ -64,9 +63,7 @@ def refuse_tangents(tensors: list[Tensor]) -> None:
 
 def _may_skip_dispatcher(tensors: list[Tensor]) -> bool:
     """It costs more than the product of a few tokens does."""
-    if torch.compiler.is_compiling() or dispatch_is_intercepted() or torch.jit.is_tracing():
-        return False
-    return all(type(tensor) in _PLAIN_TYPES and not (tensor.is_meta or tensor.is_neg()) for tensor in tensors)
+    return all(is_eager(tensor) and not tensor.is_neg() for tensor in tensors)
 
 
 def backend_module(dense: Tensor, forced: str | None) -> ModuleType:

@@ -9,6 +9,13 @@ def dispatch_is_intercepted() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._are_functorch_transforms_active()
 
 
+def is_eager(tensor: torch.Tensor) -> bool:
+    """Whether a tensor holds data and nothing records what is done with it."""
+    if torch.compiler.is_compiling() or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    return not (tensor.is_meta or dispatch_is_intercepted() or torch.jit.is_tracing())
+
+
 def forward_mode_is_active() -> bool:
     """True where tensors may carry tangents without requiring gradients."""
     return forward_ad._current_level >= 0

@@ -63,6 +63,15 @@ def eager_after_breaks(function: Function) -> Function:
     return function
 
 
+def data_dependence_error(explanation: str) -> Exception:
+    """The error at which Dynamo ends its graph and makes the call eagerly."""
+    from torch._subclasses.fake_tensor import DynamicOutputShapeException
+
+    error = DynamicOutputShapeException(torch.ops.aten.nonzero.default)
+    error.add_note(explanation)
+    return error
+
+
 def foreach_function(name: str) -> Callable[..., Any] | None:
     """The list form of a pointwise operation, as optimisers call it."""
     return getattr(torch, f"_foreach_{name}", None)

@@ -1,0 +1,230 @@
+"""Shape operations that may cut through the matrices: slices, repeats, concatenation and heads.
+
+Each works on the largest blocks that it moves whole, and returns to its operand's block size.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsa.functional.dimensions import checked_dimension
+from sparsa.functional.leading import WHOLE, rearrange, spelled_out
+from sparsa.pattern import Pattern, relocation
+from sparsa.pattern.relocation import Relocation
+from sparsa.pattern.validate import INDEX_LIMIT
+from sparsa.runtime.dispatch import implements, unsupported
+from sparsa.tensor import SparseTensor, entries, traced, unwrap, wrap
+from sparsa.tensor.tracing import require_indices
+
+__all__ = ["merge_heads", "split_heads"]
+
+
+def _moved(values: Tensor, plan: Relocation, block_size: int) -> SparseTensor:
+    pattern = plan.pattern
+    values = entries.fill_absent(values.index_select(entries.block_dimension(pattern), plan.sources), pattern)
+    target = pattern.reblock(block_size)
+    return wrap(entries.resample(values, pattern, target), target)
+
+
+def _relocated(
+    values: Tensor, pattern: Pattern, grain: int, key: Hashable, plan: Callable[[Pattern], Relocation]
+) -> SparseTensor:
+    fine = pattern.reblock(grain)
+    return _moved(entries.resample(values, pattern, fine), fine._recent(key, lambda: plan(fine)), pattern.block_size)
+
+
+def _take_runs(sparse: SparseTensor, dim: int, starts: Tensor, lengths: Tensor) -> SparseTensor:
+    """Runs of rows or columns, laid end to end."""
+    require_indices(sparse, "cutting or repeating rows and columns")
+    values, pattern = unwrap(sparse, clean_gradient=True)
+    key = (dim, starts.numpy().tobytes(), lengths.numpy().tobytes())
+    grain = pattern._recent(("grain", key), lambda: relocation.grain_of_runs(pattern.block_size, starts, lengths))
+    return _relocated(values, pattern, grain, key, lambda fine: relocation.take_runs(fine, dim, starts, lengths))
+
+
+def _take_lines(sparse: SparseTensor, dim: int, lines: Tensor) -> SparseTensor:
+    require_indices(sparse, "selecting rows and columns")
+    extent, lines = sparse.shape[dim], lines.cpu()
+    if lines.dtype == torch.bool and lines.shape == (extent,):
+        lines = lines.nonzero()[:, 0]
+    if lines.dim() != 1 or lines.dtype not in (torch.int32, torch.int64):
+        raise unsupported(f"an index of shape {tuple(lines.shape)} and {lines.dtype} for {extent} rows or columns")
+    if len(outside := lines[(lines < -extent) | (lines >= extent)]):
+        raise IndexError(f"index {int(outside[0])} is out of range for dimension {dim} of size {extent}")
+    lines = lines.long() % max(1, extent)
+    firsts = (lines.diff(prepend=lines[:1]) != 1).nonzero()[:, 0]
+    return _take_runs(sparse, dim, lines[firsts], firsts.diff(append=torch.tensor([len(lines)], device="cpu")))
+
+
+def _take(sparse: SparseTensor, dim: int, item: Any) -> SparseTensor:
+    require_indices(sparse, "slicing rows and columns")
+    if isinstance(item, slice):
+        if item.step is not None and item.step < 1:
+            raise ValueError(f"the step of a slice must be positive, got {item.step}")
+        lines = range(sparse.shape[dim])[item]
+        if len(lines) == sparse.shape[dim]:
+            return sparse
+        if lines.step == 1:
+            return _take_runs(sparse, dim, *torch.tensor([[lines.start], [len(lines)]], device="cpu"))
+        item = torch.arange(len(lines), device="cpu") * lines.step + lines.start
+    return _take_lines(sparse, dim, torch.atleast_1d(torch.as_tensor(item)))
+
+
+@implements(Tensor.__getitem__)
+def _getitem(sparse: Tensor, index: Any) -> Any:
+    """A single row or column is no matrix, and so comes back dense."""
+    if not isinstance(sparse, SparseTensor) or (items := spelled_out(index, sparse.dim())) is None:
+        return NotImplemented
+    if len(items) < 2 or any(isinstance(x, Tensor) and x.dim() > 1 for x in items[-2:]):
+        raise unsupported("an index of several dimensions for rows or columns")
+    lists = [x for x in items if isinstance(x, Tensor) and x.dim()]
+    if any(x is None or isinstance(x, bool) for x in items[-2:]):
+        raise unsupported("a new dimension among the last two")
+    cut = [x for x in items[-2:] if not isinstance(x, slice)]
+    if lists and cut and (len(lists) > 1 or any(x is not lists[0] for x in cut)):
+        raise unsupported("an index with several lists or numbers, one of them for rows or columns")
+    result = sparse[(*items[:-2], WHOLE, WHOLE)] if any(x is not WHOLE for x in items[:-2]) else sparse
+    result = _take(_take(result, -2, items[-2]), -1, items[-1])
+    single = [dim for dim in (-2, -1) if not isinstance(items[dim], slice) and torch.as_tensor(items[dim]).dim() == 0]
+    return result.to_dense().squeeze(single) if single else result
+
+
+def _along(sparse: Tensor, dim: int, item: Any) -> Tensor:
+    return sparse[(..., item, *[WHOLE] * (-1 - checked_dimension(dim, sparse.dim())))]
+
+
+@implements(torch.select, Tensor.select, torch.index_select, Tensor.index_select)
+def _select(input: Tensor, dim: int, index: Any) -> Any:
+    if not isinstance(input, SparseTensor):
+        return NotImplemented
+    return _along(input, dim, index.reshape(-1) if isinstance(index, Tensor) else index)
+
+
+@implements(torch.narrow, Tensor.narrow)
+def _narrow(input: Tensor, dim: int, start: int, length: int) -> Any:
+    extent = input.shape[checked_dimension(dim, input.dim())]
+    first = start + extent if start < 0 else start
+    if not 0 <= first <= first + length <= extent:
+        raise ValueError(f"cannot take {length} from {start} on of dimension {dim}, whose size is {extent}")
+    return _along(input, dim, slice(first, first + length)) if isinstance(input, SparseTensor) else NotImplemented
+
+
+def _register_split(function: Callable[..., Any]) -> None:
+    @implements(function)
+    def handler(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(input, SparseTensor):
+            return NotImplemented
+        dim = checked_dimension(args[1] if len(args) > 1 else kwargs.get("dim", 0), input.dim())
+        stand_in = torch.empty(input.shape, dtype=torch.bool, device="meta")
+        pieces = function(stand_in, *args, **kwargs)
+        starts = [piece.storage_offset() // stand_in.stride(dim) for piece in pieces]
+        return tuple(input.narrow(dim, start, piece.shape[dim]) for start, piece in zip(starts, pieces, strict=True))
+
+
+for _name in ("split", "split_with_sizes", "chunk", "tensor_split"):
+    _register_split(getattr(torch, _name))
+    _register_split(getattr(Tensor, _name))
+
+
+@implements(Tensor.repeat)
+def _repeat(input: Tensor, *args: Any, repeats: Any = None) -> Any:
+    if not isinstance(input, SparseTensor):
+        return NotImplemented
+    given = repeats if repeats is not None else args[0] if len(args) == 1 and isinstance(args[0], Sequence) else args
+    counts = [operator.index(count) for count in given]
+    if len(counts) < input.dim() or min(counts) < 0:
+        raise ValueError(f"repeat needs {input.dim()} or more counts, none negative, got {tuple(counts)}")
+    result = input
+    for dim in (-2, -1):
+        if counts[dim] * input.shape[dim] > INDEX_LIMIT:
+            raise ValueError(f"{counts[dim]} repeats of {input.shape[dim]} pass the limit of {INDEX_LIMIT}")
+        if counts[dim] != 1:
+            require_indices(input, "repeating rows and columns")
+            lengths = torch.full((counts[dim],), input.shape[dim], device="cpu")
+            result = _take_runs(result, dim, torch.zeros_like(lengths), lengths)
+    if counts[:-2] != [1] * (input.dim() - 2):
+        result = rearrange(result, lambda grid: grid.repeat(counts[:-2]))
+    return result.clone() if math.prod(counts) == 1 else result
+
+
+@implements(torch.repeat_interleave, Tensor.repeat_interleave)
+def _repeat_interleave(input: Tensor, repeats: Any, dim: int | None = None, *, output_size: int | None = None) -> Any:
+    if not isinstance(input, SparseTensor):
+        return NotImplemented
+    if dim is None:
+        raise unsupported("repeat_interleave without dim, which flattens,")
+    dim = checked_dimension(dim, input.dim())
+    repeats = repeats.cpu() if isinstance(repeats, Tensor) else repeats
+    if dim < -2:
+        return rearrange(input, lambda grid: grid.repeat_interleave(repeats, dim + 2), copy=True)
+    return _take_lines(input, dim, torch.arange(input.shape[dim], device="cpu").repeat_interleave(repeats))
+
+
+@implements(torch.cat, torch.concat, torch.concatenate)
+def _cat(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None, out: Tensor | None = None) -> Any:
+    if out is not None or not any(isinstance(x, SparseTensor) for x in tensors):
+        return NotImplemented
+    if not all(isinstance(x, SparseTensor) for x in tensors):
+        raise unsupported("concatenating sparse and dense tensors")
+    dim = checked_dimension(dim if axis is None else axis, tensors[0].dim())
+    if len({(*x.shape[:dim], *x.shape[x.dim() + dim + 1 :], x.dim(), x.device) for x in tensors}) > 1:
+        found = ", ".join(f"{tuple(x.shape)} on {x.device}" for x in tensors)
+        raise ValueError(f"tensors must agree in device and in every dimension but {dim}, got {found}")
+    parts = [unwrap(x, clean_gradient=True) for x in tensors]  # type: ignore[arg-type]
+    first = parts[0][1]
+    if dim < -len(first.shape) and all(entries.is_same(first, pattern) for _, pattern in parts):
+        return wrap(torch.cat([values for values, _ in parts], tensors[0].dim() + dim), first)
+
+    require_indices(tensors[0], "concatenating patterns")
+    lead_count = max(-dim, *(len(pattern.shape) for _, pattern in parts)) - 2
+    parts = [entries.broadcast(*part, x.shape[:-2], lead_count) for part, x in zip(parts, tensors, strict=True)]
+    size = min(pattern.block_size for _, pattern in parts)
+    grain = math.gcd(size, *(x.shape[dim] for x in tensors[:-1] if dim >= -2))
+    fine = [pattern.reblock(grain) for _, pattern in parts]
+    plan = fine[0]._cached_with(tuple(fine[1:]), ("cat", dim), lambda: relocation.concatenate(fine, dim))
+    values = [entries.resample(*part, pattern) for part, pattern in zip(parts, fine, strict=True)]
+    return _moved(torch.cat(values, entries.block_dimension(fine[0])), plan, size)
+
+
+@implements(torch.stack)
+def _stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Any:
+    if out is not None or not any(isinstance(x, SparseTensor) for x in tensors):
+        return NotImplemented
+    dim = checked_dimension(dim, tensors[0].dim() + 1)
+    if dim >= -2:
+        raise unsupported("stacking along one of the last two dimensions")
+    return _cat([x.unsqueeze(dim) for x in tensors], dim)
+
+
+@traced
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    """`(..., M, heads * d)` as `(..., heads, M, d)`, for a sparse or a dense tensor."""
+    if not isinstance(x, Tensor) or not isinstance(heads, int):
+        raise TypeError(f"split_heads takes a tensor and an integer, got {type(x).__name__} and {heads!r}")
+    if x.dim() < 2 or heads < 1 or x.shape[-1] % heads:
+        raise ValueError(f"cannot split the columns of shape {tuple(x.shape)} among {heads} heads")
+    if not isinstance(x, SparseTensor):
+        return x.unflatten(-1, (heads, x.shape[-1] // heads)).transpose(-3, -2)
+    require_indices(x, "split_heads")
+    values, pattern = unwrap(x, clean_gradient=True)
+    grain = math.gcd(pattern.block_size, x.shape[-1] // heads * (heads > 1))
+    return _relocated(values, pattern, grain, ("split heads", heads), lambda fine: relocation.split_heads(fine, heads))
+
+
+@traced
+def merge_heads(x: Tensor) -> Tensor:
+    """`(..., heads, M, d)` as `(..., M, heads * d)`, for a sparse or a dense tensor."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"merge_heads takes a tensor, got {type(x).__name__}")
+    if x.dim() < 3:
+        raise ValueError(f"merge_heads needs a shape (..., heads, M, d), got {tuple(x.shape)}")
+    if not isinstance(x, SparseTensor):
+        return x.transpose(-3, -2).flatten(-2)
+    require_indices(x, "merge_heads")
+    values, pattern = entries.broadcast(*unwrap(x, clean_gradient=True), x.shape[:-2], 1)
+    grain = math.gcd(pattern.block_size, x.shape[-1] * (x.shape[-3] > 1))
+    return _relocated(values, pattern, grain, "merge heads", relocation.merge_heads)

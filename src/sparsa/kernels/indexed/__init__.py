@@ -1,0 +1,1 @@
+"""Gathering from and scattering to a sparse tensor, through a sparse index."""

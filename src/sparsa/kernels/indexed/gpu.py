@@ -1,0 +1,95 @@
+"""Following a sparse index in Triton, fused with the read or the addition."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sparsa.kernels.indexed import problem
+from sparsa.kernels.indexed.problem import Lookup
+from sparsa.kernels.reduce.gpu_lines import bitmap_has
+from sparsa.kernels.reduce.lines import lines_of
+from sparsa.pattern.validate import ceil_div
+from sparsa.runtime.launch import launch
+
+OUT_OF_RANGE, MISSED = tl.constexpr(problem.OUT_OF_RANGE), tl.constexpr(problem.MISSED)
+_ELEMENTS = 1024  # for each program
+
+
+def locate(lookup: Lookup) -> tuple[Tensor, Tensor]:
+    positions = torch.empty_like(lookup.index, dtype=torch.int64)
+    return positions, _launch(lookup, positions, None, adds=False)
+
+
+def pick(lookup: Lookup, table: Tensor) -> tuple[Tensor, Tensor]:
+    values = table.new_empty(lookup.index.shape)
+    return values, _launch(lookup, values, table, adds=False)
+
+
+def add(lookup: Lookup, values: Tensor, table: Tensor) -> Tensor:
+    return _launch(lookup, values, table, adds=True)
+
+
+def _launch(lookup: Lookup, values: Tensor, table_values: Tensor | None, adds: bool) -> Tensor:
+    index, pattern, dim, table = lookup
+    flags, lines = index.new_zeros((), dtype=torch.int32), lines_of(pattern, columns=False)
+    launch(
+        _follow, (ceil_div(index.numel(), _ELEMENTS),), index, values, table_values, flags, lookup.corners(),
+        lines.bitmap_ids, lines.bitmaps, table.row_offsets, table.column_indices, lookup.layout(), pattern.nnz,
+        lookup.lead_stride, table.shape[dim], *table._grid, min(table._grid[1], table.nnz).bit_length(),
+        BLOCK=pattern.block_size, TABLE_BLOCK=table.block_size, AXIS=lookup.axis, ADDS=adds, ELEMENTS=_ELEMENTS,
+    )  # fmt: skip
+    return flags
+
+
+@triton.jit(do_not_specialize=["nnz", "lead_stride", "extent", "block_rows", "block_columns", "halvings"])
+def _follow(
+    index: tl.tensor, values: tl.tensor, table: tl.tensor, flags: tl.tensor, corners: tl.tensor,
+    bitmap_ids: tl.tensor, bitmaps: tl.tensor, offsets: tl.tensor, columns: tl.tensor, layout: tl.tensor,
+    nnz: int, lead_stride: int, extent: int, block_rows: int, block_columns: int, halvings: int,
+    BLOCK: tl.constexpr, TABLE_BLOCK: tl.constexpr, AXIS: tl.constexpr, ADDS: tl.constexpr, ELEMENTS: tl.constexpr,
+) -> None:  # fmt: skip
+    start, lanes = tl.program_id(0).to(tl.int64) * ELEMENTS, tl.arange(0, ELEMENTS)
+    block, within = start // (BLOCK * BLOCK), (start % (BLOCK * BLOCK)).to(tl.int32) + lanes
+    if BLOCK * BLOCK < ELEMENTS:
+        block += lanes // (BLOCK * BLOCK)
+    i, j, exists = within // BLOCK % BLOCK, within % BLOCK, block < nnz
+    stored = exists
+    if bitmap_ids is not None:
+        stored &= bitmap_has(bitmaps, tl.load(bitmap_ids + block, exists, -1), i, j, BLOCK)
+    named = tl.load(index + start + lanes, exists, 0)
+    inside = stored & (named >= 0) & (named < extent)
+    lead = tl.load(corners + 3 * block, exists, 0)
+    row = tl.load(corners + 3 * block + 1, exists, 0) * BLOCK + i
+    column = tl.load(corners + 3 * block + 2, exists, 0) * BLOCK + j
+    if AXIS == 0:
+        lead += named.to(tl.int32) * lead_stride
+    elif AXIS == 1:
+        row = named.to(tl.int32)
+    else:
+        column = named.to(tl.int32)
+
+    row, column = row.to(tl.uint32), column.to(tl.uint32)
+    line, wanted = lead * block_rows + (row // TABLE_BLOCK).to(tl.int32), (column // TABLE_BLOCK).to(tl.int32)
+    if layout is not None:
+        found = tl.load(layout + line.to(tl.int64) * block_columns + wanted, inside, -1)
+    else:
+        found, stop = tl.load(offsets + line, inside, 0), tl.load(offsets + line + 1, inside, 0)
+        for halving in range(halvings - 1, -1, -1):
+            leaps = (1 << halving) < stop - found
+            leaps &= tl.load(columns + found + (1 << halving), leaps, 0) <= wanted
+            found = tl.where(leaps, found + (1 << halving), found)
+        found = tl.where((found < stop) & (tl.load(columns + found, found < stop, 0) == wanted), found, -1)
+    position = found.to(tl.int64) * (TABLE_BLOCK * TABLE_BLOCK) + (
+        row % TABLE_BLOCK * TABLE_BLOCK + column % TABLE_BLOCK
+    )
+
+    if table is None:
+        tl.store(values + start + lanes, tl.where(found < 0, -1, position), exists)
+    elif ADDS:
+        tl.atomic_add(table + position, tl.load(values + start + lanes, exists).to(tl.float32), found >= 0, "relaxed")
+    else:
+        tl.store(values + start + lanes, tl.load(table + position, found >= 0, 0.0), exists)
+    seen = tl.max(tl.where(stored & (found < 0), tl.where(inside, MISSED, MISSED + OUT_OF_RANGE), 0))
+    if seen & ~tl.load(flags) != 0:
+        tl.atomic_or(flags, seen, "relaxed")

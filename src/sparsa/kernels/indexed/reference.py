@@ -1,0 +1,32 @@
+"""Following a sparse index in plain PyTorch."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from sparsa.kernels.indexed.problem import MISSED, OUT_OF_RANGE, Lookup, corners
+from sparsa.pattern import Pattern
+from sparsa.pattern.algebra import find
+
+
+def named_entries(index: Tensor, pattern: Pattern, dim: int, shape: torch.Size) -> tuple[Tensor, Tensor, Tensor]:
+    """The flat leading entry, row and column, in a tensor of `shape`, that each element of `index` names."""
+    lead, rows, columns = corners(pattern, dim, shape).long()[:, :, None, None].unbind(1)
+    within = torch.arange(pattern.block_size, device=index.device)
+    rows, columns = rows * pattern.block_size + within[:, None], columns * pattern.block_size + within
+    if dim < -2:
+        lead = lead + index.long() * math.prod(shape[dim + 1 : -2])
+    lead, rows, columns = torch.broadcast_tensors(lead, index if dim == -2 else rows, index if dim == -1 else columns)
+    return lead, rows.long(), columns.long()
+
+
+def locate(lookup: Lookup) -> tuple[Tensor, Tensor]:
+    index, pattern, dim, table = lookup
+    size, (block_rows, block_columns), present = table.block_size, table._grid, pattern._present()
+    lead, rows, columns = named_entries(index, pattern, dim, table.shape)
+    blocks = find(table._keys(), (lead * block_rows + rows // size) * block_columns + columns // size)
+    inside = (index >= 0) & (index < table.shape[dim])
+    stored = torch.ones_like(inside) if present is None else present
+    positions = torch.where(stored & inside & (blocks >= 0), (blocks * size + rows % size) * size + columns % size, -1)
+    return positions, (stored & ~inside).any() * OUT_OF_RANGE + (stored & (positions < 0)).any() * MISSED

@@ -1,0 +1,1 @@
+"""The product of two sparse tensors, on a given pattern."""

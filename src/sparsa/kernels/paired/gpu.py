@@ -1,0 +1,124 @@
+"""Sparse @ sparse in Triton: tensor cores over a list of matching blocks, or a search for blocks too small for them."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sparsa.kernels.paired.problem import Factor
+from sparsa.kernels.reduce.lines import stacked_rows
+from sparsa.kernels.sampled.gpu import dot_precision
+from sparsa.pattern import Pattern
+from sparsa.pattern.pattern import offsets_of
+from sparsa.pattern.products import pairs_within
+from sparsa.pattern.validate import ceil_div, check_block_count
+from sparsa.runtime.launch import launch
+
+_SEARCHED_ELEMENTS = 128  # for each program
+
+
+def multiply(left: Factor, right: Factor, pattern: Pattern, out: Tensor) -> None:
+    size, counts = pattern.block_size, (left.stored.nnz, right.stored.nnz, pattern.nnz)
+    flips = {"LEFT_TRANSPOSED": left.transposed, "RIGHT_TRANSPOSED": right.transposed}
+    if size >= 16:
+        tile, half = min(size, 64 if out.dtype == torch.float32 else 128), out.element_size() == 2
+        launch(
+            _multiply_listed, (len(out) * pattern.nnz * (size // tile) ** 2,), left.values, right.values, out,
+            *_pair_list(left, right, pattern), *counts, BLOCK=size, TILE=tile, DEPTH=min(size, 64 if half else 32),
+            PRECISION=dot_precision(out.dtype), num_warps=max(1, tile // 16), num_stages=2, **flips,
+        )  # fmt: skip
+        return
+    rows, columns, group = left.rows(), right.columns(), max(1, _SEARCHED_ELEMENTS // size**2)
+    launch(
+        _multiply_searching, (len(out) * ceil_div(pattern.nnz, group),), left.values, right.values, out,
+        rows.offsets, rows.columns, rows.order, columns.offsets, columns.columns, columns.order,
+        stacked_rows(pattern), pattern.column_indices, *counts, rows.block_rows, columns.block_rows,
+        BLOCK=size, GROUP=group, num_warps=1 if size > 1 else 4, **flips,
+    )  # fmt: skip
+
+
+def _pair_list(left: Factor, right: Factor, pattern: Pattern) -> tuple[Tensor, Tensor]:
+    """For each block of the result, a range of (left block, right block) pairs."""
+
+    def build() -> tuple[Tensor, Tensor]:
+        parts = [pattern.row_offsets.new_zeros(0, 3)]
+        for pairs in pairs_within(left.pattern, right.pattern, pattern):
+            parts.append(torch.stack([left.in_storage(pairs.left), right.in_storage(pairs.right), pairs.keys], 1).int())
+        table = torch.cat(parts)
+        check_block_count(len(table))
+        blocks, order = table[:, 2].sort(stable=True)
+        return offsets_of(blocks, pattern.nnz), table[order, :2].contiguous()
+
+    return pattern._cached_with((left.stored, right.stored), ("pairs", left.transposed, right.transposed), build)
+
+
+@triton.jit(do_not_specialize=["left_nnz", "right_nnz", "nnz"])
+def _multiply_listed(
+    left: tl.tensor, right: tl.tensor, out: tl.tensor, offsets: tl.tensor, pairs: tl.tensor,
+    left_nnz: int, right_nnz: int, nnz: int, BLOCK: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
+    PRECISION: tl.constexpr, LEFT_TRANSPOSED: tl.constexpr, RIGHT_TRANSPOSED: tl.constexpr,
+) -> None:  # fmt: skip
+    PARTS: tl.constexpr = BLOCK // TILE
+    STEPS: tl.constexpr = BLOCK // DEPTH
+    number, part = (tl.program_id(0) // (PARTS * PARTS)).to(tl.int64), tl.program_id(0) % (PARTS * PARTS)
+    batch, first = number // nnz, tl.load(offsets + number % nnz)
+    i, j = part // PARTS * TILE + tl.arange(0, TILE)[:, None], part % PARTS * TILE + tl.arange(0, TILE)[None, :]
+    sums = tl.zeros((TILE, TILE), tl.float32)
+    for step in range((tl.load(offsets + number % nnz + 1) - first) * STEPS):
+        pair, k = pairs + (first + step // STEPS).to(tl.int64) * 2, step % STEPS * DEPTH + tl.arange(0, DEPTH)
+        x = left + (batch * left_nnz + tl.load(pair)) * (BLOCK * BLOCK)
+        y = right + (batch * right_nnz + tl.load(pair + 1)) * (BLOCK * BLOCK)
+        x = tl.load(x + _within(i, k[None, :], BLOCK, LEFT_TRANSPOSED))
+        y = tl.load(y + _within(k[:, None], j, BLOCK, RIGHT_TRANSPOSED))
+        sums = tl.dot(x, y, sums, input_precision=PRECISION)
+    tl.store(out + number * (BLOCK * BLOCK) + i * BLOCK + j, sums.to(out.dtype.element_ty))
+
+
+@triton.jit
+def _within(row: tl.tensor, column: tl.tensor, BLOCK: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    return column * BLOCK + row if TRANSPOSED else row * BLOCK + column
+
+
+@triton.jit(do_not_specialize=["left_nnz", "right_nnz", "nnz", "block_rows", "block_columns"])
+def _multiply_searching(
+    left: tl.tensor, right: tl.tensor, out: tl.tensor,
+    left_offsets: tl.tensor, left_inner: tl.tensor, left_order: tl.tensor,
+    right_offsets: tl.tensor, right_inner: tl.tensor, right_order: tl.tensor,
+    rows: tl.tensor, columns: tl.tensor, left_nnz: int, right_nnz: int, nnz: int, block_rows: int, block_columns: int,
+    BLOCK: tl.constexpr, GROUP: tl.constexpr, LEFT_TRANSPOSED: tl.constexpr, RIGHT_TRANSPOSED: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each of GROUP blocks walks the shorter of its row and its column, and looks each entry up in the other."""
+    programs = tl.cdiv(nnz, GROUP)
+    batch = (tl.program_id(0) // programs).to(tl.int64)
+    blocks = (tl.program_id(0) % programs).to(tl.int64) * GROUP + tl.arange(0, GROUP)[:, None]
+    row = tl.load(rows + blocks, blocks < nnz, 0)
+    column = row // block_rows * block_columns + tl.load(columns + blocks, blocks < nnz, 0)
+    a, b = tl.load(left_offsets + row), tl.load(right_offsets + column)
+    a_count, b_count = tl.load(left_offsets + row + 1) - a, tl.load(right_offsets + column + 1) - b
+    walks_left = a_count <= b_count
+    walked, searched = (
+        tl.where(walks_left, left_inner + a, right_inner + b),
+        tl.where(walks_left, right_inner + b, left_inner + a),
+    )
+    steps, length = tl.where(blocks < nnz, tl.minimum(a_count, b_count), 0), tl.maximum(a_count, b_count)
+    halvings = (tl.max(length).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 126
+    elements = tl.arange(0, BLOCK * BLOCK)[None, :]
+    sums = tl.zeros((GROUP, BLOCK * BLOCK), tl.float32)
+    for step in range(tl.max(steps)):
+        wanted, at = tl.load(walked + step, step < steps, -1), tl.zeros_like(length)
+        for halving in range(tl.minimum(halvings, 31) - 1, -1, -1):
+            leap = at + (1 << halving)
+            within = (step < steps) & (leap < length)
+            at = tl.where(within & (tl.load(searched + leap, within, 0) <= wanted), leap, at)
+        met = (step < steps) & (tl.load(searched + at, step < steps, 0) == wanted)
+        x, y = a + tl.where(walks_left, step, at), b + tl.where(walks_left, at, step)
+        if left_order is not None:
+            x = tl.load(left_order + x, met, 0)
+        if right_order is not None:
+            y = tl.load(right_order + y, met, 0)
+        x_block, y_block = (batch * left_nnz + x) * (BLOCK * BLOCK), (batch * right_nnz + y) * (BLOCK * BLOCK)
+        for k in tl.static_range(BLOCK):
+            first = tl.load(left + x_block + _within(elements // BLOCK, k, BLOCK, LEFT_TRANSPOSED), met, 0.0)
+            second = tl.load(right + y_block + _within(k, elements % BLOCK, BLOCK, RIGHT_TRANSPOSED), met, 0.0)
+            sums += first.to(tl.float32) * second.to(tl.float32)
+    tl.store(out + (batch * nnz + blocks) * (BLOCK * BLOCK) + elements, sums.to(out.dtype.element_ty), blocks < nnz)

@@ -1,0 +1,88 @@
+"""Which blocks meet in a product of two patterns, and the pattern of the result."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sparsa.pattern.algebra import find
+from sparsa.pattern.bitmaps import chunks, pack, unpack
+from sparsa.pattern.pattern import Pattern, rows_of
+from sparsa.pattern.validate import check_block_count, checked_shape
+
+_PAIRS_AT_ONCE = 1 << 22
+
+
+class Pairs(NamedTuple):
+    """Block `left[n]` meets block `right[n]` at position `keys[n]` of the product's flattened layout. All int64."""
+
+    left: Tensor
+    right: Tensor
+    keys: Tensor
+
+
+def matching_pairs(left: Pattern, right: Pattern) -> Iterator[Pairs]:
+    """All pairs, a few million at a time. The patterns have one block size and the same leading dimensions."""
+    lead, _, inner = left._coordinates()
+    partner_rows, rows = lead * right._grid[0] + inner, left._rows()
+    starts = right.row_offsets[partner_rows].long()
+    ends = F.pad((right.row_offsets[partner_rows + 1] - starts).cumsum(0), (1, 0))
+    limits = torch.arange(0, int(ends[-1]), _PAIRS_AT_ONCE, device=left.device)
+    cuts = [*dict.fromkeys([*torch.searchsorted(ends, limits).tolist(), left.nnz])]
+    for first, stop in itertools.pairwise(cuts):
+        offsets = ends[first : stop + 1] - ends[first]
+        owner = rows_of(offsets, int(offsets[-1]))
+        partner = (starts[first:stop] - offsets[:-1])[owner] + torch.arange(len(owner), device=left.device)
+        owner += first
+        yield Pairs(owner, partner, rows[owner] * right._grid[1] + right.column_indices[partner])
+
+
+def pairs_within(left: Pattern, right: Pattern, result: Pattern) -> Iterator[Pairs]:
+    """The pairs that land in a block of `result`, with that block's number as their key."""
+    stored = result._keys()
+    for pairs in matching_pairs(left, right):
+        blocks = find(stored, pairs.keys)
+        wanted = (blocks >= 0).nonzero()[:, 0]
+        yield Pairs(pairs.left[wanted], pairs.right[wanted], blocks[wanted])
+
+
+def product(left: Pattern, right: Pattern) -> Pattern:
+    """Entry `(i, j)` is present if some `k` has `(i, k)` in `left` and `(k, j)` in `right`."""
+    shapes = f"{tuple(left.shape)} and {tuple(right.shape)}"
+    if left.shape[-1] != right.shape[-2]:
+        raise ValueError(f"cannot multiply patterns of shapes {shapes}")
+    try:
+        lead = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    except RuntimeError:
+        raise ValueError(f"the leading dimensions of the patterns do not broadcast: {shapes}") from None
+    size = min(left.block_size, right.block_size)
+    shape = checked_shape((*lead, left.shape[-2], right.shape[-1]), size)
+    device = right.device if left.device.type == "cpu" else left.device
+    left, right = (pattern.to(device).reblock(size)._expanded(lead) for pattern in (left, right))
+    parts = [left.row_offsets.new_zeros(0, dtype=torch.int64)]
+    for pairs in matching_pairs(left, right):
+        parts.append(pairs.keys.unique())
+        check_block_count(sum(map(len, parts[::2])))  # Only neighbouring parts can share a row.
+    keys, width = torch.cat(parts).unique(), max(1, right._grid[1])
+    blocks = Pattern._from_blocks(keys // width, keys % width, shape, size)
+    if not (len(left._bitmaps) or len(right._bitmaps)) or not blocks.nnz:
+        return blocks
+    words = _product_bitmaps(left, right, blocks)
+    return Pattern._from_blocks(keys // width, keys % width, shape, size, lambda part: words[part])
+
+
+def _product_bitmaps(left: Pattern, right: Pattern, result: Pattern) -> Tensor:
+    size, left_words, right_words = left.block_size, left._words(), right._words()
+    words = left._bitmaps.new_zeros(result.nnz, *left._bitmaps.shape[1:])
+    for pairs in pairs_within(left, right, result):
+        for part in chunks(len(pairs.keys), 4 * size * size):
+            x, y = unpack(left_words(pairs.left[part]), size), unpack(right_words(pairs.right[part]), size)
+            # A full block's bitmap passes the shape, where two of them must not meet.
+            inner = left.column_indices[pairs.left[part], None] * size + torch.arange(size, device=left.device)
+            met = (x & (inner < left.shape[-1])[:, None]).float() @ y.float()
+            blocks, slots = pairs.keys[part].unique(return_inverse=True)
+            words[blocks] |= pack(met.new_zeros(len(blocks), size, size).index_add_(0, slots, met) > 0)
+    return words
