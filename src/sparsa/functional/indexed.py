@@ -25,17 +25,16 @@ def unshared(sparse: SparseTensor) -> tuple[Tensor, Pattern]:
     return entries.to_blocks(values, pattern), pattern
 
 
-def checked_index(name: str, input: Tensor, dim: Any, index: Tensor) -> tuple[Tensor, Pattern, int]:
+def _checked_index(name: str, input: Tensor | Pattern, dim: Any, index: Tensor) -> tuple[Tensor, Pattern, int]:
     """The index's blocks and pattern, and `dim` counted from the end."""
     if not isinstance(index, SparseTensor):
         raise unsupported(f"{name} with a dense index")
     require_indices(index, name)
-    dim = checked_dimension(dim, input.dim())
+    count = len(input.shape)
+    dim = checked_dimension(dim, count)
     if index.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"the index of {name} must be int32 or int64, got {index.dtype}")
-    fits = index.dim() == input.dim() and all(
-        index.shape[at] <= input.shape[at] or at == dim for at in range(-input.dim(), 0)
-    )
+    fits = index.dim() == count and all(index.shape[at] <= input.shape[at] or at == dim for at in range(-count, 0))
     if not fits or index.device != input.device:
         raise ValueError(
             f"an index of shape {tuple(index.shape)} on {index.device} does not fit a tensor of shape "
@@ -59,7 +58,7 @@ def _stored_names(blocks: Tensor, pattern: Pattern, dim: int, shape: torch.Size)
     return stored, tuple(x.flatten()[stored] for x in named_entries(blocks, pattern, dim, shape))
 
 
-def written_pattern(blocks: Tensor, pattern: Pattern, dim: int, shape: torch.Size, block_size: int) -> Pattern:
+def _written_pattern(blocks: Tensor, pattern: Pattern, dim: int, shape: torch.Size, block_size: int) -> Pattern:
     """The entries that an index names."""
     lead, rows, columns = _stored_names(blocks, pattern, dim, shape)[1]
     keys = ((lead * shape[-2] + rows) * shape[-1] + columns).unique()
@@ -70,7 +69,7 @@ def written_pattern(blocks: Tensor, pattern: Pattern, dim: int, shape: torch.Siz
 def _gather(input: Tensor, dim: Any, index: Tensor, *, sparse_grad: bool = False, out: Tensor | None = None) -> Any:
     if out is not None or not (isinstance(input, SparseTensor) or isinstance(index, SparseTensor)):
         return NotImplemented
-    blocks, pattern, dim = checked_index("gather", input, dim, index)
+    blocks, pattern, dim = _checked_index("gather", input, dim, index)
     if isinstance(input, SparseTensor):
         table, own = unshared(input)
         return _wrap_blocks(op.pick(table, Lookup(blocks, pattern, dim, own), forced_backend()), pattern)
@@ -96,14 +95,14 @@ def _source_blocks(name: str, src: Any, input: Tensor, index_pattern: Pattern) -
     return entries.to_blocks(values_on(src, index_pattern), index_pattern)
 
 
-def overwrite(table: Tensor, positions: Tensor, written: Tensor) -> Tensor:
+def _overwrite(table: Tensor, positions: Tensor, written: Tensor) -> Tensor:
     """`table` with `written` at those of `positions` that are not -1."""
     kept = (positions.flatten() >= 0).nonzero()[:, 0]
     return table.flatten().index_put((positions.flatten()[kept],), written.flatten()[kept]).view(table.shape)
 
 
 def _scatter(name: str, input: Tensor, dim: Any, index: Tensor, src: Any, adds: bool) -> Tensor:
-    blocks, pattern, dim = checked_index(name, input, dim, index)
+    blocks, pattern, dim = _checked_index(name, input, dim, index)
     written, backend = _source_blocks(name, src, input, pattern), forced_backend()
     if not isinstance(input, SparseTensor):
         stored, names = _stored_names(blocks, pattern, dim, input.shape)
@@ -115,16 +114,26 @@ def _scatter(name: str, input: Tensor, dim: Any, index: Tensor, src: Any, adds: 
             sums, missed = op.add(written, Lookup(blocks, pattern, dim, target), backend)
             return table + sums, missed
         positions, missed = op.locate(Lookup(blocks, pattern, dim, target), backend)
-        return overwrite(table, positions, written), missed
+        return _overwrite(table, positions, written), missed
 
     table, own = unshared(input)
     if not len(own._bitmaps):  # Writes often stay within whole blocks, and then need no sorting.
         result, missed = write(table, own)
         if not missed:
             return _wrap_blocks(result, own)
-    grown = own | written_pattern(blocks, pattern, dim, input.shape, own.block_size)
+    grown = own | _written_pattern(blocks, pattern, dim, input.shape, own.block_size)
     table = entries.to_blocks(entries.resample(entries.from_blocks(table, own), own, grown), grown)
     return _wrap_blocks(write(table, grown)[0], grown)
+
+
+def scatter_within(target: Pattern, dim: int, index: Tensor, src: Tensor, adds: bool) -> SparseTensor:
+    """Scatters into zeros on a pattern of whole blocks, and drops what falls outside it."""
+    blocks, pattern, dim = _checked_index("scatter", target, dim, index)
+    written, lookup = _source_blocks("scatter", src, src, pattern), Lookup(blocks, pattern, dim, target)
+    if adds:
+        return _wrap_blocks(op.add(written, lookup, forced_backend())[0], target)
+    zeros = written.new_zeros(target.nnz, target.block_size, target.block_size)
+    return _wrap_blocks(_overwrite(zeros, op.locate(lookup, forced_backend())[0], written), target)
 
 
 def _register(name: str, adds: bool) -> None:

@@ -186,6 +186,15 @@ for _function in (torch.nn.init.normal_, torch.nn.init.uniform_, torch.nn.init.c
     _register_initialiser(_function)
 
 
+@implements(torch.nn.init.kaiming_uniform_)
+def _kaiming_uniform(tensor: Tensor, a: float, mode: str, nonlinearity: Any, generator: Any = None) -> Any:
+    fans = {"fan_in": tensor.shape[1:].numel(), "fan_out": tensor.shape[0] * tensor.shape[2:].numel()}
+    if mode not in fans:
+        raise ValueError(f"mode must be fan_in or fan_out, got {mode!r}")
+    bound = torch.nn.init.calculate_gain(nonlinearity, a) * math.sqrt(3 / max(1, fans[mode]))
+    return torch.nn.init.uniform_(tensor, -bound, bound, generator)
+
+
 @implements(Tensor.__invert__, torch.bitwise_not, Tensor.bitwise_not, torch.logical_not, Tensor.logical_not)
 def _invert(input: Tensor, **kwargs: Any) -> Any:
     if not isinstance(input, SparseTensor):

@@ -118,10 +118,10 @@ class SparseLinear(nn.Module):
                 self._confirm_pattern()
         if self._has_partial_blocks:
             values = self._clean_values()
-        out = linear_from_values(input, values, self._pattern, self.bias)
-        if not torch.compiler.is_compiling() and out.grad_fn is not None:
-            out.grad_fn.register_prehook(functools.partial(self._refuse_stale_gradient, self._checksum))
-        return out
+        if not torch.compiler.is_compiling() and values.requires_grad and torch.is_grad_enabled():
+            values = values.view_as(values)
+            values.register_hook(functools.partial(self._refuse_stale_gradient, self._checksum))
+        return linear_from_values(input, values, self._pattern, self.bias)
 
     def _refuse_stale_gradient(self, checksum: int, _: object) -> None:
         if checksum != self._checksum:

@@ -121,6 +121,13 @@ class SparseTensor(Tensor):
 
         return to_scipy(self)
 
+    # PyTorch's own operators turn every TypeError into Python's "unsupported operand", and lose its message.
+    def __matmul__(self, other: Any) -> Tensor:
+        return torch.matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Tensor:
+        return torch.matmul(other, self)
+
     def __repr__(self) -> str:  # type: ignore[override]
         from sparsa.tensor.printing import describe
 

@@ -87,9 +87,11 @@ def _follow(
     if table is None:
         tl.store(values + start + lanes, tl.where(found < 0, -1, position), exists)
     elif ADDS:
-        tl.atomic_add(table + position, tl.load(values + start + lanes, exists).to(tl.float32), found >= 0, "relaxed")
+        tl.atomic_add(
+            table + position, tl.load(values + start + lanes, exists).to(tl.float32), found >= 0, sem="relaxed"
+        )
     else:
         tl.store(values + start + lanes, tl.load(table + position, found >= 0, 0.0), exists)
     seen = tl.max(tl.where(stored & (found < 0), tl.where(inside, MISSED, MISSED + OUT_OF_RANGE), 0))
     if seen & ~tl.load(flags) != 0:
-        tl.atomic_or(flags, seen, "relaxed")
+        tl.atomic_or(flags, seen, sem="relaxed")

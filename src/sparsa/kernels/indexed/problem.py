@@ -42,7 +42,7 @@ class Lookup(NamedTuple):
         return math.prod(self.table.shape[self.dim + 1 : -2]) if self.axis == 0 else 0
 
     def corners(self) -> Tensor:
-        """int32 (nnz, 3): each block's leading entry in the table's numbering, with 0 along `dim`, its row and column."""
+        """int32 (nnz, 3): each block's leading entry (in the table's numbering, 0 along `dim`), row and column."""
         return self.pattern._cached(
             ("corners", self.dim, self.table.shape[:-2]), lambda: corners(self.pattern, self.dim, self.table.shape)
         )

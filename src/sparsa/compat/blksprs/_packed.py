@@ -1,0 +1,105 @@
+"""Between blksprs's compressed tensors and layouts, and sparsa's tensors."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from sparsa.pattern import Pattern
+from sparsa.runtime.torch_private.versions import versions
+from sparsa.tensor import BlockSparseTensor, SparseTensor
+
+LARGEST_BLOCK = 128  # of sparsa; larger blocks are cut into these
+
+
+class _IsTensor(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, Tensor)
+
+
+class BlksprsTensor(metaclass=_IsTensor):
+    """A name for annotations and casts: compressed tensors are plain tensors here."""
+
+    def __new__(cls, tensor: Tensor) -> Any:
+        return tensor
+
+    @staticmethod
+    def wrap(tensor: Tensor) -> Tensor:
+        return tensor
+
+
+class _Known(NamedTuple):
+    version: tuple[int, ...]
+    patterns: dict[int, Pattern]  # by blksprs's block size
+
+
+_known = WeakTensorKeyDictionary()
+
+
+def _patterns_of(layout: Tensor) -> dict[int, Pattern]:
+    """A layout's patterns, and so their tables, last until it is written to. That makes `layout_cache` needless."""
+    if layout.is_inference():  # Writes to it would go unnoticed.
+        return {}
+    known = _known.get(layout)
+    if known is None or known.version != versions([layout]):
+        known = _known[layout] = _Known(versions([layout]), {})
+    return known.patterns
+
+
+def _ratio(block_size: int) -> int:
+    return max(1, block_size // LARGEST_BLOCK)
+
+
+def pattern_of(layout: Tensor, block_size: int) -> Pattern:
+    if not isinstance(layout, Tensor) or layout.dim() != 3:
+        raise ValueError(f"a sparsity layout is a tensor of 3 dimensions, got {getattr(layout, 'shape', layout)}")
+    patterns, ratio = _patterns_of(layout), _ratio(block_size)
+    if block_size not in patterns:
+        fine = layout if ratio == 1 else layout.repeat_interleave(ratio, 1).repeat_interleave(ratio, 2)
+        patterns[block_size] = Pattern.from_layout(fine, block_size // ratio)
+    return patterns[block_size]
+
+
+def layout_of(pattern: Pattern, block_size: int, dtype: torch.dtype = torch.bool) -> Tensor:
+    ratio = _ratio(block_size)
+    with torch.inference_mode(False):
+        layout = pattern._cached("layout", pattern.to_layout)[:, ::ratio, ::ratio].to(dtype, copy=True)
+    _patterns_of(layout)[block_size] = pattern
+    return layout
+
+
+def _piece_order(pattern: Pattern, ratio: int) -> Tensor:
+    """The pattern's blocks, ordered by the large block that they are a piece of."""
+    lead, rows, columns = pattern._coordinates()
+    return ((lead * pattern._grid[0] + rows // ratio) * pattern._grid[1] + columns // ratio).argsort(stable=True)
+
+
+def unpack(x: Tensor, layout: Tensor, block_size: int) -> SparseTensor:
+    pattern, ratio = pattern_of(layout, block_size), _ratio(block_size)
+    if x.shape != (expected := (pattern.nnz // ratio**2, block_size, block_size)):
+        raise ValueError(f"the sparsity layout needs a compressed tensor of shape {expected}, got {tuple(x.shape)}")
+    if ratio > 1:
+        pieces = x.unflatten(2, (ratio, -1)).unflatten(1, (ratio, -1)).transpose(2, 3).flatten(0, 2)
+        x = pieces[_piece_order(pattern, ratio).argsort()]
+    return BlockSparseTensor(x, pattern)
+
+
+def pack(sparse: Any, block_size: int) -> Tensor:
+    values, ratio = sparse.values(), _ratio(block_size)
+    if ratio > 1:
+        pieces = values.flatten(0, -3)[_piece_order(sparse.pattern, ratio)].unflatten(0, (-1, ratio, ratio))
+        values = pieces.transpose(2, 3).reshape(-1, block_size, block_size)
+    return values.flatten(0, -3).contiguous()
+
+
+def pack_with_layout(sparse: Any, block_size: int, like: Tensor, within: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """A result and its layout, typed like `like`. With `within`, only the blocks which that layout has too."""
+    pattern = sparse.pattern._expanded(sparse.shape[:-2])
+    if within is None:
+        return pack(sparse, block_size), layout_of(pattern, block_size, like.dtype)
+    limit = pattern_of(within, block_size)
+    if limit.shape != pattern.shape:
+        raise ValueError(f"the output layout must cover shape {tuple(pattern.shape)}, got {tuple(limit.shape)}")
+    pattern = pattern & limit
+    return pack(sparse.with_pattern(pattern), block_size), layout_of(pattern, block_size)

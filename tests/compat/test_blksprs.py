@@ -1,0 +1,258 @@
+"""The blksprs layer, against dense tensors everywhere and against blksprs itself on a GPU."""
+
+import inspect
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import sparsa.compat.blksprs as ours
+
+
+class Inputs:
+    """Two compressed tensors of 2 x 4 x 4 blocks, each with an empty row, and their dense forms."""
+
+    def __init__(self, size, device):
+        torch.manual_seed(0)
+        self.size = size
+        self.lx, self.ly = (torch.rand(2, 4, 4, device=device) < 0.5 for _ in range(2))
+        self.lx[0, 1] = self.ly[1, 2] = False
+        self.full, self.striped = torch.ones_like(self.lx), self.lx[..., :1].repeat(1, 1, 4)
+        self.X, self.Y = (torch.randn(2, 4 * size, 4 * size, device=device) * self.kept(x) for x in (self.lx, self.ly))
+        self.I = torch.rand_like(self.X).argsort(-1).int()
+        self.linear, self.norm = torch.nn.Linear(4 * size, size, device=device), torch.nn.LayerNorm(4 * size).to(device)
+        self.X.requires_grad_()
+        self.x, self.y, self.i = self.pack(self.X, self.lx), self.pack(self.Y, self.ly), self.pack(self.I, self.lx)
+
+    def kept(self, layout):
+        return layout.repeat_interleave(self.size, 1).repeat_interleave(self.size, 2)
+
+    def pack(self, dense, layout, size=None):
+        size = size or self.size
+        return dense.unflatten(2, (-1, size)).unflatten(1, (-1, size)).transpose(2, 3)[layout]
+
+    def both(self, move):
+        return self.pack(move(self.X), move(self.lx)), move(self.lx)
+
+    def per_row(self, numbers, padding):
+        used = self.lx.any(-1, keepdim=True)
+        return self.pack(F.pad(numbers[..., None], (0, self.size - 1), value=padding), used), used
+
+    def blocks(self, dense, size):
+        return F.max_pool2d(dense.ne(0).float(), size, ceil_mode=True).bool()
+
+    def heads(self, dense):
+        return self.pack(dense[..., : self.size], self.full[..., :1]), self.full[..., :1].contiguous()
+
+    def attention(self, hidden, bias):
+        q, k = self.X[..., : self.size], self.Y[..., : self.size]
+        scores = (q @ k.mT * self.size**-0.5 + bias).masked_fill(~self.kept(self.lx) | hidden, -1e30)
+        return self.heads((scores.softmax(-1) * self.kept(self.lx)) @ q)[0]
+
+
+def _split(x):
+    return x.unflatten(2, (2, -1)).transpose(1, 2).flatten(0, 1)
+
+
+def _scattered(t):
+    return torch.zeros_like(t.X).scatter(2, t.I.long(), t.X)
+
+
+LOWEST = torch.finfo(torch.float32).min
+# Name: (the call, its result from dense tensors).
+CASES = {
+    **{
+        name: (lambda bs, t, name=name: getattr(bs.ops, name)(t.X, t.ly, t.size), lambda t: t.pack(t.X, t.ly))
+        for name in ("to_sparse", "to_sparse_shaped", "to_blksprs")
+    },
+    **{
+        name: (lambda bs, t, name=name: getattr(bs.ops, name)(t.x, t.lx, t.size, 2), lambda t: t.X + 2 * ~t.kept(t.lx))
+        for name in ("to_dense", "to_dense_shaped", "from_blksprs")
+    },
+    "is_row_striped_layout": (
+        lambda bs, t: tuple(map(bs.ops.is_row_striped_layout, (t.striped, t.lx))), lambda t: (True, False)),
+    "to_sparse_row_striped": (
+        lambda bs, t: bs.ops.to_sparse_row_striped(t.X, t.striped, t.size), lambda t: t.pack(t.X, t.striped)),
+    "to_dense_row_striped": (
+        lambda bs, t: bs.ops.to_dense_row_striped(t.pack(t.X, t.striped), t.striped, t.size),
+        lambda t: t.X * t.kept(t.striped)),
+    "adapt_layout": (
+        lambda bs, t: bs.ops.adapt_layout(t.x, t.lx, t.size, 2 * t.size),
+        lambda t: (t.pack(t.X, t.blocks(t.X, 2 * t.size), 2 * t.size), t.blocks(t.X, 2 * t.size))),
+    "gather": (
+        lambda bs, t: bs.ops.gather(t.pack(t.X, t.ly), t.ly, -1, t.i, t.lx, t.size),
+        lambda t: t.pack((t.X * t.kept(t.ly)).gather(2, t.I.long()), t.lx)),
+    "scatter": (lambda bs, t: bs.ops.scatter(t.x, t.lx, 2, t.i, t.ly, t.size), lambda t: t.pack(_scattered(t), t.ly)),
+    "scatter_reduce": (
+        lambda bs, t: bs.ops.scatter_reduce(t.x, t.lx, 1, t.i, t.ly, t.size),
+        lambda t: t.pack(torch.zeros_like(t.X).scatter_add(1, t.I.long(), t.X), t.ly)),
+    "matmul": (lambda bs, t: bs.ops.matmul(t.x, t.lx, t.y, t.ly, t.ly, t.size), lambda t: t.pack(t.X @ t.Y, t.ly)),
+    **{
+        name: (
+            lambda bs, t, name=name: getattr(bs.ops, name)(t.x, t.lx, t.size),
+            lambda t: t.pack(t.X.masked_fill(~t.kept(t.lx), -1e30).softmax(-1), t.lx),
+        )
+        for name in ("softmax", "softmax_fused")
+    },
+    "transpose": (lambda bs, t: bs.ops.transpose(t.x, t.lx, t.size), lambda t: t.both(lambda x: x.mT)),
+    "repeat": (lambda bs, t: bs.ops.repeat(t.x, t.lx, (2, 1, 3), t.size), lambda t: t.both(lambda x: x.repeat(2, 1, 3))),
+    "repeat_interleave": (
+        lambda bs, t: bs.ops.repeat_interleave(t.x, t.lx, 2, t.size, t.ly.repeat(2, 1, 1)),
+        lambda t: (t.pack(t.X.repeat_interleave(2, 0), kept := t.lx.repeat_interleave(2, 0) & t.ly.repeat(2, 1, 1)), kept)),
+    "split": (lambda bs, t: bs.ops.split(t.x, t.lx, 2, -1, t.size), lambda t: t.both(_split)),
+    "merge": (
+        lambda bs, t: bs.ops.merge(t.x, t.lx, 2, -1, t.size), lambda t: t.both(lambda x: torch.cat([*x], 1)[None])),
+    "flash_attention": (
+        lambda bs, t: bs.ops.flash_attention(
+            *t.heads(t.X), *t.heads(t.Y), *t.heads(t.X), t.lx, t.size, None, t.y > 1, t.ly, t.x, t.lx),
+        lambda t: t.attention(t.Y > 1, t.X)),
+    "flash_attention_build_layout_cache": (
+        lambda bs, t: bs.ops.flash_attention(
+            *t.heads(t.X), *t.heads(t.Y), *t.heads(t.X), t.lx, t.size,
+            layout_cache=bs.ops.flash_attention_build_layout_cache(t.lx, *[t.heads(t.X)[1]] * 3, 4, 4, 1)),
+        lambda t: t.attention(False, 0)),
+    "row_wise_sum": (lambda bs, t: bs.ops.misc.row_wise_sum(t.x, t.lx, t.size), lambda t: t.per_row(t.X.sum(-1), 0)),
+    "row_wise_max": (
+        lambda bs, t: bs.ops.misc.row_wise_max(t.x, t.lx, t.size),
+        lambda t: t.per_row(t.X.masked_fill(~t.kept(t.lx), LOWEST).amax(-1), LOWEST)),
+    "row_wise_add": (
+        lambda bs, t: bs.ops.misc.row_wise_add(t.x, t.lx, t.per_row(t.Y.sum(-1), 7)[0], t.size),
+        lambda t: t.pack(t.X + t.Y.sum(-1, keepdim=True), t.lx)),
+    "row_wise_sub": (
+        lambda bs, t: bs.ops.misc.row_wise_sub(t.x, t.lx, bs.ops.misc.row_wise_sum(t.x, t.lx, t.size, True)[0], t.size),
+        lambda t: t.pack(t.X - t.X.sum(-1, keepdim=True), t.lx)),
+    "broadcast_add": (
+        lambda bs, t: bs.ops.misc.broadcast_add(t.X[:, 0], t.Y[:, 0], t.ly, t.size),
+        lambda t: t.pack(t.X[:, 0, :, None] + t.Y[:, :1], t.ly)),
+    "broadcast_sub": (
+        lambda bs, t: bs.ops.misc.broadcast_sub(t.X[:, 0], t.Y[:, 0], t.ly, t.size),
+        lambda t: t.pack(t.X[:, 0, :, None] - t.Y[:, :1], t.ly)),
+    "build_distribution_layout": (
+        lambda bs, t: bs.layouting.build_distribution_layout(t.i // 2, t.lx, 2, t.X.shape, t.size),
+        lambda t: t.blocks(torch.zeros_like(t.Y).scatter_add(2, t.I.long() // 2, t.kept(t.lx).float()), t.size)),
+    "build_sparsity_layout": (lambda bs, t: bs.layouting.build_sparsity_layout(t.Y, t.size), lambda t: t.ly),
+    "build_sparsity_layout_full": (lambda bs, t: bs.layouting.build_sparsity_layout_full(t.Y, t.size), lambda t: t.full),
+    "build_sparsity_layout_adaption": (
+        lambda bs, t: bs.layouting.build_sparsity_layout_adaption(t.y * (t.y > 2.5), t.ly, t.size, 16),
+        lambda t: t.blocks(t.Y > 2.5, 16)),
+    "build_sparsity_layout_matmul": (
+        lambda bs, t: bs.layouting.build_sparsity_layout_matmul(t.lx, t.ly), lambda t: t.blocks(t.X @ t.Y, t.size)),
+    "build_sparsity_layout_matmul_fast": (
+        lambda bs, t: bs.layouting.build_sparsity_layout_matmul_fast(t.lx, t.ly),
+        lambda t: t.blocks(t.X.abs() @ torch.ones_like(t.X) @ t.Y.abs(), t.size)),
+    "build_sparsity_layout_matmul_outer": (
+        lambda bs, t: bs.layouting.build_sparsity_layout_matmul_outer(t.lx, t.ly),
+        lambda t: t.blocks(t.X.abs() @ torch.ones_like(t.X) + torch.ones_like(t.X) @ t.Y.abs(), t.size)),
+    **{
+        name: (
+            lambda bs, t, name=name: getattr(bs.utils, name)(t.x, t.lx, t.size, t.linear),
+            lambda t: t.heads(t.linear(t.X)),
+        )
+        for name in ("apply_torch_linear", "apply_torch_linear_cached")
+    },
+    **{
+        name: (
+            lambda bs, t, name=name: getattr(bs.utils, name)(t.x, t.lx, t.size, t.norm),
+            lambda t: t.pack(t.norm(t.X), t.lx),
+        )
+        for name in ("apply_torch_normalisation", "apply_function_applicable_row_wise")
+    },
+    "apply_torch_dropout": (
+        lambda bs, t: bs.utils.apply_torch_dropout(t.x, t.lx, t.size, torch.nn.Dropout(1.0)), lambda t: t.x * 0),
+    "do_shape_blocksparse": (lambda bs, t: bs.utils.do_shape_blocksparse(t.X[None]), lambda t: (t.X, t.X[None].shape)),
+    "undo_shape_blocksparse": (lambda bs, t: bs.utils.undo_shape_blocksparse(t.X, (1, 2, 7, 7)), lambda t: t.X[None]),
+}  # fmt: skip
+
+
+def _assert_same(actual, expected, inputs, tolerance):
+    actual, expected = (x if isinstance(x, tuple) else (x,) for x in (actual, expected))
+    for result, wanted in zip(actual, expected, strict=True):
+        if not isinstance(wanted, torch.Tensor):
+            assert result == wanted
+            continue
+        wanted = wanted.as_subclass(torch.Tensor)
+        is_float = wanted.is_floating_point()
+        torch.testing.assert_close(result, wanted, atol=tolerance * is_float, rtol=tolerance * is_float)
+        if wanted.requires_grad:
+            weights = torch.randn_like(wanted)
+            grads = [torch.autograd.grad(y, inputs.X, weights, retain_graph=True)[0] for y in (result, wanted)]
+            torch.testing.assert_close(*(g * inputs.kept(inputs.lx) for g in grads), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("size", [16, 256])
+def test_it_equals_dense(name, size, device):
+    inputs, (call, dense) = Inputs(size, device), CASES[name]
+    _assert_same(call(ours, inputs), dense(inputs), inputs, 1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_it_agrees_with_blksprs(name):
+    theirs, inputs, call = pytest.importorskip("blksprs"), Inputs(16, "cuda"), CASES[name][0]
+    differentiable = not name.startswith(("row_wise", "broadcast")) and name != "scatter"
+    with torch.set_grad_enabled(differentiable):
+        # blksprs multiplies float32 with the precision of TF32.
+        tolerance = 5e-2 if any(word in name for word in ("matmul", "linear", "flash")) else 1e-4
+        _assert_same(call(ours, inputs), call(theirs, inputs), inputs, tolerance)
+
+
+def _functions(bs):
+    spaces = bs.ops, bs.ops.misc, bs.layouting, bs.utils, bs.utils.validation
+    names = [(n, name) for n, space in enumerate(spaces) for name in getattr(space, "__all__", vars(space))]
+    found = {(n, name): getattr(spaces[n], name) for n, name in names if not name.startswith("_")}
+    return {key: x for key, x in found.items() if inspect.isfunction(x)}
+
+
+def test_every_function_has_a_case():
+    names = {name for _, name in _functions(ours) if not name.startswith(("validate", "enable", "disable"))}
+    assert names == CASES.keys()
+
+
+def test_the_signatures_are_those_of_blksprs():
+    theirs, own = _functions(pytest.importorskip("blksprs")), _functions(ours)
+    assert theirs.keys() == own.keys()
+    for key, function in theirs.items():
+        wanted, found = (
+            [(p.name, p.default) for p in inspect.signature(f).parameters.values()] for f in (function, own[key])
+        )
+        assert found[: len(wanted)] == wanted, key
+
+
+def test_a_layout_written_in_place_is_read_again():
+    x, layout = torch.ones(1, 16, 16), torch.tensor([[[1, 0]]])
+    assert ours.ops.to_dense(x, layout, 16)[0, 0, 0] == 1
+    layout.copy_(layout.flip(-1))
+    assert ours.ops.to_dense(x, layout, 16)[0, 0, 0] == 0
+
+
+def test_larger_blocks_round_the_shape_up():
+    values, layout = ours.ops.adapt_layout(torch.ones(1, 16, 16), torch.tensor([[[0, 0, 1]]]), 16, 32)
+    assert layout.tolist() == [[[False, True]]] and values[0, :16, :16].sum() == values.sum() == 256
+
+
+def test_validation():
+    check, x, layout = ours.utils.validation, torch.ones(2, 16, 16), torch.ones(1, 1, 3)
+    calls = [
+        lambda: check.validate_dimensions(x[0]),
+        lambda: check.validate_contiguous(x.mT),
+        lambda: check.validate_dtype_float(x, x.half()),
+        lambda: check.validate_dtype_int(x),
+        lambda: check.validate_device(x, x.to("meta")),
+        lambda: check.validate_positive_integer(0, "n"),
+        lambda: check.validate_positive_integer_tuple((1, 2), 3, "n"),
+        lambda: check.validate_sparsity(16, (x, layout)),
+        lambda: check.validate_sparsity_dense(16, (x, layout)),
+        lambda: check.validate_sparsity_layout(layout * 2),
+        lambda: check.validate_sparsity_block_size(32, x),
+    ]
+    for call in calls:
+        with pytest.raises(ValueError, match="got"):
+            call()
+    ours.utils.disable_validation()
+    try:
+        assert all(call() is None for call in calls)
+        with pytest.raises(ValueError, match=r"\(3, 16, 16\)"):
+            ours.ops.softmax(x, layout, 16)
+    finally:
+        ours.utils.enable_validation()
