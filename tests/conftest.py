@@ -14,6 +14,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 from sparsa.runtime.backend import backend  # noqa: E402
 from tests.support.targets import TARGETS  # noqa: E402
 
+# `with torch.device(...)` notes the factory functions at its first use, which must come before any is replaced below.
+with torch.device("cpu"):
+    torch.empty(0)
+
 
 def pytest_collection_modifyitems(items):
     for item in items:

@@ -1,6 +1,7 @@
 """Sparse tensors, fused sparse attention and sparse layers for PyTorch."""
 
 from sparsa import hf, io, jagged, linalg, masks, nn
+from sparsa.compiler.compiling import Explanation, compile, explain
 from sparsa.functional.attention import attention
 from sparsa.functional.attention_relative import Relative
 from sparsa.functional.linear import linear
@@ -19,6 +20,7 @@ from sparsa.tensor import BlockSparseTensor, SparseCSRTensor, SparseTensor, from
 __version__ = "0.1.0"
 __all__ = [
     "BlockSparseTensor",
+    "Explanation",
     "Mask",
     "Pattern",
     "Relative",
@@ -26,6 +28,8 @@ __all__ = [
     "SparseTensor",
     "attention",
     "backend",
+    "compile",
+    "explain",
     "from_edge_index",
     "from_scipy",
     "from_torch",

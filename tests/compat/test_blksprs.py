@@ -95,10 +95,11 @@ CASES = {
         for name in ("softmax", "softmax_fused")
     },
     "transpose": (lambda bs, t: bs.ops.transpose(t.x, t.lx, t.size), lambda t: t.both(lambda x: x.mT)),
-    "repeat": (lambda bs, t: bs.ops.repeat(t.x, t.lx, (2, 1, 3), t.size), lambda t: t.both(lambda x: x.repeat(2, 1, 3))),
+    "repeat": (
+        lambda bs, t: bs.ops.repeat(t.x, t.lx, (2, 1, 3), t.size), lambda t: t.both(lambda x: x.repeat(2, 1, 3))),
     "repeat_interleave": (
         lambda bs, t: bs.ops.repeat_interleave(t.x, t.lx, 2, t.size, t.ly.repeat(2, 1, 1)),
-        lambda t: (t.pack(t.X.repeat_interleave(2, 0), kept := t.lx.repeat_interleave(2, 0) & t.ly.repeat(2, 1, 1)), kept)),
+        lambda t: (t.pack(t.X[[0, 0, 1, 1]], kept := t.lx[[0, 0, 1, 1]] & t.ly.repeat(2, 1, 1)), kept)),
     "split": (lambda bs, t: bs.ops.split(t.x, t.lx, 2, -1, t.size), lambda t: t.both(_split)),
     "merge": (
         lambda bs, t: bs.ops.merge(t.x, t.lx, 2, -1, t.size), lambda t: t.both(lambda x: torch.cat([*x], 1)[None])),
@@ -131,7 +132,8 @@ CASES = {
         lambda bs, t: bs.layouting.build_distribution_layout(t.i // 2, t.lx, 2, t.X.shape, t.size),
         lambda t: t.blocks(torch.zeros_like(t.Y).scatter_add(2, t.I.long() // 2, t.kept(t.lx).float()), t.size)),
     "build_sparsity_layout": (lambda bs, t: bs.layouting.build_sparsity_layout(t.Y, t.size), lambda t: t.ly),
-    "build_sparsity_layout_full": (lambda bs, t: bs.layouting.build_sparsity_layout_full(t.Y, t.size), lambda t: t.full),
+    "build_sparsity_layout_full": (
+        lambda bs, t: bs.layouting.build_sparsity_layout_full(t.Y, t.size), lambda t: t.full),
     "build_sparsity_layout_adaption": (
         lambda bs, t: bs.layouting.build_sparsity_layout_adaption(t.y * (t.y > 2.5), t.ly, t.size, 16),
         lambda t: t.blocks(t.Y > 2.5, 16)),

@@ -27,7 +27,7 @@ from sparsa.functional.attention_masks import (
 from sparsa.functional.attention_relative import Relative, flatten_terms, relative_operands
 from sparsa.kernels.attention.call import Operands, Settings
 from sparsa.kernels.attention.mask_source import MaskSource
-from sparsa.kernels.attention.op import attend, attend_traced, is_traced
+from sparsa.kernels.attention.op import attend, attend_into, attend_traced, is_traced
 from sparsa.kernels.attention.passes import accumulator_dtype
 from sparsa.pattern import Pattern
 from sparsa.runtime.backend import forced_backend
@@ -52,6 +52,7 @@ class Options(NamedTuple):
     return_lse: bool = False
     is_causal: bool = False  # PyTorch's: the first query lines up with the first key
     mask_shape: Sequence[int] | None = None  # of a `Mask` with several batch dimensions, once those are merged
+    out: Tensor | None = None  # for the compiler, when no gradient is wanted
 
 
 def attention(
@@ -152,7 +153,7 @@ def _per_head(name: str, x: Tensor, q: Tensor, shape: tuple[int, ...]) -> Tensor
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, entries: Entries, sizes: Sizes, options: Options) -> tuple[Tensor, Tensor]:
     """`out` and `lse` for checked inputs and a resolved mask; the options are checked here."""
-    backend, scale, bias, dropout_p, softcap, slopes, sinks, terms, activation, out_scale, return_lse, _, _ = options
+    backend, scale, bias, dropout_p, softcap, slopes, sinks, terms, activation, out_scale, return_lse, *_ = options
     if activation != "softmax":
         check_activation(activation, sinks is not None, return_lse)
     if scale is not None:
@@ -173,6 +174,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, entries: Entries, sizes: Sizes, opt
 
     operands = Operands(q, k, v, bias, slopes, sinks, table, q_coords, k_coords, seed)
     settings = Settings(entries.lead, bias_lead, bounds, scale, softcap, activation, out_scale, dropout_p, backend)
+    if options.out is not None:
+        return attend_into(options.out, operands, entries.kept, bias_pattern, settings)
     if isinstance(entries.kept, MaskSource):
         return attend_traced(operands, entries.kept, bias_pattern, settings)
     return attend(operands, entries.kept, bias_pattern, settings)

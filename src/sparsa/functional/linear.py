@@ -55,6 +55,7 @@ def linear_from_values(
     activation: str | None = None,
     residual: Tensor | None = None,
     transposed: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`linear` for a weight given as its values, `(nnz, b, b)` or `(nnz,)`, which hold 0 at absent entries."""
     check_strided("x", x)
@@ -85,6 +86,7 @@ def linear_from_values(
         bias=bias,
         activation=activation,
         residual=fused,
+        out=None if out is None else out.view(tokens, height).t(),
     ).t()
     if x.ndim != 2:
         out = out.view(shape)

@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sparsa.pattern.bitmaps import chunks, unpack
@@ -26,10 +27,10 @@ def aligned(first: Pattern, second: Pattern) -> tuple[Pattern, Pattern]:
 
 def find(sorted_keys: Tensor, keys: Tensor) -> Tensor:
     """Where each key stands among the sorted ones, or -1."""
-    if sorted_keys.shape[0] == 0:
-        return torch.full_like(keys, -1)
-    at = torch.searchsorted(sorted_keys, keys).clamp_(max=sorted_keys.shape[0] - 1)
-    return torch.where(sorted_keys[at] == keys, at, -1)
+    # With a spare last key, no branch depends on a count that a traced graph may not know.
+    padded = F.pad(sorted_keys, (0, 1))
+    at = torch.searchsorted(sorted_keys, keys)
+    return torch.where((padded[at] == keys) & (at < sorted_keys.shape[0]), at, -1)
 
 
 def locate(source: Pattern, target: Pattern) -> Tensor:

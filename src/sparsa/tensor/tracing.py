@@ -30,7 +30,7 @@ def traced(function: Callable[Parameters, Result]) -> Callable[Parameters, Resul
     Dynamo cannot follow the pattern of a sparse tensor that was computed inside the graph. Arguments may be tensors,
     constants, containers of those, and patterns.
     """
-    name = f"{function.__module__}.{function.__qualname__}"
+    name = name_of(function)
     _FUNCTIONS[name] = function
 
     @functools.wraps(function)
@@ -39,9 +39,14 @@ def traced(function: Callable[Parameters, Result]) -> Callable[Parameters, Resul
         if not torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs)
         _allow_in_graph()
-        return _call_by_name(name, *[_flatten(x) for x in args], **{key: _flatten(x) for key, x in kwargs.items()})
+        return call_by_name(name, *[_flatten(x) for x in args], **{key: _flatten(x) for key, x in kwargs.items()})
 
     return call
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """What a graph calls a `traced` function."""
+    return f"{function.__module__}.{function.__qualname__}"
 
 
 def untraced(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -69,16 +74,20 @@ def _flatten(argument: Any) -> Any:
     return argument
 
 
-def _unflatten(argument: Any) -> Any:
+def unflatten(argument: Any) -> Any:
     if isinstance(argument, tuple) and argument and argument[0].__class__ is str and argument[0] == _PATTERN_TAG:
         return Pattern._from_tensors(*argument[1:])
     return argument
 
 
-def _call_by_name(name: str, /, *args: Any, **kwargs: Any) -> Any:
+def call_by_name(name: str, /, *args: Any, **kwargs: Any) -> Any:
     # Dynamo turns __torch_function__ off around a graph, believing that it has inlined every use.
     with overridable_calls():
-        return _FUNCTIONS[name](*map(_unflatten, args), **{key: _unflatten(x) for key, x in kwargs.items()})
+        return run_by_name(name, *args, **kwargs)
+
+
+def run_by_name(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return _FUNCTIONS[name](*map(unflatten, args), **{key: unflatten(x) for key, x in kwargs.items()})
 
 
 @run_while_tracing
@@ -90,7 +99,7 @@ def is_handled(function: Callable[..., Any]) -> bool:
 def dispatch_in_graph(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """What `__torch_function__` does under Dynamo: one node that runs the function's handler."""
     _allow_in_graph()
-    return _call_by_name(_name_of_handled(function), *args, **kwargs)
+    return call_by_name(_name_of_handled(function), *args, **kwargs)
 
 
 @run_while_tracing
@@ -110,4 +119,4 @@ def _name_of_handled(function: Callable[..., Any]) -> str:
 @run_while_tracing
 def _allow_in_graph() -> None:
     # Registered only once Dynamo is running, because doing so imports it.
-    torch.compiler.allow_in_graph(_call_by_name)
+    torch.compiler.allow_in_graph(call_by_name)

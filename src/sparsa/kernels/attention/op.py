@@ -38,10 +38,20 @@ def attend_traced(
     operands: Operands, mask: MaskSource, bias_pattern: Pattern | None, settings: Settings
 ) -> tuple[Tensor, Tensor]:
     """`out` and `lse`, through `sparsa::attention`."""
-    if bias_pattern is None:
-        return torch.ops.sparsa.attention(*operands, *mask, [], [], 0, *settings)
-    stored = list(bias_pattern._tensors), list(bias_pattern.shape), bias_pattern.block_size
-    return torch.ops.sparsa.attention(*operands, *mask, *stored, *settings)
+    return torch.ops.sparsa.attention(*operands, *mask, *_flattened(bias_pattern), *settings)
+
+
+def attend_into(
+    out: Tensor, operands: Operands, mask: MaskSource | Support, bias_pattern: Pattern | None, settings: Settings
+) -> tuple[Tensor, Tensor]:
+    """The same, with no gradient, written to an `out` whose last stride is 1."""
+    if isinstance(mask, Support):
+        return passes.forward(operands, mask, bias_pattern, settings, out)
+    return out, torch.ops.sparsa.attention_into(out, *operands, *mask, *_flattened(bias_pattern), *settings)
+
+
+def _flattened(pattern: Pattern | None) -> tuple[list[Tensor], list[int], int]:
+    return ([], [], 0) if pattern is None else (list(pattern._tensors), list(pattern.shape), pattern.block_size)
 
 
 def _refuse_second_derivative(*_: object) -> NoReturn:
@@ -103,6 +113,7 @@ _MASK_END = _OPERANDS + len(MaskSource._fields)
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe)
 
 torch.library.define("sparsa::attention", f"({_ARGUMENTS}) -> (Tensor, Tensor)", tags=_TAGS)
+torch.library.define("sparsa::attention_into", f"(Tensor(a!) out, {_ARGUMENTS}) -> Tensor", tags=_TAGS)
 torch.library.define(
     "sparsa::attention_backward",
     f"(Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, bool[] needed, {_ARGUMENTS}) -> Tensor[]",
@@ -126,6 +137,16 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
 @torch.library.register_fake("sparsa::attention")
 def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return passes.allocate_results(q, v)
+
+
+@torch.library.impl("sparsa::attention_into", "default")
+def _forward_into(out: Tensor, *arguments: Any) -> Tensor:
+    return passes.forward(*_parse(arguments), out=out)[1]
+
+
+@torch.library.register_fake("sparsa::attention_into")
+def _fake_forward_into(out: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
+    return passes.allocate_results(q, v)[1]
 
 
 @torch.library.impl("sparsa::attention_backward", "default")

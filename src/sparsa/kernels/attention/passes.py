@@ -35,9 +35,12 @@ def empty_in_order_of(x: Tensor, width: int) -> Tensor:
     return x.new_empty_strided(sizes, strides)
 
 
-def allocate_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def allocate_results(q: Tensor, v: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """`out` and `lse`, unwritten."""
-    out = empty_in_order_of(q, v.shape[3])
+    if out is None:
+        out = empty_in_order_of(q, v.shape[3])
+    elif (out.shape, out.dtype, out.device, out.stride(3)) != ((*q.shape[:3], v.shape[3]), q.dtype, q.device, 1):
+        raise ValueError(f"out, {tuple(out.shape)} {out.dtype} with strides {out.stride()}, does not fit q and v")
     return out, q.new_empty(q.shape[:3], dtype=accumulator_dtype(q.dtype))
 
 
@@ -61,10 +64,10 @@ def _problem(operands: Operands, support: Support, bias_pattern: Pattern | None,
 
 
 def forward(
-    operands: Operands, support: Support, bias_pattern: Pattern | None, settings: Settings
+    operands: Operands, support: Support, bias_pattern: Pattern | None, settings: Settings, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """`out` and `lse`."""
-    out, lse = allocate_results(operands.q, operands.v)
+    out, lse = allocate_results(operands.q, operands.v, out)
     if not (out.numel() and operands.k.numel()):
         lse[:] = -math.inf if operands.sinks is None else operands.sinks[:, None]
         return out.zero_(), lse

@@ -34,7 +34,7 @@ def multiply(product: Product, out: Tensor) -> None:
     structure, dense, library = product.structure, product.dense, _library(out.dtype)
     batch, leads, depth, features = dense.shape
     few = _FEW_FEATURES_OF_ENTRIES if structure.block_size == 1 else _FEW_FEATURES_OF_BLOCKS
-    if features == 1 or (features <= few and out.stride(-2) == 1):
+    if features <= few and (out.stride(-2) == 1 or out.shape[-2] == 1):
         if dense.stride(-2) != 1:
             product = product._replace(dense=dense.mT.contiguous().mT)
         library.call("by_vectors", _describe(product, out))

@@ -77,7 +77,7 @@ inline void multiply_vectors(const Call& call) {
         dot(call, matrix, matrix.dense + feature * call.dense_feature, top, rows, sums);
         for (int64_t row = 0; row < rows; row += kWidth) {
           const Lanes bias = call.bias ? load(call.bias + top + row, rows - row) : Lanes{};
-          finish(call, load(sums + row, rows - row) + bias, matrix.out + feature * call.height + top + row, rows - row);
+          finish(call, load(sums + row, rows - row) + bias, matrix.out + feature * call.out_feature + top + row, rows - row);
         }
       }
     }

@@ -99,11 +99,13 @@ def _launch(product: Product, out: Tensor, config: Config, winners: Tensor | Non
         options["maxnreg"] = config.registers
     tiles = batch * ceil_div(features, config.features)
     if size == 1:
-        grid = (tiles * ceil_div(count, config.rows),)
+        grid, column_major = (tiles * ceil_div(count, config.rows),), out_strides[1] > 1
         launch(
             gpu_kernels.multiply_rows, grid, *pointers, partial_winners, winners, *strides,
-            count, slots, leads, height, features, UNROLL=config.stages, COLUMN_MAJOR=out_strides[1] > 1,
-            FEATURE_ALIGNMENT=_alignment(math.gcd(features, *dense_strides[:3]), dense_strides[3]),
+            count, slots, leads, height, features, out_strides[column_major],
+            UNROLL=config.stages, COLUMN_MAJOR=column_major, FEATURE_ALIGNMENT=_alignment(
+                math.gcd(features, *dense_strides[:3], 0 if column_major else out_strides[0]), dense_strides[3]
+            ),
             **options,
         )  # fmt: skip
     else:

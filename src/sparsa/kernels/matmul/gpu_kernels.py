@@ -76,11 +76,11 @@ def multiply_blocks(
     store_finished(sums, out, bias, residual, offsets, rows, inside & (rows < height), ACTIVATION, height)
 
 
-@triton.jit(do_not_specialize=[*_SIZES, "values_batch", "dense_batch", "dense_lead", "dense_row"])
+@triton.jit(do_not_specialize=[*_SIZES, "values_batch", "dense_batch", "dense_lead", "dense_row", "pitch"])
 def multiply_rows(
     values, columns, order, segments, dense, partials, out, bias, residual, partial_winners, winners,
     values_batch, dense_batch, dense_lead, dense_row, dense_feature,
-    segment_count, slots, leads, height, features,
+    segment_count, slots, leads, height, features, pitch,
     ROWS: tl.constexpr, INNER: tl.constexpr, UNROLL: tl.constexpr, FEATURES: tl.constexpr, BAND: tl.constexpr,
     FEATURE_ALIGNMENT: tl.constexpr, COLUMN_MAJOR: tl.constexpr, ACTIVATION: tl.constexpr,
 ):  # fmt: skip
@@ -137,7 +137,9 @@ def multiply_rows(
         inside &= slot < 0
     rows = stacked_rows % height
     offsets = (batch * leads + stacked_rows // height) * height * features
-    offsets += rows + feature * height if COLUMN_MAJOR else rows.to(tl.int64) * features + feature
+    offsets += (
+        rows + feature * pitch if COLUMN_MAJOR else rows.to(tl.int64) * aligned(pitch, FEATURE_ALIGNMENT) + feature
+    )
     store_finished(sums, out, bias, residual, offsets, rows, inside, ACTIVATION, height)
     if winners is not None:
         tl.store(winners + offsets, best_entries, mask=inside)

@@ -37,16 +37,23 @@ def sparse_matmul(
     bias: Tensor | None = None,
     activation: str | None = None,
     residual: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """``activation(sparse @ dense + bias[:, None]) + residual``, differentiable any number of times.
 
     `values` is ``(*batch, nnz, b, b)`` and `dense` is ``(*batch, *lead, N, K)``, both with any strides. With
     `transpose` the sparse operand is transposed, and `dense` has M rows. `residual` has the result's shape. The result
-    is contiguous; with `column_major` its transpose is.
+    is contiguous; with `column_major` its transpose is. `out` is for one matrix with no residual, may have any pitch,
+    and records no gradient.
     """
     tensors = [tensor for tensor in (values, dense, bias, residual) if tensor is not None]
     refuse_tangents(tensors)
     operands = (values, *pattern_arguments(pattern), dense, transpose, column_major, bias)
+    if out is not None:
+        (_run_into if _may_skip_dispatcher(tensors) else torch.ops.sparsa.sparse_matmul_into)(
+            out, *operands, activation, residual, backend
+        )
+        return out
     if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
         return (_run if _may_skip_dispatcher(tensors) else _op)(*operands, activation, residual, backend)
     if activation is None:
@@ -129,13 +136,19 @@ def _check_addend(name: str, addend: Tensor, shape: torch.Size, out: Tensor) -> 
         )
 
 
-def _run(values: Tensor, *arguments: Any) -> Tensor:
+def _run(values: Tensor, *arguments: Any, out: Tensor | None = None) -> Tensor:
     pattern = pattern_from(*arguments[:6])
     dense, transpose, column_major, bias, activation, residual, backend = arguments[6:]
     check_operands(values, pattern, dense, transpose)
     check_activation(activation)
     module = backend_module(dense, backend)
-    out = _allocate(dense, pattern.shape[-1 if transpose else -2], column_major)
+    height = pattern.shape[-1 if transpose else -2]
+    if out is None:
+        out = _allocate(dense, height, column_major)
+    else:
+        _check_addend("out", out, torch.Size((height, dense.shape[-1])), dense)
+        if dense.ndim != 2 or residual is not None or (out.numel() and out.stride(0 if column_major else 1) != 1):
+            raise ValueError(f"out needs one matrix, no residual and contiguous lines, got strides {out.stride()}")
     if bias is not None:
         _check_addend("bias", bias, out.shape[-2:-1], out)
         bias = bias.contiguous()
@@ -152,6 +165,10 @@ def _run(values: Tensor, *arguments: Any) -> Tensor:
         residual = residual.as_strided(flat.shape, flat.stride())
     module.multiply(Product(values, structure, dense, Epilogue(bias, activation, residual)), flat)
     return out
+
+
+def _run_into(out: Tensor, *arguments: Any) -> None:
+    _run(*arguments, out=out)
 
 
 def _fake(*operands: Any) -> Tensor:
@@ -188,11 +205,12 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_values, *[None] * 6, grad_dense, None, None, grad_bias, None, grad if of_residual else None, None
 
 
-_op = define(
-    f"sparse_matmul(Tensor values, {PATTERN_SCHEMA}, Tensor dense, bool transpose, bool column_major, "
-    "Tensor? bias, str? activation, Tensor? residual, str? backend) -> Tensor",
-    _run,
-    _fake,
-    _save,
-    _backward,
+_ARGUMENTS = (
+    f"Tensor values, {PATTERN_SCHEMA}, Tensor dense, bool transpose, bool column_major, "
+    "Tensor? bias, str? activation, Tensor? residual, str? backend"
 )
+_op = define(f"sparse_matmul({_ARGUMENTS}) -> Tensor", _run, _fake, _save, _backward)
+torch.library.define(
+    "sparsa::sparse_matmul_into", f"(Tensor(a!) out, {_ARGUMENTS}) -> ()", tags=(torch.Tag.needs_exact_strides,)
+)
+torch.library.impl("sparsa::sparse_matmul_into", "default", _run_into)

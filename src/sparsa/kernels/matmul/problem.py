@@ -6,7 +6,8 @@ A back end is a module with two functions::
     maximum(product, out, winners) -> None      # block size 1 and no epilogue
 
 The caller allocates the results, and the back end writes every element of them. `out` is `(batch, lead, height,
-features)`, dense in memory, with either of its last two dimensions innermost. No size is zero.
+features)`, with either of its last two dimensions innermost. It is dense in memory, unless it is a single matrix with no
+residual. No size is zero.
 """
 
 from collections.abc import Callable, Hashable

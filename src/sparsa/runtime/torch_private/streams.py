@@ -6,3 +6,8 @@ import torch
 def stream_handle(device: torch.device) -> int:
     """Zero for the default stream, and for a CPU."""
     return 0 if device.index is None else torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def keep_busy(cycles: int) -> None:
+    """Occupies the current stream, so that the host can queue what follows before it starts."""
+    torch.cuda._sleep(cycles)

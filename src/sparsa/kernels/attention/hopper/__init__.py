@@ -54,7 +54,7 @@ def _ran(name: str, *arguments: Any) -> bool:
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     config = rule(FORWARD, problem)
-    if config is None or not _ran("forward", problem, out, lse, config):
+    if config is None or alignment(out) == 1 or not _ran("forward", problem, out, lse, config):
         gpu.forward(problem, out, lse)
 
 

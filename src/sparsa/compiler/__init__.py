@@ -1,0 +1,1 @@
+"""Fusing, exporting and profiling whole models. Nothing here imports Dynamo until it is called."""

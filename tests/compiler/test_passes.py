@@ -1,0 +1,226 @@
+"""Each pass gives what the unfused code gives, runs the operators that it promises, and stays away where it must."""
+
+import collections
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import sparsa
+from sparsa import masked_matmul, masks
+from sparsa.compiler.passes import run_passes
+from sparsa.nn import SparseLinear
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def _quickly_compiled(function):
+    """The passes and AOTAutograd, without the seconds that Inductor takes."""
+
+    def backend(graph, inputs):
+        run_passes(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    return torch.compile(function, backend=backend, fullgraph=True)
+
+
+def operators_run(function, *inputs):
+    function(*inputs)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function(*inputs)
+    return collections.Counter(
+        e.name.removeprefix("sparsa::") for e in profile.events() if e.name.startswith("sparsa::")
+    )
+
+
+def assert_same(compiled, function, inputs, leaves=()):
+    leaves = [x for x in (*inputs, *leaves) if getattr(x, "requires_grad", False) and torch.is_grad_enabled()]
+    results = []
+    for run in (compiled, function):
+        outputs = run(*inputs)
+        outputs = [x.to_dense() for x in (outputs if isinstance(outputs, tuple) else (outputs,))]
+        grads = torch.autograd.grad(sum(x.sin().sum() for x in outputs), leaves, allow_unused=True) if leaves else ()
+        results.append([*outputs, *(grad.to_dense() for grad in grads if grad is not None)])
+    torch.testing.assert_close(*results, rtol=2e-4, atol=2e-4)
+
+
+def _attention_inputs(device, length=40):
+    q, k, v = (torch.randn(2, 3, length, 16, device=device, requires_grad=True) for _ in range(3))
+    bias = torch.randn(3, length, length, device=device, requires_grad=True)
+    mask = masks.sliding_window(length, 9, block_size=16, device=device) & ~masks.global_tokens(length, [3])
+    return q, k, v, mask, bias
+
+
+def _own_pattern_bias(q, k, v, m, b):
+    scores = masked_matmul(q, k.mT, m) / 4
+    return (scores + scores.pattern.sample(b)).softmax(-1) @ v
+
+
+CHAINS = {
+    "plain": lambda q, k, v, m, b: torch.softmax(masked_matmul(q, k.mT, m) * q.shape[-1] ** -0.5, -1) @ v,
+    "learned scale, key bias": lambda q, k, v, m, b: (
+        F.softmax(b[:, :1, :1] * masked_matmul(q, k.mT, m) + b[:, :1], dim=3) @ v
+    ),
+    "mask's pattern": lambda q, k, v, m, b: F.silu(masked_matmul(q, k.mT, m) + m.pattern.sample(b)).matmul(v),
+    "own pattern": _own_pattern_bias,
+    "broadcast": lambda q, k, v, m, b: F.dropout(masked_matmul(q[0], k[0, 0].mT, m.pattern).relu(), 0.5, False) @ v[0],
+    "no activation": lambda q, k, v, m, b: sparsa.matmul(masked_matmul(q[0, 0], k[0, 0].mT, m) * -0.1, v[0, 0]),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_chain_compiles_to_one_attention(name, device):
+    inputs, compiled = _attention_inputs(device), _quickly_compiled(CHAINS[name])
+    assert_same(compiled, CHAINS[name], inputs)
+    assert operators_run(compiled, *inputs) == {"attention": 1}
+
+
+def test_dropout_compiles_into_attention():
+    def chain(q, k, v, m, b):
+        return F.dropout(masked_matmul(q * 0, k.mT, m).softmax(-1), 0.5) @ v
+
+    x = torch.eye(16)
+    inputs = x, x, x, masks.sliding_window(16, 16, 16), None
+    assert operators_run(compiled := _quickly_compiled(chain), *inputs) == {"attention": 1}
+    assert compiled(*inputs).unique().tolist() == [0, 1 / 8]
+
+
+def _returns_weights(q, k, v, m, b):
+    weights = masked_matmul(q, k.mT, m).softmax(-1)
+    return weights @ v, weights.sum(-2)
+
+
+def _writes_between(q, k, v, m, b):
+    q = q.detach() + 1
+    weights = masked_matmul(q, k.detach().mT, m).softmax(-1)
+    q.zero_()
+    return weights @ v + q
+
+
+@pytest.mark.parametrize(
+    ("chain", "reason"),
+    [
+        (_returns_weights, "another user"),
+        (_writes_between, "may write"),
+        (lambda q, k, v, m, b: (masked_matmul(q, k.mT, m) + m.mT.pattern.sample(b)).softmax(-1) @ v, "another pattern"),
+        (lambda q, k, v, m, b: masked_matmul(q, k.mT, m).softmax(-2) @ v, "along the keys"),
+        (lambda q, k, v, m, b: ((masked_matmul(q, k.mT, m) + b[:, :1]) * 2).softmax(-1) @ v, "`mul` is not a step"),
+        (lambda q, k, v, m, b: (masked_matmul(q, k.mT, m) * b).softmax(-1) @ v, "key to key"),
+    ],
+)
+def test_a_chain_that_means_something_else_compiles_as_it_is(chain, reason):
+    inputs = _attention_inputs("cpu")
+    explanation = sparsa.explain(chain, *inputs)
+    assert not explanation.fused and reason in str(explanation)
+    assert_same(_quickly_compiled(chain), chain, inputs)
+
+
+def _layers(device, *widths, block_size=8):
+    return torch.nn.ModuleList(
+        SparseLinear.from_dense(torch.nn.Linear(32, n, device=device), 0.5, block_size) for n in widths
+    )
+
+
+LAYERED = {
+    # name: (the code, the operators that it runs)
+    "epilogue": (lambda x, a, b, c: x + F.dropout(F.gelu(a(x), approximate="tanh"), 0.1, False), {"sparse_matmul": 1}),
+    "late bias": (lambda x, a, b, c: F.relu(F.linear(x, a.weight) + b.bias, inplace=True), {"sparse_matmul": 1}),
+    "parallel": (lambda x, a, b, c: (F.silu(a(x)) * b(x).view(-1, 8).view(x.shape), c(x)), {"stacked_matmul": 1}),
+    "joined features": (lambda x, a, b, c: torch.cat([c(x), x, b(x * 2)], -1), {"sparse_matmul_into": 2}),
+    "joined products": (lambda x, a, b, c: torch.stack([a.weight @ x[0].T, x[1].T]), {"sparse_matmul_into": 1}),
+}
+
+
+@pytest.mark.parametrize("name", LAYERED)
+@pytest.mark.parametrize(("block_size", "tokens"), [(8, 70), (1, 2)])
+def test_layers_compile_to_fewer_operators(name, block_size, tokens, device):
+    (function, operators), layers = LAYERED[name], _layers(device, 32, 32, 20, block_size=block_size)
+    inputs = torch.randn(2, tokens, 32, device=device, requires_grad=True), *layers
+    compiled = _quickly_compiled(function)
+    assert_same(compiled, function, inputs, list(layers.parameters()))
+    assert operators_run(compiled, *inputs) == operators
+    with torch.no_grad():
+        assert_same(compiled, function, inputs)
+        assert not sparsa.explain(function, *inputs).left
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x, a, b, c: (F.relu(y := a(x)), y), "linear epilogue: left linear, relu, because .* another user"),
+        (lambda x, a, b, c: (c(x), a(x)), "parallel linears: .* not a multiple of the block size"),
+        (lambda x, a, b, c: (a(x), F.linear(x, b.weight.mT)), "parallel linears: .* transposed"),
+        (lambda x, a, b, c: torch.stack([a(x), x], -1), "concatenation: .* would not stay contiguous"),
+        (lambda x, a, b, c: (torch.cat([y := a(x), x]), y), "concatenation: .* another user"),
+    ],
+)
+def test_layers_that_must_compile_as_they_are(function, reason):
+    layers = _layers("cpu", 32, 32, 20)
+    inputs = torch.randn(2, 9, 32, requires_grad=True), *layers
+    explanation = sparsa.explain(function, *inputs)
+    assert not explanation.fused and re.search(reason, str(explanation)), str(explanation)
+    assert_same(_quickly_compiled(function), function, inputs, list(layers.parameters()))
+
+
+def test_attention_heads_compile_into_one_tensor(device):
+    def heads(q, k, v, m, b):
+        return torch.cat(
+            [
+                F.scaled_dot_product_attention(q, k, v, m),
+                sparsa.attention(q, k, v, "causal", bias=b),
+                CHAINS["plain"](q, k, v, m, b),
+            ],
+            1,
+        )
+
+    inputs, compiled = _attention_inputs(device), sparsa.compile(heads, fullgraph=True)
+    assert "backward pass needs" in str(sparsa.explain(heads, *inputs))
+    with torch.no_grad():
+        assert_same(compiled, heads, inputs)
+        assert operators_run(compiled, *inputs) == {"attention_into": 3}
+
+
+class Block(torch.nn.Module):
+    def __init__(self, device="cpu"):
+        super().__init__()
+        self.q, self.k, self.v, self.up, self.down = _layers(device, 32, 32, 32, 32, 32)
+
+    def forward(self, x, mask):
+        q, k, v = (layer(x).view(*x.shape[:2], 2, 16).transpose(1, 2) for layer in (self.q, self.k, self.v))
+        x = x + (torch.softmax(masked_matmul(q, k.mT, mask) * 0.25, -1) @ v).transpose(1, 2).flatten(2)
+        return x + self.down(F.gelu(self.up(x)))
+
+
+def test_a_block_compiles_once_for_every_length(device):
+    block = Block(device)
+    compiled = sparsa.compile(block, fullgraph=True)
+    for turn, length in enumerate((50, 77, 130)):
+        inputs = torch.randn(3, length, 32, device=device), masks.documents([length - 9, 9], causal=True, device=device)
+        with torch.compiler.set_stance("fail_on_recompile" if turn else "default"):
+            assert_same(compiled, block, inputs, list(block.parameters()))
+    assert [d.name for d in sparsa.explain(block, *inputs).fused] == [
+        "attention",
+        "parallel linears",
+        *["linear epilogue"] * 2,
+    ]
+    assert operators_run(compiled, *inputs) == {"stacked_matmul": 1, "attention": 1, "sparse_matmul": 2}
+
+
+def test_it_compiles_under_autocast_and_checkpointing(device):
+    block, inputs = Block(device), (torch.randn(3, 70, 32, device=device), masks.causal(70, device=device))
+
+    def step(*inputs):
+        with torch.autocast(device.type, torch.bfloat16):
+            return checkpoint(block, *inputs, use_reentrant=False)
+
+    results = []
+    for run in (_quickly_compiled(step), step):
+        out = run(*inputs)
+        results.append([out, *torch.autograd.grad(out.square().mean(), list(block.parameters()))])
+    torch.testing.assert_close(*results, rtol=0.03, atol=0.03)
+    assert len(sparsa.explain(step, *inputs).fused) == 4
