@@ -1,10 +1,15 @@
+import getpass
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
 
 HAS_GPU = torch.cuda.is_available()
+# Tuned choices of the user's own would change which kernels run.
+os.environ.setdefault("SPARSA_CACHE_DIR", str(Path(tempfile.gettempdir(), f"sparsa-tests-{getpass.getuser()}")))
 if not HAS_GPU:
     # Read when a kernel is defined, so it must precede every import of one.
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -12,6 +17,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2)
 
 from sparsa.runtime.backend import backend  # noqa: E402
+from sparsa.runtime.tuning import tuner  # noqa: E402
 from tests.support.targets import TARGETS  # noqa: E402
 
 # `with torch.device(...)` notes the factory functions at its first use, which must come before any is replaced below.
@@ -62,6 +68,17 @@ def target(request):
 @pytest.fixture(params=["cpu", "cuda"] if HAS_GPU else ["cpu"])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def empty_store(tmp_path, monkeypatch):
+    """A cache directory and a tuner that know nothing. Calling the fixture's value stands for starting a new process."""
+    for library in Path(os.environ["SPARSA_CACHE_DIR"]).glob("v1/c*"):
+        shutil.copytree(library, tmp_path / "store" / "v1" / library.name)  # to spare the builds
+    monkeypatch.setenv("SPARSA_CACHE_DIR", str(tmp_path / "store"))
+    tuner.state.cache_clear()
+    yield tuner.state.cache_clear
+    tuner.state.cache_clear()
 
 
 @pytest.fixture

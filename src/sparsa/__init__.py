@@ -2,6 +2,8 @@
 
 from sparsa import hf, io, jagged, linalg, masks, nn
 from sparsa.compiler.compiling import Explanation, compile, explain
+from sparsa.compiler.export.api import export, load_exported
+from sparsa.compiler.profiling import Profile, profile
 from sparsa.functional.attention import attention
 from sparsa.functional.attention_relative import Relative
 from sparsa.functional.linear import linear
@@ -15,6 +17,7 @@ from sparsa.nn.pruning import prune
 from sparsa.nn.regrowth import regrow
 from sparsa.pattern import Pattern
 from sparsa.runtime.backend import backend
+from sparsa.runtime.tuning.tuner import tune
 from sparsa.tensor import BlockSparseTensor, SparseCSRTensor, SparseTensor, from_edge_index, from_scipy, from_torch
 
 __version__ = "0.1.0"
@@ -23,6 +26,7 @@ __all__ = [
     "Explanation",
     "Mask",
     "Pattern",
+    "Profile",
     "Relative",
     "SparseCSRTensor",
     "SparseTensor",
@@ -30,6 +34,7 @@ __all__ = [
     "backend",
     "compile",
     "explain",
+    "export",
     "from_edge_index",
     "from_scipy",
     "from_torch",
@@ -38,6 +43,7 @@ __all__ = [
     "jagged",
     "linalg",
     "linear",
+    "load_exported",
     "load_state_dict",
     "map_rows",
     "masked_matmul",
@@ -46,7 +52,9 @@ __all__ = [
     "merge_heads",
     "nn",
     "outer_add",
+    "profile",
     "prune",
     "regrow",
     "split_heads",
+    "tune",
 ]

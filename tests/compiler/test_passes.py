@@ -56,18 +56,12 @@ def _attention_inputs(device, length=40):
     return q, k, v, mask, bias
 
 
-def _own_pattern_bias(q, k, v, m, b):
-    scores = masked_matmul(q, k.mT, m) / 4
-    return (scores + scores.pattern.sample(b)).softmax(-1) @ v
-
-
 CHAINS = {
     "plain": lambda q, k, v, m, b: torch.softmax(masked_matmul(q, k.mT, m) * q.shape[-1] ** -0.5, -1) @ v,
     "learned scale, key bias": lambda q, k, v, m, b: (
         F.softmax(b[:, :1, :1] * masked_matmul(q, k.mT, m) + b[:, :1], dim=3) @ v
     ),
     "mask's pattern": lambda q, k, v, m, b: F.silu(masked_matmul(q, k.mT, m) + m.pattern.sample(b)).matmul(v),
-    "own pattern": _own_pattern_bias,
     "broadcast": lambda q, k, v, m, b: F.dropout(masked_matmul(q[0], k[0, 0].mT, m.pattern).relu(), 0.5, False) @ v[0],
     "no activation": lambda q, k, v, m, b: sparsa.matmul(masked_matmul(q[0, 0], k[0, 0].mT, m) * -0.1, v[0, 0]),
 }

@@ -99,7 +99,9 @@ def test_tiles_of_several_rows(target, size, members, group, band, splits):
     pattern = random_pattern((2, 152, 168), size, target.device, density=0.3, partial=True)
     a, b = operands(pattern, 77, torch.float16)
     a, out = a.mT.contiguous().mT, a.new_empty(1, pattern.nnz, size, size)
-    gpu.sampled_product(a[None], b.mT[None], pattern, out, gpu.Config(members, group, 32, band=band, splits=splits))
+    gpu.sampled_product(
+        a[None], b.mT[None], pattern, out, config=gpu.Config(members, group, 32, band=band, splits=splits)
+    )
     assert_product(out[0], a, b, pattern)
 
 

@@ -4,11 +4,11 @@ import argparse
 from collections.abc import Sequence
 
 import sparsa
-from sparsa.cli import demo, info
+from sparsa.cli import cache, demo, info
 
 __all__ = ["main"]
 
-_COMMANDS = {"demo": demo, "info": info}
+_COMMANDS = {"demo": demo, "info": info, "cache": cache}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

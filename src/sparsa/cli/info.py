@@ -1,7 +1,6 @@
 """Show versions, the back ends that can run here, and the cache."""
 
 import argparse
-import contextlib
 import importlib.metadata
 import platform
 import shlex
@@ -68,8 +67,5 @@ def _backend_status(name: str) -> str:
 
 
 def _cache_status() -> dict[str, str]:
-    sizes = []
-    for path in cache.directory().glob("v[0-9]*/*/*"):
-        with contextlib.suppress(OSError):
-            sizes.append(path.stat().st_size)
+    sizes = [entry.size for entry in cache.entries()]
     return {"directory": str(cache.directory()), "entries": f"{len(sizes)} ({sum(sizes) / 1e6:.1f} MB)"}

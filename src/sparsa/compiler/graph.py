@@ -95,7 +95,7 @@ def obstacle_to_dropping(chain: Collection[Node], last: Node, needed: Any) -> st
     wanted: set[Node] = set()
     torch.fx.map_arg(needed, wanted.add)
     for node in _dependants(chain, last):
-        only_reads_sizes = is_shape_assertion(node) or call_of(node).name in ("getattr", "getitem", "plain_tensors")
+        only_reads_sizes = is_shape_assertion(node) or call_of(node).name in ("getattr", "getitem")
         is_bookkeeping = node.op != "output" and (
             only_reads_sizes or not isinstance(example_value(node), Tensor | tuple | list)
         )

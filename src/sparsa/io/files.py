@@ -73,7 +73,7 @@ def write(path: str | os.PathLike[str], t: SparseTensor) -> None:
     if t.dim() != 2:
         raise ValueError(f"these formats hold one matrix, got shape {tuple(t.shape)}; use torch.save")
     matrix = t.to_scipy()
-    with _replacing(Path(os.path.realpath(path))) as file:
+    with replacing(path) as file:
         if name.endswith(".gz"):
             with gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0) as zipped:
                 writer(cast(IO[bytes], zipped), matrix)
@@ -82,8 +82,9 @@ def write(path: str | os.PathLike[str], t: SparseTensor) -> None:
 
 
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A new file that takes the place of `path` once it is complete."""
+def replacing(name: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """A new file that takes this name once it is complete."""
+    path = Path(os.path.realpath(name))
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
     draft = path.with_name(f".sparsa-{uuid.uuid4().hex}")

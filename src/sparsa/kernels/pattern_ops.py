@@ -15,6 +15,7 @@ from sparsa.pattern import Pattern
 from sparsa.pattern.bitmaps import word_count
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.backend import choose_backend
+from sparsa.runtime.torch_private.subclass import unknown_size
 
 PATTERN_SCHEMA = (
     "Tensor row_offsets, Tensor column_indices, Tensor bitmap_ids, Tensor bitmaps, SymInt[] shape, int block_size"
@@ -76,9 +77,9 @@ def define_pattern_op(
         return tuple(tensor.clone() for tensor in (offsets, columns, ids, bitmaps))
 
     def fake(*arguments: Any) -> tuple[Tensor, ...]:
-        (shape, size, partial), context = outline(*arguments), torch.library.get_ctx()
-        count, rows = context.new_dynamic_size(), math.prod(shape[:-2]) * ceil_div(shape[-2], size)
-        table = (context.new_dynamic_size(min=1) if partial else 0, size, word_count(size))
+        shape, size, partial = outline(*arguments)
+        count, rows = unknown_size(), math.prod(shape[:-2]) * ceil_div(shape[-2], size)
+        table = (unknown_size(1) if partial else 0, size, word_count(size))
         sizes = ((rows + 1,), (count,), (count if partial else 0,), table)
         return tuple(arguments[0].new_empty(size, dtype=torch.int32) for size in sizes)
 

@@ -82,3 +82,5 @@ for _handler, _names in (
 ):
     for _function in (getattr(owner, name) for owner in (torch, Tensor) for name in _names if hasattr(owner, name)):
         on_masks(_function)(functools.partial(_handler, _function))
+# Dynamo's guards read `mT` with `__torch_function__` off.
+on_masks(torch.ops.aten.transpose.int)(functools.partial(_by_dimension, torch.transpose))

@@ -95,6 +95,9 @@ class Mask(Tensor):
         """The True entries as blocks, built on first use."""
         if torch.compiler.is_dynamo_compiling() or in_fake_mode():
             return Pattern._wrap(pattern_tensors(self), self.shape, self._block_size)
+        if "_support" not in self.__dict__ and type(self._program) is not Tensor:
+            # Dynamo is looking at a mask built in its graph. It cannot hold any pattern, and so ends the graph.
+            return Pattern._wrap(self._tensors[1:], self.shape, self._block_size)
         return self._support.pattern().to(self.device)
 
     @property

@@ -68,7 +68,7 @@ def _selected_shape(mask: Mask, entries: Tensor, transpose: bool = False) -> tup
 
 @builder(_selected_shape)
 def selected(mask: Mask, entries: Tensor, transpose: bool = False, *, device: Device = None) -> Mask:
-    support = mask._support.select(entries.numpy())
+    support = mask._support.select(entries.cpu().numpy())
     return finished(support.mT if transpose else support, None, device)
 
 

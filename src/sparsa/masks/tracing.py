@@ -15,7 +15,7 @@ from torch import Tensor
 
 from sparsa.masks.mask import Mask
 from sparsa.pattern.support import DEFAULT_BLOCK_SIZE, combined_block_size
-from sparsa.runtime.torch_private.subclass import in_fake_mode
+from sparsa.runtime.torch_private.subclass import in_fake_mode, unknown_size
 from sparsa.tensor.tracing import traced, untraced
 
 Parameters = ParamSpec("Parameters")
@@ -117,6 +117,5 @@ def _build_mask(name: str, template: str, numbers: list[int], tensors: list[Tens
 
 @torch.library.register_fake("sparsa::build_mask")
 def _fake_build_mask(name: str, template: str, numbers: Any, tensors: Any, device: torch.device) -> Any:
-    size = torch.library.get_ctx().new_dynamic_size
-    program = torch.empty(size(), dtype=torch.int64, device=CPU)
-    return program, *[torch.empty(size(), dtype=torch.int32, device=device) for _ in range(4)]
+    program = torch.empty(unknown_size(), dtype=torch.int64, device=CPU)
+    return program, *[torch.empty(unknown_size(), dtype=torch.int32, device=device) for _ in range(4)]

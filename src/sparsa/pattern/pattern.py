@@ -26,6 +26,7 @@ _RECENT_TABLES = 32
 # Eagerly built patterns by the addresses of their indices, which cannot be reused while the pattern holds them.
 # Indices computed inside a compiled graph are never listed: their memory may be rewritten unnoticed.
 _live: weakref.WeakValueDictionary[Hashable, Pattern] = weakref.WeakValueDictionary()
+_constants: weakref.WeakValueDictionary[int, ConstantIndices] = weakref.WeakValueDictionary()
 
 
 def _identity(tensors: Sequence[Tensor], shape: Sequence[int], block_size: int) -> Hashable:
@@ -118,6 +119,8 @@ class Pattern:
             found = _live.get(_identity(tensors, shape, block_size))
             if found is not None and found._versions == versions(found._tensors):
                 return found
+            if _constants and (owner := _constants.get(tensors[0].data_ptr())) is not None:
+                return owner.adopt(tensors, shape, block_size)
         return Pattern._wrap(tensors, shape, block_size)
 
     @staticmethod
@@ -478,6 +481,22 @@ class Pattern:
             return
         self.__dict__.update(Pattern._checked(*(state[name] for name in names))[0].__dict__)
         _live[_identity(self._tensors, self.shape, self.block_size)] = self
+
+
+class ConstantIndices:
+    """Tensors from a file, which nothing writes to. A pattern over them is checked once, and keeps its tables."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = {x.data_ptr(): x for x in tensors if x.dtype == torch.int32 and x.numel()}
+        self._patterns: list[Pattern] = []
+        _constants.update(dict.fromkeys(self._tensors, self))
+
+    def adopt(self, tensors: Sequence[Tensor], shape: Sequence[int], block_size: int) -> Pattern:
+        if is_capturing() or not all(x.data_ptr() in self._tensors or not x.numel() for x in tensors):
+            return Pattern._wrap(tensors, shape, block_size)
+        Pattern._checked(tensors[0], tensors[1], shape, block_size, *tensors[2:])
+        self._patterns.append(pattern := Pattern._adopt(tensors, shape, block_size))
+        return pattern
 
 
 def _are_real(tensors: Sequence[Tensor]) -> bool:

@@ -100,7 +100,7 @@ class Support:
     @staticmethod
     def from_tensors(tensors: Sequence[Tensor], shape: Sequence[int]) -> Support:
         """The inverse of `to_tensors`, with the derived tables of an equal support if there is one."""
-        numbers, shape, explicit = tensors[0].numpy(), tuple(shape), None
+        numbers, shape, explicit = tensors[0].cpu().numpy(), tuple(shape), None
         storage, block_size, lead_count = numbers[:3].tolist()
         if block_size:
             indices = *tensors[1:4], tensors[4].view(-1, block_size, word_count(block_size))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sparsa.pattern import Pattern, algebra
 from sparsa.pattern.bitmaps import word_count
+from sparsa.runtime.torch_private.subclass import unknown_size
 from sparsa.tensor.entries import is_same
 
 _PAIR = "Tensor[] first, int first_block_size, Tensor[] second, int second_block_size, SymInt[] shape"
@@ -88,10 +89,10 @@ def _run_combine(*arguments: Any) -> tuple[Tensor, ...]:
 def _fake_combine(
     first: list[Tensor], size: int, second: list[Tensor], other: int, shape: Sequence[int], unite: bool
 ) -> tuple[Tensor, ...]:
-    context, offsets = torch.library.get_ctx(), (first if size <= other else second)[0]
-    count, partial = context.new_dynamic_size(), _may_be_partial(first, size, second, other)
+    offsets = (first if size <= other else second)[0]
+    count, partial = unknown_size(), _may_be_partial(first, size, second, other)
     side = min(size, other)
-    bitmaps = offsets.new_empty((context.new_dynamic_size(min=1) if partial else 0, side, word_count(side)))
+    bitmaps = offsets.new_empty((unknown_size(1) if partial else 0, side, word_count(side)))
     return (
         torch.empty_like(offsets),
         offsets.new_empty((count,)),

@@ -133,13 +133,8 @@ def _is_own_pattern(chain: _Chain, pattern: Any) -> bool:
     if isinstance(chain.mask, tuple) and tuple(chain.mask[1]) == tuple(pattern[1]):
         return True
     offsets = pattern[1][0]
-    if offsets.op == "placeholder" and isinstance(chain.mask, Node):
-        is_mask = not is_sparse(chain.mask)
-        return is_mask and source_name(offsets) == f"{source_name(chain.mask)}.pattern.row_offsets"
-    reader = call_of(call_of(offsets).argument(0, "input"))
-    if reader.name == "pattern_tensors":
-        return reader.args[0] is chain.mask
-    return reader.name == "plain_tensors" and reader.args[0] in chain.nodes
+    is_mask = isinstance(chain.mask, Node) and not is_sparse(chain.mask)
+    return is_mask and source_name(offsets) == f"{source_name(chain.mask)}.pattern.row_offsets"
 
 
 def _check_operands(chain: _Chain, last: Node, q: Node, v: Node) -> None:

@@ -10,8 +10,10 @@ from sparsa.kernels.attention import cpu_call, cpu_plan
 from sparsa.kernels.attention.cpu_call import address, view
 from sparsa.kernels.attention.cpu_plan import Config
 from sparsa.kernels.attention.problem import Gradients, Problem
+from sparsa.kernels.attention.tuning import describe_problem
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.cpp import Library, load_library
+from sparsa.runtime.tuning.tuner import named, tunable
 
 _SOURCE = Path(__file__).with_name("cpu.cpp")
 _ELEMENTS = {torch.float32: "float", torch.bfloat16: "bfloat16", torch.float16: "float16"}
@@ -53,11 +55,11 @@ def _config(call: cpu_call.Call, problem: Problem) -> Config:
     return support.cached(("cpu config", sharing), lambda: cpu_plan.choose_config(support, sharing, survey))
 
 
-def _planned_call(problem: Problem, out: Tensor, lse: Tensor) -> tuple[cpu_call.Call, int]:
+def _planned_call(problem: Problem, out: Tensor, lse: Tensor, config: Config | None) -> tuple[cpu_call.Call, int]:
     """The call, and the forward pass's number of key splits."""
     call = cpu_call.describe(problem)
     call.out, call.lse = view(out), lse.data_ptr()
-    config = _config(call, problem)
+    config = config or _config(call, problem)
     all_tiles, longest_row = _apply(call, problem, config)
     queries = lse.numel()
     work = (all_tiles * cpu_call.TILE_WIDTH * max(config.height, 8) + 8 * queries) * (call.dim + call.value_dim)
@@ -65,9 +67,15 @@ def _planned_call(problem: Problem, out: Tensor, lse: Tensor) -> tuple[cpu_call.
     return call, cpu_plan.key_splits(all_tiles, longest_row, queries, call.threads)
 
 
-def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
+@tunable(
+    "attention",
+    describe_problem,
+    lambda problem, *_: named(forward, "cpu", cpu_plan.candidates(problem)),
+    written=(1, 2),
+)
+def forward(problem: Problem, out: Tensor, lse: Tensor, *, config: Config | None = None) -> None:
     """Writes `out` and `lse`."""
-    _library(problem).call("attention_forward", *_planned_call(problem, out, lse))
+    _library(problem).call("attention_forward", *_planned_call(problem, out, lse, config))
 
 
 def _independent_key_heads(problem: Problem, grad_bias: Tensor | None) -> int:
@@ -81,11 +89,24 @@ def _independent_key_heads(problem: Problem, grad_bias: Tensor | None) -> int:
     return key_heads if own_batches == 1 else batch * key_heads
 
 
+@tunable(
+    "attention backward",
+    describe_problem,
+    lambda problem, *_: named(backward, "cpu", cpu_plan.candidates(problem)),
+    written=(5,),
+)
 def backward(
-    problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, grads: Gradients
+    problem: Problem,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    grads: Gradients,
+    *,
+    config: Config | None = None,
 ) -> None:
     """Writes the gradients of q, k and v, and adds to the others."""
-    call, _ = _planned_call(problem, out, lse)
+    call, _ = _planned_call(problem, out, lse, config)
     slot_size = call.kv_len * sum(
         ceil_div(size, _WIDEST_VECTOR) * _WIDEST_VECTOR for size in (call.dim, call.value_dim)
     )

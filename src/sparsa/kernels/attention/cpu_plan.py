@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -65,8 +65,7 @@ def choose_config(support: Support, sharing: int, survey: Callable[[Config], Sur
         height = min(height, _MIN_HEIGHT)
     costs: dict[Config, float] = {}
     while True:
-        most_heads = min(sharing, MAX_LANES // min(height, q_len))
-        heads = next(count for count in range(most_heads, 0, -1) if sharing % count == 0)
+        heads = _heads_per_tile(height, q_len, sharing)
         found = survey(Config(height, heads))
         fixed = found.keys * _KEY_COST
         costs[Config(height, heads)] = fixed + found.vectors
@@ -74,6 +73,19 @@ def choose_config(support: Support, sharing: int, survey: Callable[[Config], Sur
         if height <= _MIN_HEIGHT or found.entries >= 0.75 * found.vectors * found.lanes_per_vector:
             return min(costs, key=costs.__getitem__)
         height //= 2
+
+
+def candidates(problem: Problem) -> list[Config]:
+    """What the tuner tries."""
+    q_len, sharing = problem.q.shape[2], heads_sharing(problem)
+    heights = sorted({min(height, 1 << (q_len - 1).bit_length()) for height in (_MIN_HEIGHT, 32, MAX_LANES)})
+    configs = [Config(height, _heads_per_tile(height, q_len, sharing)) for height in heights]
+    return [*configs, replace(configs[0], by_entry=True)]
+
+
+def _heads_per_tile(height: int, q_len: int, sharing: int) -> int:
+    most_heads = min(sharing, MAX_LANES // min(height, q_len))
+    return next(count for count in range(most_heads, 0, -1) if sharing % count == 0)
 
 
 def key_splits(all_tiles: int, longest_row: int, queries: int, threads: int) -> int:

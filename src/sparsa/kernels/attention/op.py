@@ -121,7 +121,7 @@ torch.library.define(
 )
 
 
-def _parse(arguments: Sequence[Any]) -> tuple[Operands, Support, Pattern | None, Settings]:
+def parse(arguments: Sequence[Any]) -> tuple[Operands, Support, Pattern | None, Settings]:
     operands = Operands(*arguments[:_OPERANDS])
     support = MaskSource(*arguments[_OPERANDS:_MASK_END]).support(operands.q.shape[2], operands.k.shape[2])
     tensors, shape, block_size, mask_lead, bias_lead, bounds, *rest = arguments[_MASK_END:]
@@ -131,7 +131,7 @@ def _parse(arguments: Sequence[Any]) -> tuple[Operands, Support, Pattern | None,
 
 @torch.library.impl("sparsa::attention", "default")
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    return passes.forward(*_parse(arguments))
+    return passes.forward(*parse(arguments))
 
 
 @torch.library.register_fake("sparsa::attention")
@@ -141,7 +141,7 @@ def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Ten
 
 @torch.library.impl("sparsa::attention_into", "default")
 def _forward_into(out: Tensor, *arguments: Any) -> Tensor:
-    return passes.forward(*_parse(arguments), out=out)[1]
+    return passes.forward(*parse(arguments), out=out)[1]
 
 
 @torch.library.register_fake("sparsa::attention_into")
@@ -153,7 +153,7 @@ def _fake_forward_into(out: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) ->
 def _backward(
     out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, needed: list[bool], *arguments: Any
 ) -> list[Tensor]:
-    grads = passes.backward(*_parse(arguments), (out, lse, grad_out, grad_lse), needed)
+    grads = passes.backward(*parse(arguments), (out, lse, grad_out, grad_lse), needed)
     return [grad for grad, wanted in zip(grads, needed, strict=True) if wanted and grad is not None]
 
 

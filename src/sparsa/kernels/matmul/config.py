@@ -1,6 +1,6 @@
 """Which GPU route serves a product, and with what tiles. The figures were measured on an H100."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -74,6 +74,30 @@ def _choose_block_config(product: Product) -> Config:
         rows, inner = min(size, 32), 256 if half else 64
     limit = max(2048 // size, _power_of_two(structure.nnz * tiles * (size // rows) // _PROGRAMS))
     return Config(rows, width, inner, limit, stages=4 if width == 64 else 3, band=8, swap=half and rows < 64 <= width)
+
+
+def alternatives(product: Product) -> list[Config]:
+    """What the tuner tries besides the rule's configuration."""
+    rule, features = choose_config(product), _power_of_two(product.dense.shape[-1])
+    found = [replace(rule, limit=4 * rule.limit), replace(rule, limit=max(1, rule.limit // 4))]
+    if product.structure.block_size == 1:
+        found += [replace(rule, stages=2, registers=32), replace(rule, stages=8, registers=96)]
+        if rule.inner == 1:
+            found += [
+                replace(rule, features=rule.features * n, rows=max(1, rule.rows // n))
+                for n in (2, 4)
+                if rule.features * n <= features
+            ]
+        return found
+    found += [
+        replace(rule, stages=2),
+        replace(rule, inner=max(16, rule.inner // 2)),
+        replace(rule, warps=8),
+        replace(rule, warps=2),
+    ]
+    return found + [
+        replace(rule, features=width) for width in (rule.features // 2, rule.features * 2) if 16 <= width <= features
+    ]
 
 
 def _power_of_two(count: int) -> int:

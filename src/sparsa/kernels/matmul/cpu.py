@@ -7,9 +7,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from sparsa.kernels.matmul.problem import Product
+from sparsa.kernels.matmul import dense_route
+from sparsa.kernels.matmul.problem import Product, describe_product
 from sparsa.kernels.pattern_ops import ELEMENT_NAMES
 from sparsa.runtime.cpp import Library, load_library
+from sparsa.runtime.tuning.trial import Candidate
+from sparsa.runtime.tuning.tuner import named, tunable
 
 # Up to this many dense columns are taken one at a time.
 _FEW_FEATURES_OF_BLOCKS, _FEW_FEATURES_OF_ENTRIES = 4, 1
@@ -30,7 +33,19 @@ class _Call(ctypes.Structure):
     )
 
 
-def multiply(product: Product, out: Tensor) -> None:
+def _candidates(product: Product, out: Tensor) -> dict[str, Candidate]:
+    routes = named(multiply, "packed", [False, True], "packs")
+    return routes | ({"dense": _multiply_expanded} if dense_route.is_worth_timing(product) else {})
+
+
+def _multiply_expanded(product: Product, out: Tensor) -> None:
+    dense_route.multiply(product, out, dense_route.expand_plainly)
+    if not product.epilogue.is_empty:
+        out.copy_(product.epilogue.apply(out))
+
+
+@tunable("matmul", describe_product, _candidates, written=(1,))
+def multiply(product: Product, out: Tensor, *, packs: bool | None = None) -> None:
     structure, dense, library = product.structure, product.dense, _library(out.dtype)
     batch, leads, depth, features = dense.shape
     few = _FEW_FEATURES_OF_ENTRIES if structure.block_size == 1 else _FEW_FEATURES_OF_BLOCKS
@@ -41,7 +56,9 @@ def multiply(product: Product, out: Tensor) -> None:
         return
     call, packed = _describe(product, out), None
     reads = structure.nnz * structure.block_size**2 // (leads * depth)
-    if dense.stride(-1) != 1 or (features > _PACKED_FEATURES and reads >= _PACKED_READS):
+    if packs is None:
+        packs = features > _PACKED_FEATURES and reads >= _PACKED_READS
+    if dense.stride(-1) != 1 or packs:
         width = library.call("width_of_panels", call)
         packed = dense.new_empty((batch * leads, -(-features // width), depth, width))
     library.call("by_panels", call, packed)

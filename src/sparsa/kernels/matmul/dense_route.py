@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.matmul.problem import Product, Structure
+from sparsa.pattern.pattern import rows_of
 
 MAX_BYTES = 256 * 10**6
 
@@ -27,6 +28,10 @@ def pays(product: Product, break_even: float, expansion_columns: int) -> bool:
     return quicker and structure.block_size * _row_bytes(product) <= MAX_BYTES
 
 
+def is_worth_timing(product: Product) -> bool:
+    return product.structure.density > 0.002 and product.structure.block_size * _row_bytes(product) <= MAX_BYTES
+
+
 def multiply(product: Product, out: Tensor, expand: Expand) -> None:
     """Write the product, without its epilogue."""
     values, structure, dense, _ = product
@@ -39,6 +44,18 @@ def multiply(product: Product, out: Tensor, expand: Expand) -> None:
         expand(panel_values, structure, lead.start * structure.block_rows + rows.start // structure.block_size, panel)
         _dense_product(panel[..., : structure.depth], dense[batch, lead], target)
         del panel  # Before the next one is allocated.
+
+
+def expand_plainly(values: Tensor, structure: Structure, first_row: int, panel: Tensor) -> None:
+    """An `Expand` in plain PyTorch, for a CPU."""
+    size, (batch, leads, height, width) = structure.block_size, panel.shape
+    offsets = structure.offsets[first_row : first_row + leads * -(-height // size) + 1]
+    span = slice(int(offsets[0]), int(offsets[-1]))
+    blocks = values[:, span] if structure.order is None else values[:, structure.order[span]]
+    rows, columns = rows_of(offsets - offsets[0], blocks.shape[1]), structure.columns[span]
+    grid = values.new_zeros(batch, len(offsets) - 1, size, -(-width // size), size)
+    grid.transpose(2, 3)[:, rows, columns] = blocks.mT if structure.transposed else blocks
+    panel.copy_(grid.view(batch, leads, -1, grid.shape[3] * size)[..., :height, :width])
 
 
 def _shares_values(product: Product) -> bool:

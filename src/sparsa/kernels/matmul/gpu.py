@@ -6,12 +6,21 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.matmul import dense_route, gpu_kernels
-from sparsa.kernels.matmul.config import Config, choose_config, choose_row_config, prefers_dense, uses_tf32
-from sparsa.kernels.matmul.problem import Epilogue, Product, Structure
+from sparsa.kernels.matmul.config import (
+    Config,
+    alternatives,
+    choose_config,
+    choose_row_config,
+    prefers_dense,
+    uses_tf32,
+)
+from sparsa.kernels.matmul.problem import Epilogue, Product, Structure, describe_product
 from sparsa.kernels.matmul.segments import segments_of
 from sparsa.pattern.pattern import offsets_of, rows_of
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.launch import launch
+from sparsa.runtime.tuning.trial import Candidate
+from sparsa.runtime.tuning.tuner import named, tunable
 
 _COPY_TILE = 64
 _COMBINE_ELEMENTS = 256
@@ -20,6 +29,12 @@ _EXPANDED_ELEMENTS = 8192
 _SCATTER_FEATURES = 32
 
 
+def candidates(product: Product, out: Tensor) -> dict[str, Candidate]:
+    routes = named(multiply_sparse, "portable", [choose_config(product), *alternatives(product)])
+    return routes | ({"dense": multiply_expanded} if dense_route.is_worth_timing(product) else {})
+
+
+@tunable("matmul", describe_product, candidates, written=(1,))
 def multiply(product: Product, out: Tensor) -> None:
     if prefers_dense(product):
         multiply_expanded(product, out)

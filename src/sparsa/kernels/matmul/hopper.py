@@ -1,7 +1,7 @@
 """Sparse @ dense on Hopper: a Gluon kernel for large half-precision products, the portable kernels for the rest."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,11 +9,13 @@ from torch import Tensor
 
 from sparsa.kernels.matmul import gpu
 from sparsa.kernels.matmul.config import prefers_dense
-from sparsa.kernels.matmul.problem import Product
+from sparsa.kernels.matmul.problem import Product, describe_product
 from sparsa.kernels.matmul.row_groups import row_groups_of
 from sparsa.pattern.validate import INDEX_LIMIT, ceil_div
 from sparsa.runtime.backend import disable_hopper
 from sparsa.runtime.launch import launch, multiprocessors
+from sparsa.runtime.tuning.trial import Candidate
+from sparsa.runtime.tuning.tuner import named, tunable
 
 maximum = gpu.maximum
 
@@ -52,8 +54,24 @@ _CONFIGS = {
 }
 # Denser rows have enough columns in common to repay a third group.
 _SHARING_CONFIG = Config(3, 256, 3, 128, 2)
+_ALTERNATIVES = {
+    16: (Config(4, 256, 8, 256, 2, repack=True), Config(4, 512, 8, 512, 1)),
+    32: (Config(4, 256, 6, 256, 2), Config(2, 256, 8, 256, 2)),
+    64: (_SHARING_CONFIG, Config(2, 128, 6, 128, 4)),
+    128: (Config(2, 128, 6, 128, 4),),
+}
 
 
+def _candidates(product: Product, out: Tensor) -> dict[str, Candidate]:
+    size = product.structure.block_size
+    if size not in _CONFIGS or not _can_serve(product, out):
+        return gpu.candidates(product, out)
+    rule = _CONFIGS[size]
+    configs = [rule, replace(rule, band=4 * rule.band), *_ALTERNATIVES[size]]
+    return named(multiply_groups, "gluon", configs) | gpu.candidates(product, out)
+
+
+@tunable("matmul", describe_product, _candidates, written=(1,))
 def multiply(product: Product, out: Tensor) -> None:
     config = choose_config(product, out)
     if config is not None:
@@ -66,25 +84,20 @@ def multiply(product: Product, out: Tensor) -> None:
     gpu.multiply(product, out)
 
 
+def _can_serve(product: Product, out: Tensor) -> bool:
+    values, structure, dense, epilogue = product
+    if out.element_size() != 2 or out.shape[:2] != (1, 1) or structure.nnz * structure.block_size > INDEX_LIMIT:
+        return False
+    return all(x is None or _suits_tma(x[0, 0]) for x in (values, dense, out, epilogue.residual))
+
+
 def choose_config(product: Product, out: Tensor) -> Config | None:
     """None where the portable kernels serve better, or alone."""
-    values, structure, dense, epilogue = product
+    structure = product.structure
     config = _CONFIGS.get(structure.block_size)
     if structure.block_size == 64 and structure.density > 0.2:
         config = _SHARING_CONFIG
-    if config is None or out.element_size() != 2 or out.shape[:2] != (1, 1) or out.shape[3] < config.features:
-        return None
-    matrices = (
-        values[0, 0],
-        dense[0, 0],
-        out[0, 0],
-        *(() if epilogue.residual is None else (epilogue.residual[0, 0],)),
-    )
-    if (
-        not all(map(_suits_tma, matrices))
-        or structure.nnz * structure.block_size > INDEX_LIMIT
-        or prefers_dense(product)
-    ):
+    if config is None or out.shape[3] < config.features or not _can_serve(product, out) or prefers_dense(product):
         return None
     # Rows are never split here, so the longest must be no more than about one multiprocessor's share.
     groups = row_groups_of(structure, _members(structure.block_size, config))

@@ -6,10 +6,11 @@ A back end is a module with two functions::
     maximum(product, out, winners) -> None      # block size 1 and no epilogue
 
 The caller allocates the results, and the back end writes every element of them. `out` is `(batch, lead, height,
-features)`, with either of its last two dimensions innermost. It is dense in memory, unless it is a single matrix with no
+features)`, with either of its last two dimensions innermost. It is dense in memory, unless it is one matrix with no
 residual. No size is zero.
 """
 
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from sparsa.pattern import Pattern
 from sparsa.runtime.lifetime import is_capturing
+from sparsa.runtime.tuning.tuner import bucket
 
 Table = TypeVar("Table")
 
@@ -61,6 +63,15 @@ class Structure:
             self._tables[key] = build()
         table: Table = self._tables[key]
         return table
+
+    def skew(self) -> str:
+        """Roughly, the longest row over the mean one. Unknown if a CUDA graph is being captured before it was read."""
+        if is_capturing() and "skew" not in self._tables:
+            return "unknown"
+        rows = len(self.offsets) - 1
+        return self.table(
+            "skew", lambda: str(4 ** round(math.log(int(self.offsets.diff().max()) * rows / self.nnz, 4)))
+        )
 
     @property
     def density(self) -> float:
@@ -111,3 +122,14 @@ class Product(NamedTuple):
     structure: Structure
     dense: Tensor  # (batch, lead, depth, features), with any strides
     epilogue: Epilogue = Epilogue()
+
+
+def describe_product(product: Product, out: Tensor) -> str:
+    """What decides which products share a tuned choice."""
+    structure, (batch, leads, depth, features) = product.structure, product.dense.shape
+    layouts = "".join("r" if x.stride(-1) == 1 else "c" for x in (product.dense, out))
+    return (
+        f"{str(out.dtype)[6:]} matrices={bucket(batch * leads)} shape={bucket(structure.height)}x{bucket(depth)}x"
+        f"{bucket(features)} block={structure.block_size} density={bucket(structure.density)} "
+        f"skew={structure.skew()} layouts={layouts}{' transposed' * (structure.order is not None)}"
+    )

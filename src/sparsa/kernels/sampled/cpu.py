@@ -13,6 +13,7 @@ from sparsa.kernels.sampled import dense
 from sparsa.kernels.sampled.reference import clear_absent_
 from sparsa.pattern import Pattern
 from sparsa.runtime.cpp import Library, load_library
+from sparsa.runtime.tuning.tuner import tunable
 
 _SOURCE = Path(__file__).with_name("cpu.cpp")
 _NARROWEST_PANEL = 8
@@ -37,11 +38,23 @@ class _ProductStruct(ctypes.Structure):
     )
 
 
+@tunable(
+    "sampled product",
+    dense.describe_product,
+    lambda left, _, pattern, __: {"sparse": _sample} | dense.as_candidate(left, pattern),
+    written=(3,),
+)
 def sampled_product(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> None:
     """Write the entries of ``left @ right.mT``; see ``op.py`` for the operands."""
-    size, inner = pattern.block_size, left.shape[-1]
-    if out.dtype == torch.float32 and dense.is_quicker(pattern, left, _SLOWDOWN.get(size, 1.0), traffic=32):
+    if out.dtype == torch.float32 and dense.is_quicker(
+        pattern, left, _SLOWDOWN.get(pattern.block_size, 1.0), traffic=32
+    ):
         return dense.sampled_product(left, right, pattern, out)
+    _sample(left, right, pattern, out)
+
+
+def _sample(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> None:
+    size, inner = pattern.block_size, left.shape[-1]
     library = load_library(_SOURCE, {"ELEMENT": ELEMENT_NAMES[out.dtype]})
     sums = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
     tables = (stacked_rows(pattern).data_ptr(), pattern.column_indices.data_ptr(), sums.data_ptr())

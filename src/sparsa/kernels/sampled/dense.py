@@ -9,6 +9,8 @@ from torch import Tensor
 from sparsa.kernels.reduce.lines import stacked_rows
 from sparsa.kernels.sampled.reference import clear_absent_, pad_rows
 from sparsa.pattern import Pattern
+from sparsa.runtime.tuning.trial import Candidate
+from sparsa.runtime.tuning.tuner import bucket
 
 SLAB_BYTES = 256 * 2**20
 _SMALLEST = 2**26  # multiplications; below this, the extra steps cost more than they save
@@ -22,8 +24,28 @@ def is_quicker(pattern: Pattern, left: Tensor, slowdown: float, traffic: int) ->
     size, inner, (height, width) = pattern.block_size, left.shape[-1], pattern.shape[-2:]
     if height * width * inner < _SMALLEST or (width + 128) * size * left.element_size() > SLAB_BYTES:
         return False
-    density = pattern.nnz * size * size / math.prod(pattern.shape)
+    density = _density(pattern)
     return density * slowdown * inner > inner + traffic * (1 + 3 * density)
+
+
+def as_candidate(left: Tensor, pattern: Pattern) -> dict[str, Candidate]:
+    """This route for the tuner, where it fits and has a chance."""
+    fits = (pattern.shape[-1] + 128) * pattern.block_size * left.element_size() <= SLAB_BYTES
+    return {"dense": sampled_product} if fits and _density(pattern) > 0.002 else {}
+
+
+def _density(pattern: Pattern) -> float:
+    return pattern.nnz * pattern.block_size**2 / math.prod(pattern.shape)
+
+
+def describe_product(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> str:
+    """What decides which sampled products share a tuned choice."""
+    shape = "x".join(bucket(size) for size in (*pattern.shape[-2:], left.shape[-1]))
+    layouts = "".join("r" if x.stride(-1) == 1 else "c" for x in (left, right))
+    return (
+        f"{str(out.dtype)[6:]} matrices={bucket(math.prod(left.shape[:2]))} shape={shape} "
+        f"block={pattern.block_size} density={bucket(_density(pattern))} layouts={layouts}"
+    )
 
 
 def sampled_product(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> None:

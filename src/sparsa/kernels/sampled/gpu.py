@@ -1,7 +1,7 @@
 """The sampled product in Triton: gathered dot products for CSR, and tiles of several blocks for the rest."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from sparsa.kernels.sampled.tiles import tiles_of
 from sparsa.pattern import Pattern
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.launch import launch
+from sparsa.runtime.tuning.trial import Candidate
+from sparsa.runtime.tuning.tuner import named, tunable
 
 # Time per multiplication against cuBLAS on an H100, by block size: for half types, then for float32.
 _SLOWDOWN = (
@@ -35,11 +37,9 @@ class Config:
     splits: int = 1  # parts of the inner dimension that run side by side
 
 
-def choose_config(pattern: Pattern, left: Tensor, batch: int) -> Config | None:
-    """Rules measured on an H100. None stands for the dense route."""
+def choose_config(pattern: Pattern, left: Tensor) -> Config:
+    """Rules measured on an H100."""
     size, inner, single = pattern.block_size, left.shape[-1], left.dtype == torch.float32
-    if dense.is_quicker(pattern, left, _SLOWDOWN[single][size], traffic=32 if single else 256):
-        return None
     if size == 1:
         depth = 32 if inner <= 32 else 128
         return Config(1, 1024 // depth, depth, 1)
@@ -53,12 +53,25 @@ def choose_config(pattern: Pattern, left: Tensor, batch: int) -> Config | None:
     return Config(members, (256 if size == 32 else 128) // size, 64, 4, 3, 8, True)
 
 
-def sampled_product(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor, config: Config | None = None) -> None:
+def _candidates(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> dict[str, Candidate]:
+    rule = choose_config(pattern, left)
+    configs = [rule, replace(rule, group=2 * rule.group), replace(rule, warps=min(8, 2 * rule.warps))]
+    if pattern.block_size > 1:
+        configs.append(replace(rule, group=max(rule.group // 2, ceil_div(16, pattern.block_size))))
+        configs += [replace(rule, splits=splits) for splits in (2, 8) if left.shape[-1] >= 256 * splits]
+    return named(sampled_product, "portable", configs) | dense.as_candidate(left, pattern)
+
+
+@tunable("sampled product", dense.describe_product, _candidates, written=(3,))
+def sampled_product(
+    left: Tensor, right: Tensor, pattern: Pattern, out: Tensor, *, config: Config | None = None
+) -> None:
     """Write the entries of ``left @ right.mT``; see ``op.py`` for the operands."""
     size, (*lead, height, width), inner, batch = pattern.block_size, pattern.shape, left.shape[-1], out.shape[0]
-    config = config or choose_config(pattern, left, batch)
-    if config is None:
+    single = left.dtype == torch.float32
+    if config is None and dense.is_quicker(pattern, left, _SLOWDOWN[single][size], traffic=32 if single else 256):
         return dense.sampled_product(left, right, pattern, out)
+    config = config or choose_config(pattern, left)
     left_arguments, left_across, left_divisor = _operand(left, size)
     right_arguments, right_across, right_divisor = _operand(right, size)
     vector = 16 // out.element_size()

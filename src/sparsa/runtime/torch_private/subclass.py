@@ -63,6 +63,14 @@ def eager_after_breaks(function: Function) -> Function:
     return function
 
 
+def unknown_size(least: int = 0) -> Any:
+    """`new_dynamic_size` for an operator's fake results, which unlike that works without `fullgraph=True`."""
+    from torch._library.fake_impl import allocate_size
+
+    context = torch.library.get_ctx()
+    return context.new_dynamic_size() if context._shape_env is None else allocate_size(context._shape_env, least)
+
+
 def data_dependence_error(explanation: str) -> Exception:
     """The error at which Dynamo ends its graph and makes the call eagerly."""
     from torch._subclasses.fake_tensor import DynamicOutputShapeException

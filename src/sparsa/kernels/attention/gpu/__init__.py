@@ -7,6 +7,7 @@ from sparsa.kernels.attention import reference
 from sparsa.kernels.attention.gpu import demands
 from sparsa.kernels.attention.gpu.arguments import alignment, tokens
 from sparsa.kernels.attention.gpu.backward_kernel import AddendGradients, differentiate_keys, differentiate_queries
+from sparsa.kernels.attention.gpu.candidates import alternatives
 from sparsa.kernels.attention.gpu.config import (
     MOST_PACKED_QUERIES,
     Config,
@@ -21,7 +22,10 @@ from sparsa.kernels.attention.gpu.forward_kernel import attend
 from sparsa.kernels.attention.gpu.merge import merge, scratch_for
 from sparsa.kernels.attention.gpu.schedule import Schedule
 from sparsa.kernels.attention.problem import Gradients, Problem
+from sparsa.kernels.attention.tuning import describe_problem
 from sparsa.runtime.launch import launch_known, multiprocessors
+from sparsa.runtime.tuning.trial import Candidate
+from sparsa.runtime.tuning.tuner import named, tunable
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _LONGEST = 2**30 - 256  # so that the sum of two positions fits 32 bits
@@ -57,14 +61,29 @@ def _for_schedule(config: Config, schedule: Schedule) -> Config:
     return with_plain_tiles(config) if config.gather > 1 and schedule.plain else config
 
 
-def forward(problem: Problem, out: Tensor, lse: Tensor, config: Config | None = None) -> None:
+def forward_candidates(problem: Problem, *_: object) -> dict[str, Candidate]:
+    config = rule("forward", problem)
+    return named(forward, "portable", [config, *alternatives(config)])
+
+
+def backward_candidates(problem: Problem, *_: object) -> dict[str, Candidate]:
+    """Each varies one of the two kernels."""
+    queries, keys = rule("queries", problem), rule("keys", problem)
+    pairs = [(other, keys) for other in alternatives(queries)] + [(queries, other) for other in alternatives(keys)]
+    return named(backward, "portable", [(queries, keys), *pairs], "configs")
+
+
+@tunable("attention", describe_problem, forward_candidates, written=(1, 2))
+def forward(problem: Problem, out: Tensor, lse: Tensor, *, config: Config | None = None) -> None:
     q, k, v = problem[:3]
     config, device, members = config or rule("forward", problem), q.device, 1
     if config.packed:
         sharers = demands.sharers(problem)
         members = next(n for n in range(min(sharers, config.packed // q.shape[2]), 0, -1) if sharers % n == 0)
     processors = _processors(config, device)
-    schedule = demands.by_queries(problem, config.height, config.width, config.gather, processors, members)
+    schedule = demands.by_queries(
+        problem, config.height, config.width, config.gather, processors, config.pieces, members
+    )
     config, align = _for_schedule(config, schedule), alignment(q, k, v, out)
     scores, features, key = describe(problem)
     shapes = head_shape(q.shape[3], align), head_shape(v.shape[3], align)
@@ -83,6 +102,7 @@ def adds_atomically(grads: Gradients) -> bool:
     return grads.bias is not None or grads.projected is not None or grads.alibi_slopes is not None
 
 
+@tunable("attention backward", describe_problem, backward_candidates, written=(5,))
 def backward(
     problem: Problem,
     out: Tensor,
@@ -90,6 +110,7 @@ def backward(
     grad_out: Tensor,
     grad_lse: Tensor | None,
     grads: Gradients,
+    *,
     configs: tuple[Config, Config] | None = None,
 ) -> None:
     if adds_atomically(grads) and torch.are_deterministic_algorithms_enabled():
@@ -108,7 +129,9 @@ def backward(
         known = key and align > 1 and lse.data_ptr() % 16 == 0 and grad_lse is None and not adds_atomically(grads)
 
         config = for_queries
-        schedule = demands.by_queries(problem, config.height, config.width, config.gather, _processors(config, device))
+        schedule = demands.by_queries(
+            problem, config.height, config.width, config.gather, _processors(config, device), config.pieces
+        )
         config, scratch = _for_schedule(config, schedule), scratch_for(schedule, config.height, shapes[0], corrections)
         places = None if grads.bias is None else places_of(grads.bias)
         launch_known(
@@ -121,7 +144,7 @@ def backward(
 
         config = for_keys
         schedule = demands.by_keys(
-            problem, config.height, config.width, config.gather, _processors(config, device), False
+            problem, config.height, config.width, config.gather, _processors(config, device), config.pieces, False
         )
         config = _for_schedule(config, schedule)
         scratches = [scratch_for(schedule, config.height, shape, corrections) for shape in shapes]

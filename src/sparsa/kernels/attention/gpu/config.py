@@ -23,6 +23,7 @@ class Config:
     warps: int = 4
     stages: int = 2
     packed: int = 0  # If not 0, an item has this many lanes, filled with the queries of several heads.
+    pieces: int = 3  # Long rows are cut until each processor has about this many items.
     plain: bool = False  # Gathered tiles need no mask. The schedule decides.
 
 

@@ -15,22 +15,30 @@ def sharers(problem: Problem) -> int:
     return 1 if problem.mask_lead[1] == heads else heads // problem.k.shape[1]
 
 
-def by_queries(problem: Problem, height: int, width: int, gather: int, processors: int, members: int = 1) -> Schedule:
+def by_queries(
+    problem: Problem, height: int, width: int, gather: int, processors: int, pieces: int, members: int = 1
+) -> Schedule:
     q, k, v, support, mask_lead, _ = problem
     (batch, heads, _, size), (_, key_heads, kv_len, value_size) = q.shape, v.shape
     group = heads // key_heads
     read = max(1, kv_len * (size + value_size) * k.element_size() * members // group)
-    demand = Demand(False, height, width, gather, processors, batch, heads // members, members, group, mask_lead, read)
+    demand = Demand(
+        False, height, width, gather, processors, pieces, batch, heads // members, members, group, mask_lead, read
+    )
     return schedule_for(support, demand, q.device)
 
 
-def by_keys(problem: Problem, height: int, width: int, gather: int, processors: int, sums_queries: bool) -> Schedule:
+def by_keys(
+    problem: Problem, height: int, width: int, gather: int, processors: int, pieces: int, sums_queries: bool
+) -> Schedule:
     """With `sums_queries`, the cache must also hold the float32 gradient of the queries."""
     q, _, v, support, mask_lead, _ = problem
     (batch, heads, q_len, size), (_, key_heads, _, value_size) = q.shape, v.shape
     members, group = sharers(problem), heads // key_heads
     read = q_len * ((size + value_size) * q.element_size() + 4 * size * sums_queries) * members
-    demand = Demand(True, height, width, gather, processors, batch, heads // members, members, group, mask_lead, read)
+    demand = Demand(
+        True, height, width, gather, processors, pieces, batch, heads // members, members, group, mask_lead, read
+    )
     return schedule_for(support, demand, q.device)
 
 

@@ -20,7 +20,6 @@ from sparsa.runtime.lifetime import is_capturing
 from sparsa.runtime.torch_private.streams import stream_handle
 
 _CACHED_BYTES = 20 << 20  # of a 50 MB L2 whose two halves each keep their own copy
-_PIECES_PER_PROCESSOR = 3
 _SHORTEST_PIECE = 512  # columns; below that, merging costs more than the balance gains
 
 
@@ -32,6 +31,7 @@ class Demand(NamedTuple):
     width: int
     gather: int  # tiles that one step takes together
     processors: int  # programs that run at once
+    pieces: int  # for each of them, at least
     batch: int
     heads: int  # for which items run; each serves `members` query heads
     members: int
@@ -92,7 +92,7 @@ def _build(support: Support, demand: Demand, device: torch.device) -> Schedule:
     tiles, (rows, columns) = side.tiles(demand.height, demand.width), side.shape[-2:]
     entries, tile_rows = support.entries, ceil_div(rows, demand.height)
     repeats, count = demand.batch * demand.heads // entries, tiles.columns.shape[0]
-    share = count * repeats // (demand.processors * _PIECES_PER_PROCESSOR)
+    share = count * repeats // (demand.processors * demand.pieces)
     limit = (
         ceil_div(max(share, ceil_div(_SHORTEST_PIECE, demand.width * demand.members)), demand.gather) * demand.gather
     )

@@ -12,6 +12,7 @@ class Config:
     stages: int  # Depth of the rings of streamed tiles.
     residents: int  # Depth of the ring of what an item keeps throughout: queries, or keys and values.
     programs: int = 1  # On each multiprocessor.
+    pieces: int = 3  # Long rows are cut until each program has about this many items.
 
     @property
     def registers(self) -> int:
@@ -26,6 +27,12 @@ FORWARD = {
     (128, 128): Config(2, 128, 2, 2),
     (128, 64): Config(1, 64, 2, 2, programs=2),
     (256, 128): Config(2, 64, 2, 1),
+}
+# What the tuner tries besides, by head size.
+FORWARD_CANDIDATES = {
+    64: (Config(2, 128, 4, 2), Config(1, 64, 3, 2, programs=3), Config(1, 128, 2, 2, programs=2)),
+    128: (Config(2, 128, 2, 2), Config(2, 64, 4, 2), Config(1, 64, 2, 2, programs=2)),
+    256: (Config(2, 64, 2, 1),),
 }
 BACKWARD = {
     (64, 128): Config(2, 64, 4, 4),

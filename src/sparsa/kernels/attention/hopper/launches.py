@@ -37,7 +37,7 @@ def forward(problem: Problem, out: Tensor, lse: Tensor, config: Config) -> None:
     q, k, v = problem[:3]
     device, size, height = q.device, q.shape[3], 64 * config.groups
     processors, shape = multiprocessors(device) * config.programs, head_shape(size, _ALIGN)
-    schedule = demands.by_queries(problem, height, config.width, 1, processors)
+    schedule = demands.by_queries(problem, height, config.width, 1, processors, config.pieces)
     scores, features, key = describe(problem)
     scratch = scratch_for(schedule, height, shape, lse)
     launch_known(
@@ -74,7 +74,7 @@ def backward(
         tokens(out, _ALIGN), tokens(grad_out, _ALIGN), lse, grad_lse, statistics, sums, *sizes, features.raw, shape,
         num_warps=8,
     )  # fmt: skip
-    schedule = demands.by_keys(problem, height, 64, 1, processors, True)
+    schedule = demands.by_keys(problem, height, 64, 1, processors, config.pieces, True)
     scratches = [scratch_for(schedule, height, shape, statistics) for _ in range(2)]
     with demands.key_gradients(problem, grads) as targets:
         launch_known(

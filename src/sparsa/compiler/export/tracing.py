@@ -1,0 +1,70 @@
+"""From a model to a `torch.export` program, with the passes applied."""
+
+import copy
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from sparsa.compiler.export import inputs
+from sparsa.compiler.passes import run_passes
+from sparsa.runtime.torch_private.compiler import CaptureError, capture_whole
+from sparsa.runtime.torch_private.interception import tree_leaves
+
+
+def _is_sparse(x: Any) -> bool:
+    return isinstance(x, Tensor) and hasattr(type(x), "pattern")
+
+
+class _Flattened(nn.Module):
+    def __init__(self, model: Any, forms: Sequence[inputs.Form]) -> None:
+        super().__init__()
+        self.model, self.forms = model, tuple(forms)
+
+    def forward(self, flat: tuple[Any, ...]) -> Any:
+        return self.model(*[inputs.unflatten(x, form) for x, form in zip(flat, self.forms, strict=True)])
+
+
+def _with_plain_state(module: nn.Module) -> nn.Module:
+    """A copy whose sparse parameters and buffers are attributes, so that the graph holds their plain tensors."""
+    twin = copy.copy(module)
+    for name in ("_parameters", "_buffers"):
+        state = module.__dict__[name]
+        twin.__dict__[name] = {key: x for key, x in state.items() if not _is_sparse(x)}
+        twin.__dict__.update({key: x.detach() for key, x in state.items() if _is_sparse(x)})
+    twin.__dict__["_modules"] = {key: None if x is None else _with_plain_state(x) for key, x in module._modules.items()}
+    return twin
+
+
+def _by_position(model: Any, count: int, dynamic_shapes: Any) -> list[Any]:
+    if dynamic_shapes is None:
+        return [None] * count
+    if isinstance(dynamic_shapes, dict):
+        names = list(inspect.signature(getattr(model, "forward", model)).parameters)[:count]
+        if unknown := dynamic_shapes.keys() - set(names):
+            raise ValueError(f"dynamic_shapes names {sorted(unknown)}, but the inputs are {names}")
+        return [dynamic_shapes.get(name) for name in names]
+    if len(dynamic_shapes) != count:
+        raise ValueError(f"dynamic_shapes needs an entry for each of {count} inputs, got {len(dynamic_shapes)}")
+    return list(dynamic_shapes)
+
+
+def trace(model: Any, examples: Sequence[Any], dynamic_shapes: Any) -> ExportedProgram:
+    """Call it with gradients off, after one eager call, whose tables the graph then holds instead of computing."""
+    forms, given = [inputs.form_of(x) for x in examples], _by_position(model, len(examples), dynamic_shapes)
+    pairs = [inputs.for_tracing(*row, dynamic_shapes is not None) for row in zip(examples, forms, given, strict=True)]
+    arguments, specs = (tuple(pair[0] for pair in pairs),), (tuple(pair[1] for pair in pairs),)
+    if any(map(_is_sparse, tree_leaves(arguments))):
+        raise TypeError("a mask or a sparse tensor must be an input of its own, not inside a list or a dictionary")
+    module: nn.Module = _Flattened(model, forms)
+    try:
+        captured = capture_whole(module, arguments, specs)
+    except CaptureError:
+        pass  # `torch.export` follows code that Dynamo cannot; that is exported unfused.
+    else:
+        if any(decision.fused for decision in run_passes(captured)):
+            module = captured
+    return torch.export.export(_with_plain_state(module), arguments, dynamic_shapes=specs, strict=False)
