@@ -72,7 +72,7 @@ def device(request):
 
 @pytest.fixture
 def empty_store(tmp_path, monkeypatch):
-    """A cache directory and a tuner that know nothing. Calling the fixture's value stands for starting a new process."""
+    """A cache directory and a tuner that know nothing. Calling the value stands for a new process."""
     for library in Path(os.environ["SPARSA_CACHE_DIR"]).glob("v1/c*"):
         shutil.copytree(library, tmp_path / "store" / "v1" / library.name)  # to spare the builds
     monkeypatch.setenv("SPARSA_CACHE_DIR", str(tmp_path / "store"))

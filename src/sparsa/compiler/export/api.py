@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsa.compiler.export import archive, inputs
+from sparsa.kernels.matmul import stacked_op  # noqa: F401  (a graph may name its operator)
 from sparsa.pattern.pattern import ConstantIndices
 from sparsa.runtime.torch_private.interception import tree_leaves
 from sparsa.runtime.tuning.tuner import state
@@ -26,7 +27,7 @@ def export(
     """Writes one file that runs the model for inference, without its source and without tuning.
 
     Args:
-        model: A module, in the mode that it is to run in, or a function. It is called once on the examples.
+        model: A module, in the mode that it is to run in, or a function. It is run on the examples.
         example_inputs: Its positional arguments. Masks, patterns and sparse tensors may be among them.
         path: The file, which appears whole or not at all.
         dynamic_shapes: As for `torch.export.export`. The sizes of a sparse input that it leaves out follow the others.
@@ -41,11 +42,13 @@ def export(
         )
     model = getattr(model, "_orig_mod", model)  # A compiled module wraps the one to trace.
     with torch.no_grad():
-        with state().memory.recording() as used:
-            outputs = [x for x in tree_leaves(model(*examples)) if isinstance(x, Tensor)]
-            if any(hasattr(type(x), "pattern") for x in outputs):
-                raise TypeError("an exported model must return dense tensors; return to_dense() or values()")
+        outputs = [x for x in tree_leaves(model(*examples)) if isinstance(x, Tensor)]
+        if any(hasattr(type(x), "pattern") for x in outputs):
+            raise TypeError("an exported model must return dense tensors; return to_dense() or values()")
         program = trace(model, examples, dynamic_shapes)
+    forms = [inputs.form_of(x) for x in examples]
+    with state().memory.recording() as used:  # Fusing has changed which problems there are.
+        _Exported(program.module(), forms, ())(*examples)
 
     device = next((x.device for x in outputs if not x.is_cpu), torch.device("cpu"))
     # A mask's description is read on the host, wherever the model runs.
@@ -65,7 +68,7 @@ def export(
                 tensors[spec.target] = nn.Parameter(copy, False) if isinstance(x, nn.Parameter) else copy  # type: ignore[index]
     program.example_inputs, saved = None, io.BytesIO()
     torch.export.save(program, saved)
-    manifest = {"device": str(device), "inputs": [list(inputs.form_of(x)) for x in examples], "on_host": on_host}
+    manifest = {"device": str(device), "inputs": forms, "on_host": on_host}
     archive.write(Path(path), archive.Contents(manifest, list(used.values()), saved.getvalue()))
 
 

@@ -72,7 +72,7 @@ def unflatten(flat: Any, form: Form) -> Any:
 
 
 def for_tracing(x: Any, form: Form, dynamic: Any, lengths_vary: bool) -> tuple[Any, Any]:
-    """A flattened example and its `dynamic_shapes`. Any number of blocks may follow, so none of the counts is 0 or 1."""
+    """A flattened example and its `dynamic_shapes`. Counts of 0 or 1 would be taken as fixed, so none is."""
     if form == PLAIN:
         return x, dynamic
     auto, (shape, *tensors) = torch.export.Dim.AUTO, flatten(x, form)

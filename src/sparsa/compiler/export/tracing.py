@@ -67,4 +67,7 @@ def trace(model: Any, examples: Sequence[Any], dynamic_shapes: Any) -> ExportedP
     else:
         if any(decision.fused for decision in run_passes(captured)):
             module = captured
-    return torch.export.export(_with_plain_state(module), arguments, dynamic_shapes=specs, strict=False)
+    program = torch.export.export(_with_plain_state(module), arguments, dynamic_shapes=specs, strict=False)
+    program.graph.eliminate_dead_code()  # A pass keeps the unfused operations for their gradients.
+    program.graph_module.recompile()
+    return program
