@@ -1,6 +1,6 @@
 """Sparse tensors, fused sparse attention and sparse layers for PyTorch."""
 
-from sparsa import hf, io, jagged, linalg, masks, nn
+from sparsa import distributed, hf, io, jagged, linalg, masks, nn
 from sparsa.compiler.compiling import Explanation, compile, explain
 from sparsa.compiler.export.api import export, load_exported
 from sparsa.compiler.profiling import Profile, profile
@@ -33,6 +33,7 @@ __all__ = [
     "attention",
     "backend",
     "compile",
+    "distributed",
     "explain",
     "export",
     "from_edge_index",

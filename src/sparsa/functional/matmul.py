@@ -19,7 +19,7 @@ from sparsa.tensor import SparseTensor, entries, traced, unwrap_stored
 
 __all__ = ["matmul"]
 
-_REDUCTIONS = ("sum", "mean", "amax")
+REDUCTIONS = ("sum", "mean", "amax")
 # A batch of narrower dense operands is quicker as one wide operand, even at the cost of a copy.
 _NARROW = 16
 
@@ -33,8 +33,8 @@ def matmul(a: Tensor, b: Tensor, *, reduce: str = "sum", pattern: Pattern | None
     With a sparse `a` and a dense `b`, `reduce` says how a row's terms `a[i, j] * b[j, k]` are combined over its
     stored entries: "sum", "mean" or "amax". A row with none gives 0.
     """
-    if reduce not in _REDUCTIONS:
-        raise ValueError(f"reduce must be one of {', '.join(_REDUCTIONS)}, got {reduce!r}")
+    if reduce not in REDUCTIONS:
+        raise ValueError(f"reduce must be one of {', '.join(REDUCTIONS)}, got {reduce!r}")
     if pattern is not None and not isinstance(pattern, Pattern):
         raise TypeError(f"pattern must be a Pattern, got {type(pattern).__name__}")
     if isinstance(a, SparseTensor) and isinstance(b, SparseTensor):

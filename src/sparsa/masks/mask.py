@@ -72,6 +72,8 @@ class Mask(Tensor):
     @functools.cached_property
     @untraced
     def _support(self) -> Support:
+        if type(self._program) is not Tensor:  # Dynamo takes this error to mean that it must end its graph.
+            raise NotImplementedError("a mask that is built in a traced graph cannot be read there")
         return Support.from_tensors(self._tensors, self.shape)
 
     @functools.cached_property
@@ -95,9 +97,6 @@ class Mask(Tensor):
         """The True entries as blocks, built on first use."""
         if torch.compiler.is_dynamo_compiling() or in_fake_mode():
             return Pattern._wrap(pattern_tensors(self), self.shape, self._block_size)
-        if "_support" not in self.__dict__ and type(self._program) is not Tensor:
-            # Dynamo is looking at a mask built in its graph. It cannot hold any pattern, and so ends the graph.
-            return Pattern._wrap(self._tensors[1:], self.shape, self._block_size)
         return self._support.pattern().to(self.device)
 
     @property

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from sparsa.functional.linear import linear_from_values
 from sparsa.nn import blocks, pattern_format
-from sparsa.nn.parameters import check_state, check_whole, is_sharded, move_state, set_data
+from sparsa.nn.parameters import check_ranks_agree, check_state, check_whole, is_sharded, move_state, set_data
 from sparsa.pattern import Pattern
 from sparsa.pattern.algebra import count_entries
 from sparsa.pattern.validate import check_block_size
@@ -190,6 +190,12 @@ class SparseLinear(nn.Module):
             self._absent, self._has_partial_blocks = entries.absent_entries(self._pattern), len(pattern._bitmaps) > 0
             self.register_buffer("_fingerprint", torch.tensor(checksum, device=self._device), persistent=False)
         self._checksum, self._unconfirmed = checksum, True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "values" and is_sharded(value) and "_was_sharded" not in self.__dict__:
+            check_ranks_agree(value.device_mesh, self._checksum)
+            self.__dict__["_was_sharded"] = True
+        super().__setattr__(name, value)
 
     def _confirm_pattern(self) -> None:
         """DistributedDataParallel has sent the first rank's values, and with them the checksum of its pattern."""

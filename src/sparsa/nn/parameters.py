@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,15 @@ from torch.optim import Optimizer
 def is_sharded(tensor: Tensor) -> bool:
     distributed = sys.modules.get("torch.distributed.tensor")
     return distributed is not None and isinstance(tensor, distributed.DTensor)
+
+
+def check_ranks_agree(mesh: Any, checksum: int) -> None:
+    """Ranks that shard one layer must hold one pattern, or they would gather one another's values onto other blocks."""
+    extremes = torch.tensor([checksum, -checksum], device=mesh.device_type)
+    for group in mesh.get_all_groups():
+        torch.distributed.all_reduce(extremes, torch.distributed.ReduceOp.MAX, group)
+    if int(extremes.sum()):
+        raise RuntimeError("this SparseLinear has another pattern on some rank; prune the same weights on every rank")
 
 
 def check_whole(tensor: Tensor, name: str) -> None:

@@ -109,6 +109,10 @@ def same_content(first: Pattern, second: Pattern) -> bool:
 
 def count_entries(pattern: Pattern) -> int:
     """The number of stored entries."""
+    return int(entries_per_block(pattern).sum())
+
+
+def entries_per_block(pattern: Pattern) -> Tensor:
     size, (height, width) = pattern.block_size, pattern.shape[-2:]
     _, rows, columns = pattern._coordinates()
     areas = (height - rows * size).clamp(max=size) * (width - columns * size).clamp(max=size)
@@ -116,4 +120,4 @@ def count_entries(pattern: Pattern) -> int:
         ids, table = pattern._bitmap_ids, pattern._bitmaps
         filled = [unpack(table[part], size).sum((1, 2)) for part in chunks(table.shape[0], size * size)]
         areas = torch.where(ids < 0, areas, torch.cat(filled)[ids])
-    return int(areas.sum())
+    return areas

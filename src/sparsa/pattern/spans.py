@@ -44,7 +44,7 @@ def outline_of(rule: Rule, rows: int, columns: int) -> Outline:
     return Outline(rows, columns, band, spans, all_of(rest))
 
 
-def _banded_spans(outline: Outline) -> Spans:
+def banded_spans(outline: Outline) -> Spans:
     rows, columns, band, spans, _ = outline
     if spans is not None and band.lo <= -rows and band.hi >= columns:
         return spans
@@ -55,7 +55,7 @@ def _banded_spans(outline: Outline) -> Spans:
 
 def count_kept(outline: Outline, entries: int) -> int:
     """The number of entries in the band and the spans."""
-    start, stop = _banded_spans(outline)
+    start, stop = banded_spans(outline)
     return int((stop - start).sum(dtype=np.int64)) * entries // len(start)
 
 
@@ -68,7 +68,7 @@ def runs_of(outline: Outline, height: int, width: int) -> Runs:
         edges = np.stack([top + band.lo, top + (band.hi + 1), bottom + band.lo, bottom + (band.hi + 1)])
         top_start, top_stop, bottom_start, bottom_stop = edges.clip(0, columns if band.lo <= band.hi else 0)
         return _staircase_runs(top_start, top_stop, bottom_start, bottom_stop, width)
-    start, stop = spans = _banded_spans(outline)
+    start, stop = spans = banded_spans(outline)
     steps_right = (start[:, 1:] >= start[:, :-1]).all() and (stop[:, 1:] >= stop[:, :-1]).all()
     if steps_right and (start[:, 1:] <= stop[:, :-1]).all():
         corners = (edge.take(row, axis=1).ravel().astype(np.int64) for row in (top, bottom) for edge in spans)

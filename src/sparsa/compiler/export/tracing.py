@@ -70,4 +70,8 @@ def trace(model: Any, examples: Sequence[Any], dynamic_shapes: Any) -> ExportedP
     program = torch.export.export(_with_plain_state(module), arguments, dynamic_shapes=specs, strict=False)
     program.graph.eliminate_dead_code()  # A pass keeps the unfused operations for their gradients.
     program.graph_module.recompile()
+    for owner in program.graph_module.modules():
+        for node in owner.graph.nodes if isinstance(owner, torch.fx.GraphModule) else ():
+            for key in ("stack_trace", "from_node"):  # They hold the model's source, and its paths.
+                node.meta.pop(key, None)
     return program

@@ -1,0 +1,159 @@
+"""Each test starts its processes once, and runs many cases in them."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import sparsa
+from sparsa import distributed, masks
+from tests.attention.oracle import dense_attention
+from tests.distributed.ranks import run_on_ranks
+from tests.support.accuracy import assert_accurate
+from tests.tensor.examples import example
+
+
+def _check_attention(rank, world_size, mask, device, dtype=torch.float32, **options):
+    made, length = distributed.plan(mask, world_size), mask.shape[-1]
+    inputs = [torch.randn(2, heads, length, 64).to(device, dtype) for heads in (4, 2, 2, 4)]
+    shards = [made.shard(x, rank).requires_grad_() for x in inputs]
+    out = distributed.attention(*shards[:3], made, **options)
+    actual, expected = (out, *torch.autograd.grad(out, shards[:3], shards[3])), []
+    for precision in (torch.float64, dtype):
+        *leaves, grad = (x.to(precision).detach().requires_grad_() for x in inputs)
+        whole = dense_attention(*leaves, mask.to_dense().to(device), **options)[0]
+        expected.append((whole, *torch.autograd.grad(whole, leaves, grad)))
+    for found, exact, plain in zip(actual, *expected, strict=True):
+        # Held against the whole tensor, whose largest element and error set the scale.
+        joined = exact.detach().to(dtype).index_copy(2, made.positions(rank).to(device), found)
+        assert_accurate(joined, exact, plain)
+    return made
+
+
+def _check_matmul(rank, world_size, block_size, reduce, device):
+    a, dense, stored = example(size=(45, 45), block_size=block_size, device=device, density=0.1, grad=True)
+    x, weights = (torch.randn(45, 7, dtype=a.dtype).to(device).requires_grad_() for _ in range(2))
+    own = slice(*[0, *[13, 13, 30][: world_size - 1], 45][rank : rank + 2])
+    local, rows = a[own].detach().requires_grad_(), x[own].detach().requires_grad_()
+    expected = sparsa.matmul(a, x, reduce=reduce)
+    grad_a, grad_x = torch.autograd.grad(expected, (a, x), weights)
+    for _ in range(2):  # The second call has its routes ready.
+        out = distributed.matmul(local, rows, reduce=reduce)
+        grads = torch.autograd.grad(out, (local, rows), weights[own])
+        torch.testing.assert_close(
+            (out, grads[0].to_dense(), grads[1]), (expected[own], grad_a.to_dense()[own], grad_x[own])
+        )
+    if block_size == 1:
+        assert sum(local.pattern._derived["distributed routes"].received) == stored[own].any(0).sum()
+    changed = (
+        local * (local > 2) if rank else local.with_pattern(sparsa.SparseCSRTensor.from_dense(dense[own] > 2).pattern)
+    )
+    torch.testing.assert_close(
+        distributed.matmul(local if rank else changed, rows), ((dense if rank else dense * (dense > 2)) @ x)[own]
+    )
+
+
+def _check_disagreement(rank, device):
+    x, world_size = torch.ones(1, 1, 64, 8, device=device), dist.get_world_size()
+    made = distributed.plan(masks.sliding_window(64 * world_size, 64 * world_size, 64 * world_size), world_size)
+    other = distributed.plan(~masks.sliding_window(64 * world_size, 0), world_size)
+    graph = sparsa.SparseCSRTensor.from_dense(torch.ones(2, 64 * world_size, device=device))
+    for message, call in [
+        ("disagree.*plan", lambda: distributed.attention(x, x, x, other if rank else made)),
+        ("gradients", lambda: distributed.attention(x.clone().requires_grad_(rank == 1), x, x, made)),
+        (
+            "63 queries" if rank == 1 else r"ranks \[1\]",
+            lambda: distributed.attention(x[:, :, rank == 1 :], x, x, made),
+        ),
+        ("features", lambda: distributed.matmul(graph, x[0, 0, :, rank:])),
+        ("rows of x", lambda: distributed.matmul(graph, x[0, 0, rank:])),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def operations(rank, world_size, device):
+    torch.manual_seed(0)
+    for mask in (
+        masks.causal(333),
+        masks.sliding_window(301, 40),
+        masks.documents([100, 0, 3, 170, 41], causal=True),
+        masks.random_blocks(270, 0.1, block_size=8, heads=4),
+    ):
+        _check_attention(rank, world_size, mask, device)
+    _check_attention(rank, world_size, masks.causal(400), device, torch.bfloat16, scale=0.2, softcap=4.0)
+    if world_size > 1:
+        assert 0 in _check_attention(rank, world_size, masks.causal(11), device).lengths
+        assert 0 in _check_attention(rank, world_size, masks.documents([16, 60], kv_lengths=[76, 0]), device).work
+        _check_disagreement(rank, device)
+    for block_size, reduce in itertools.product((1, 4), ("sum", "mean", "amax")):
+        _check_matmul(rank, world_size, block_size, reduce, device)
+
+
+@pytest.mark.parametrize("world_size", [2, 4])
+def test_operations_equal_one_process(world_size, device):
+    run_on_ranks(operations, world_size, device)
+
+
+@pytest.mark.gpu
+def test_operations_through_nccl():
+    run_on_ranks(operations, 1, torch.device("cuda"), backend="nccl")
+
+
+def _model(seed, sparsity=0.5):
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Linear(24, 40), torch.nn.GELU(), torch.nn.Linear(40, 9))
+    if sparsity:
+        sparsa.prune(model, sparsity, 8, "0")
+        sparsa.prune(model, sparsity, 1, "2")
+    return model
+
+
+def _train(model, x):
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+    return model
+
+
+def _sharded(model):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    fully_shard(model[0], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def layers(rank, world_size, folder):
+    model, x = _model(0), torch.randn(world_size, 6, 24)
+    expected = _train(copy.deepcopy(model), x)(x)
+    for wrap in (DistributedDataParallel, _sharded):
+        trained = _train(wrap(copy.deepcopy(model)), x[rank])
+        torch.testing.assert_close(trained(x), expected)
+    dcp.save(trained.state_dict(), checkpoint_id=folder)
+    with pytest.raises(RuntimeError, match="another pattern"):
+        _sharded(_model(rank))
+    mixed = DistributedDataParallel(_model(rank))
+    if rank:
+        with pytest.raises(RuntimeError, match="another pattern"):
+            mixed(x)
+    else:
+        mixed(x)
+
+
+def test_layers_train_on_two_ranks_and_load_on_one(tmp_path):
+    run_on_ranks(layers, 2, tmp_path / "checkpoint")
+    model, x = _model(0), torch.randn(2, 6, 24)
+    expected, other, dense = _train(model, x)(x), _model(7), _model(7, sparsity=0)
+    dcp.load(state := other.state_dict(), checkpoint_id=tmp_path / "checkpoint", no_dist=True)
+    other.load_state_dict(state)
+    dcp_to_torch_save(tmp_path / "checkpoint", tmp_path / "whole.pt")
+    sparsa.load_state_dict(dense, torch.load(tmp_path / "whole.pt"))
+    torch.testing.assert_close((other(x), dense(x)), (expected, expected))
