@@ -132,3 +132,17 @@ def compare(case: str, ours: Call, peers: Mapping[str, Call], device: torch.devi
     if device.type == "cuda" and row.ours < _GRAPH_BELOW_MS:
         row.extra["host us"] = host_time_us(ours)
     return row
+
+
+def peak_bytes(call: Call, device: torch.device) -> int:
+    """The most that a first call allocates, derived tables included."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(torch.tensor(changes).cumsum(0).max())

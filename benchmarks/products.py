@@ -1,14 +1,12 @@
-"""Sparse @ dense on graphs, on unstructured matrices and on blocks."""
+"""Products and softmax on graphs and on unstructured matrices."""
 
-import importlib.util
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 import sparsa
-from benchmarks.harness import Call, Options, Row, compare, time_calls
-from benchmarks.workloads.blocks import STANDARD_BLOCK_SIZE, STANDARD_INNER_SIZE, standard_layout
+from benchmarks.harness import Call, Options, Row, compare, peak_bytes, time_calls
 from benchmarks.workloads.graphs import Graph, power_law_graph, standard_graph
 from benchmarks.workloads.weights import check_product, random_weight, with_gradients
 
@@ -17,8 +15,6 @@ def run(options: Options) -> Iterator[Row]:
     yield from _graph_rows(options)
     if options.device.type == "cuda":
         yield from _unstructured_rows(options)
-        if options.wants(case := "blocks, sparse @ dense"):
-            yield _block_row(case, options.device)
     if options.wants(case := "graph, ten times the entries"):
         yield _growth_row(case, options.device)
 
@@ -34,7 +30,8 @@ def _graph_rows(options: Options) -> Iterator[Row]:
     device, on_gpu = options.device, options.device.type == "cuda"
     forward, training, vector = "graph, sparse @ dense", "graph, f+b to the dense operand", "graph, sparse @ vector"
     reductions = {f"graph, reduce={reduce}": reduce for reduce in ("mean", "amax") if not on_gpu}
-    if not any(map(options.wants, (forward, training, vector, *reductions))):
+    sampled, softmax = "graph, sampled product", "graph, softmax"
+    if not any(map(options.wants, (forward, training, vector, sampled, softmax, *reductions))):
         return
     graph, features = standard_graph(device)
     sparse, x = _operands(graph, features)
@@ -50,6 +47,21 @@ def _graph_rows(options: Options) -> Iterator[Row]:
     ours, other = (with_gradients(a.matmul, (x,), grad) for a in (sparse, theirs))
     yield from beside(training, lambda: ours()[0], lambda: other()[0], 2.3 if on_gpu else None)
     yield from beside(vector, lambda: sparse @ column, lambda: theirs @ column, None)
+    y, coo = torch.randn_like(x), theirs.to_sparse_coo()
+    yield from beside(
+        sampled,
+        lambda: sparsa.masked_matmul(x, y.T, sparse.pattern).values(),
+        lambda: torch.sparse.sampled_addmm(theirs, x, y.T, beta=0).values(),
+        4.5 if on_gpu else 2.5,
+    )
+    peer = "torch COO"
+    yield from beside(
+        softmax,
+        lambda: sparse.softmax(-1).values(),
+        lambda: torch.sparse.softmax(coo, 1).values(),
+        100 if on_gpu else 4,
+    )
+    peer = "torch CSR"
     for case, reduce in reductions.items():
         ours, other = (lambda a=a, reduce=reduce: torch.sparse.mm(a, x, reduce) for a in (sparse, theirs))
         yield from beside(case, ours, other, None)
@@ -73,50 +85,20 @@ def _unstructured_row(case: str, dtype: torch.dtype, device: torch.device, targe
     return row
 
 
-def _block_row(case: str, device: torch.device) -> Row:
-    size, layout = STANDARD_BLOCK_SIZE, standard_layout(device)
-    values = torch.randn(int(layout.sum()), size, size, dtype=torch.bfloat16, device=device)
-    sparse = sparsa.BlockSparseTensor(values, layout)
-    x = torch.randn(*sparse.shape[:-1], STANDARD_INNER_SIZE, dtype=values.dtype, device=device)
-    dense = sparse.to_dense()
-    check_product(sparse @ x, dense @ x)
-    peers: dict[str, Call] = {"dense": lambda: dense @ x}
-    if importlib.util.find_spec("blksprs") is None:
-        return compare(case, lambda: sparse @ x, peers, device)
-
-    import blksprs
-
-    blksprs.utils.disable_validation()
-    full, cache = layout.new_ones((*layout.shape[:2], 1)), {}
-    peers["blksprs"] = lambda: blksprs.ops.matmul(values, layout, x.view(-1, size, size), full, full, size, cache)
-    check_product(peers["blksprs"]().as_subclass(Tensor).view(x.shape), dense @ x)
-    return compare(case, lambda: sparse @ x, peers, device, 3.0)
+def _graph_chain(sparse: sparsa.SparseTensor, x: Tensor) -> Tensor:
+    return sparsa.masked_matmul(x, x.T, sparse).softmax(-1) @ x
 
 
 def _growth_row(case: str, device: torch.device) -> Row:
-    """Forward and backward to both operands, as the ratio between a graph and one a tenth of its size."""
+    """Sampled product, softmax and product, forward and backward, over the same for a tenth of the graph."""
     nodes, edges, features = (1_000_000, 16_000_000, 128) if device.type == "cuda" else (200_000, 2_000_000, 64)
     calls, peaks = {}, {}
     for name, divisor in (("small", 10), ("large", 1)):
         graph = power_law_graph(nodes // divisor, edges // divisor, device)
         sparse, x = _operands(graph, features)
         check_product(sparse @ x, graph.to_torch(sparse.values()) @ x)
-        calls[name] = with_gradients(torch.matmul, (sparse, x), torch.randn_like(x))
-        peaks[name] = _peak_bytes(calls[name], device)
+        calls[name] = with_gradients(_graph_chain, (sparse, x), torch.randn_like(x))
+        peaks[name] = peak_bytes(calls[name], device)
     times = time_calls(calls, device)
     extra = {"memory": peaks["large"] / peaks["small"], "large ms": times["large"], "large MB": peaks["large"] / 1e6}
     return Row(case, times["large"] / times["small"], unit="x", extra=extra)
-
-
-def _peak_bytes(call: Call, device: torch.device) -> int:
-    """The most that a first call allocates, derived tables included."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        call()
-        return torch.cuda.max_memory_allocated(device) - before
-    with torch.profiler.profile(profile_memory=True) as profile:
-        call()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return int(torch.tensor(changes).cumsum(0).max())

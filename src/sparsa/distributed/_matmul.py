@@ -44,12 +44,14 @@ def matmul(a: SparseTensor, x: Tensor, group: Any = None, *, reduce: str = "sum"
         check_strided("x", x)
         if a.dim() != 2 or x.dim() != 2 or reduce not in REDUCTIONS:
             raise ValueError(
-                f"a and x must be matrices and reduce one of {REDUCTIONS}, got {tuple(a.shape)}, {tuple(x.shape)} and {reduce!r}"
+                f"a and x must be matrices and reduce one of {REDUCTIONS}, "
+                f"got {tuple(a.shape)}, {tuple(x.shape)} and {reduce!r}"
             )
         values, pattern = unwrap(a)
         values, dense = cast_operands(values, x)
         known = pattern._derived.get(_ROUTES)
-        description = f"{a.shape[1]} columns, {x.shape[1]} features, {dense.dtype}, gradients {x.requires_grad and torch.is_grad_enabled()}"
+        learns = x.requires_grad and torch.is_grad_enabled()
+        description = f"{a.shape[1]} columns, {x.shape[1]} features, {dense.dtype}, gradients {learns}"
         return (values, pattern, dense), description, [len(x), known.token if known else -1]
 
     (values, pattern, dense), rows = agreed(check, 2, group, x)

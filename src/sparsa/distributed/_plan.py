@@ -59,8 +59,9 @@ class Plan:
     def __repr__(self) -> str:
         mean, gathered = sum(self.work) / self.world_size, self.length * (self.world_size - 1)
         return (
-            f"Plan({self.length} tokens on {self.world_size} ranks; the busiest has {max(self.work) / (mean or 1):.2f}x "
-            f"the mean work; it moves {sum(self.received) / (gathered or 1):.1%} of an all-gather)"
+            f"Plan({self.length} tokens on {self.world_size} ranks; "
+            f"the busiest has {max(self.work) / (mean or 1):.2f}x the mean work; "
+            f"it moves {sum(self.received) / (gathered or 1):.1%} of an all-gather)"
         )
 
     def positions(self, rank: int) -> Tensor:
