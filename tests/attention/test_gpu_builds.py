@@ -53,7 +53,7 @@ def build_all(capability, name, cases):
     ("capability", "name", "cases"),
     [
         (80, "gpu", [("bfloat16", 128, 0, None), ("float16", 256, 0, None), ("bfloat16", 128, 0, None, 1)]),
-        (80, "gpu", [("float32", 64, 0, None), ("bfloat16", 32, 16, "looked up")]),
+        (80, "gpu", [("float32", 256, 0, None), ("bfloat16", 32, 16, "looked up")]),
         (90, "gpu", [("bfloat16", 64, 32, None), ("float16", 96, 0, "computed")]),
         (90, "hopper", [("bfloat16", 128, 0, "computed"), ("float16", 64, 64, None)]),
     ],

@@ -68,7 +68,7 @@ def _gathering(grain: int, row_bytes: int) -> Config:
         return Config(16, min(grain, 16), 16 // min(grain, 16), 4, 1)
     columns = max(grain, 16 if grain == 16 else 32)
     warps = max(1, min(4, height * row_bytes // 4096))
-    return Config(height, grain, columns // grain, warps, 3)
+    return Config(height, grain, columns // grain, warps, 3 if row_bytes < 512 else 2)
 
 
 @functools.cache
@@ -81,9 +81,8 @@ def choose_config(kernel: str, grain: int, head: int, element: int, heavy: bool,
     if grain <= 32:
         return _gathering(grain, row_bytes if kernel == "forward" else 2 * row_bytes)
     if element == 4:
-        return (
-            Config(64, 32, stages=1 + (head <= 64)) if head <= 64 else Config(32, 32 if head == 128 else 16, stages=1)
-        )
+        side = 32 if head <= 128 else 16
+        return Config(64, 32) if head <= 64 else Config(32 if kernel == "forward" else side, side, stages=1)
     if head == 256:
         if kernel == "forward":
             return Config(64, 32)
