@@ -78,6 +78,8 @@ def _across_matrices(kind: str, values: Tensor, pattern: Pattern, dims: tuple[in
     lead, rows, columns = pattern._coordinates()
     places = ((matrices[:, lead] * block_rows + rows) * block_columns + columns).flatten()
 
+    if values.dtype == torch.bool:  # CUDA cannot scatter bools.
+        values = values.view(torch.uint8)
     neutral = neutral_of(kind, values.dtype)
     blocks = entries.to_blocks(entries.fill_absent(values, pattern, neutral), pattern).flatten(0, -3)
     start = blocks.new_full((math.prod(kept) * block_rows * block_columns, size, size), neutral)

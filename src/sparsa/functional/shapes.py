@@ -87,7 +87,7 @@ def _getitem(sparse: Tensor, index: Any) -> Any:
     cut = [x for x in items[-2:] if not isinstance(x, slice)]
     if lists and cut and (len(lists) > 1 or any(x is not lists[0] for x in cut)):
         raise unsupported("an index with several lists or numbers, one of them for rows or columns")
-    result = sparse[(*items[:-2], WHOLE, WHOLE)] if any(x is not WHOLE for x in items[:-2]) else sparse
+    result: Any = sparse[(*items[:-2], WHOLE, WHOLE)] if any(x is not WHOLE for x in items[:-2]) else sparse
     result = _take(_take(result, -2, items[-2]), -1, items[-1])
     single = [dim for dim in (-2, -1) if not isinstance(items[dim], slice) and torch.as_tensor(items[dim]).dim() == 0]
     return result.to_dense().squeeze(single) if single else result

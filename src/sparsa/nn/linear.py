@@ -23,7 +23,7 @@ from sparsa.tensor import SparseTensor, entries, wrap
 PATTERN_KEY = "_extra_state"
 
 
-def dense_types() -> tuple[type, ...]:
+def dense_types() -> tuple[type[nn.Module], ...]:
     """`nn.Linear`, and transformers' `Conv1D` if any model can hold one."""
     utilities = sys.modules.get("transformers.pytorch_utils")
     return (nn.Linear,) if utilities is None else (nn.Linear, utilities.Conv1D)
@@ -71,7 +71,7 @@ class SparseLinear(nn.Module):
         self.reset_parameters()
 
     @classmethod
-    def from_dense(cls, linear: nn.Module, sparsity: float, block_size: int = 32) -> Self:
+    def from_dense(cls, linear: Any, sparsity: float, block_size: int = 32) -> Self:
         """A copy of an `nn.Linear` or a transformers `Conv1D` without the share `sparsity` of its smallest blocks."""
         if not isinstance(linear, dense_types()):
             raise TypeError(f"linear must be an nn.Linear or a transformers Conv1D, got {type(linear).__name__}")
@@ -109,7 +109,7 @@ class SparseLinear(nn.Module):
         return wrap(self.values if self._absent is None else self._clean_values(), self._pattern)
 
     def forward(self, input: Tensor) -> Tensor:
-        values = self.values
+        values: Tensor = self.values
         if not torch.compiler.is_compiling():
             # Sharding and offloading move parameters without telling their module.
             if values.device != self._device:
@@ -184,7 +184,7 @@ class SparseLinear(nn.Module):
         """
         self._device = self.values.device
         if checksum is None:
-            checksum = zlib.crc32(pattern_format.encode(pattern).cpu().numpy())
+            checksum = zlib.crc32(pattern_format.encode(pattern).cpu().numpy().tobytes())
         with torch.inference_mode(False):
             self._pattern = pattern if self.values.is_meta else pattern.to(self._device)
             self._absent, self._has_partial_blocks = entries.absent_entries(self._pattern), len(pattern._bitmaps) > 0

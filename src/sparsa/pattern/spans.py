@@ -31,7 +31,7 @@ class Runs(NamedTuple):
 
 def outline_of(rule: Rule, rows: int, columns: int) -> Outline:
     """Splits a rule, leaving as little as possible to bitmaps."""
-    band, spans, rest = Band(-rows, columns), None, []
+    band, spans, rest = Band(-rows, columns), None, list[Rule]()
     for factor in factors(rule):
         if isinstance(factor, Band):
             band = band.within(factor.lo, factor.hi)

@@ -234,7 +234,7 @@ class Support:
         """The blocks, shaped `(1 or entries, M, N)`."""
         if self.explicit is not None and not factors(self.rule):
             return covering.stacked(self.explicit.reblock(block_size))
-        return covering.pattern_of(self.rule, self.explicit, self.entries, *self.shape[-2:], block_size)
+        return covering.pattern_of(self.rule, self.explicit, self.entries, self.shape[-2], self.shape[-1], block_size)
 
     def pattern(self, block_size: int | None = None) -> Pattern:
         """The same entries as a pattern, on the explicit pattern's device or else the CPU."""

@@ -77,7 +77,7 @@ def transpose(values: Tensor, pattern: Pattern) -> tuple[Tensor, Pattern]:
     if pattern.block_size == 1:
         return values.index_select(-1, order), transposed
     if can_move(values, pattern.block_size):
-        shape = (pattern.nnz, *values.shape[-2:])
+        shape = (pattern.nnz, pattern.block_size, pattern.block_size)
         moves = pattern._cached("transposing", lambda: Moves(shape[1], places(order), _in_order(pattern), shape, shape))
         return _move_blocks(values.mT, moves), transposed
     return values.mT.index_select(-3, order), transposed
@@ -149,7 +149,7 @@ def gather(dense: Tensor, pattern: Pattern) -> Tensor:
     if all(extent == 1 for extent in (*lead, height, width)):
         return dense.reshape(*batch, *[1] * -block_dimension(pattern))
     entries, rows, columns = pattern._coordinates()
-    spots, zero = [], entries.new_zeros(1)
+    spots, zero = list[Tensor](), entries.new_zeros(1)
     for extent, own in zip(reversed(lead), reversed(pattern.shape[:-2]), strict=True):
         spots.insert(0, zero if extent == 1 else entries % max(1, own))
         entries = entries // max(1, own)

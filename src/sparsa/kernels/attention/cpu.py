@@ -13,6 +13,7 @@ from sparsa.kernels.attention.problem import Gradients, Problem
 from sparsa.kernels.attention.tuning import describe_problem
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.cpp import Library, load_library
+from sparsa.runtime.tuning.trial import Candidate
 from sparsa.runtime.tuning.tuner import named, tunable
 
 _SOURCE = Path(__file__).with_name("cpu.cpp")
@@ -67,12 +68,15 @@ def _planned_call(problem: Problem, out: Tensor, lse: Tensor, config: Config | N
     return call, cpu_plan.key_splits(all_tiles, longest_row, queries, call.threads)
 
 
-@tunable(
-    "attention",
-    describe_problem,
-    lambda problem, *_: named(forward, "cpu", cpu_plan.candidates(problem)),
-    written=(1, 2),
-)
+def _forward_candidates(problem: Problem, *_: object) -> dict[str, Candidate]:
+    return named(forward, "cpu", cpu_plan.candidates(problem))
+
+
+def _backward_candidates(problem: Problem, *_: object) -> dict[str, Candidate]:
+    return named(backward, "cpu", cpu_plan.candidates(problem))
+
+
+@tunable("attention", describe_problem, _forward_candidates, written=(1, 2))
 def forward(problem: Problem, out: Tensor, lse: Tensor, *, config: Config | None = None) -> None:
     """Writes `out` and `lse`."""
     _library(problem).call("attention_forward", *_planned_call(problem, out, lse, config))
@@ -89,12 +93,7 @@ def _independent_key_heads(problem: Problem, grad_bias: Tensor | None) -> int:
     return key_heads if own_batches == 1 else batch * key_heads
 
 
-@tunable(
-    "attention backward",
-    describe_problem,
-    lambda problem, *_: named(backward, "cpu", cpu_plan.candidates(problem)),
-    written=(5,),
-)
+@tunable("attention backward", describe_problem, _backward_candidates, written=(5,))
 def backward(
     problem: Problem,
     out: Tensor,

@@ -76,6 +76,7 @@ class Survey(ctypes.Structure):
 
 def address(x: Tensor | None) -> int | None:
     """The tensor must outlive the call."""
+    assert x is None or x.is_cpu
     return None if x is None else x.data_ptr()
 
 

@@ -33,11 +33,11 @@ class Config:
 
 
 def tiles_for(support: Support, height: int) -> tuple[Tiles, int]:
-    """The support's tiles, contiguous, and how many the longest row has."""
+    """The support's tiles, contiguous and on the host, and how many the longest row has."""
 
     def build() -> tuple[Tiles, int]:
         tiles = support.tiles(height, TILE_WIDTH)
-        fields: list[Any] = [field.contiguous() if isinstance(field, Tensor) else field for field in tiles]
+        fields: list[Any] = [field.cpu().contiguous() if isinstance(field, Tensor) else field for field in tiles]
         return Tiles(*fields), int(tiles.row_offsets.diff().max())
 
     return support.cached(("cpu tiles", height), build)

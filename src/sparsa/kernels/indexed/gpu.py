@@ -17,12 +17,12 @@ _ELEMENTS = 1024  # for each program
 
 
 def locate(lookup: Lookup) -> tuple[Tensor, Tensor]:
-    positions = torch.empty_like(lookup.index, dtype=torch.int64)
+    positions = torch.empty_like(lookup.indices, dtype=torch.int64)
     return positions, _launch(lookup, positions, None, adds=False)
 
 
 def pick(lookup: Lookup, table: Tensor) -> tuple[Tensor, Tensor]:
-    values = table.new_empty(lookup.index.shape)
+    values = table.new_empty(lookup.indices.shape)
     return values, _launch(lookup, values, table, adds=False)
 
 

@@ -19,19 +19,19 @@ def check_range(index: Tensor, extent: int, dim: int) -> None:
 
 def _missed(lookup: Lookup, flags: Tensor) -> bool:
     if (raised := int(flags)) & OUT_OF_RANGE:
-        check_range(lookup.index, lookup.table.shape[lookup.dim], lookup.dim)
+        check_range(lookup.indices, lookup.table.shape[lookup.dim], lookup.dim)
     return bool(raised & MISSED)
 
 
 def _module(lookup: Lookup, backend: str | None) -> Any:
-    return backend_module("indexed", "gather and scatter", lookup.index, backend, any_dtype=True)
+    return backend_module("indexed", "gather and scatter", lookup.indices, backend, any_dtype=True)
 
 
 def _locate(lookup: Lookup, backend: str | None) -> tuple[Tensor, Tensor]:
-    if lookup.index.numel() and lookup.table.nnz:
+    if lookup.indices.numel() and lookup.table.nnz:
         return _module(lookup, backend).locate(lookup)
-    check_range(lookup.index, lookup.table.shape[lookup.dim], lookup.dim)
-    return torch.full_like(lookup.index, -1, dtype=torch.int64), torch.tensor(MISSED * (lookup.pattern.nnz > 0))
+    check_range(lookup.indices, lookup.table.shape[lookup.dim], lookup.dim)
+    return torch.full_like(lookup.indices, -1, dtype=torch.int64), torch.tensor(MISSED * (lookup.pattern.nnz > 0))
 
 
 def locate(lookup: Lookup, backend: str | None) -> tuple[Tensor, bool]:
@@ -54,7 +54,7 @@ def add(values: Tensor, lookup: Lookup, backend: str | None) -> tuple[Tensor, bo
 
 
 def _is_fused(name: str, x: Tensor, lookup: Lookup, backend: str | None) -> bool:
-    has_work = lookup.index.numel() > 0 and lookup.table.nnz > 0
+    has_work = lookup.indices.numel() > 0 and lookup.table.nnz > 0
     return has_work and x.dtype in KERNEL_DTYPES and hasattr(_module(lookup, backend), name)
 
 
@@ -91,5 +91,5 @@ class _Add(torch.autograd.Function):
 
 
 def _remember(ctx: Any, lookup: Lookup, backend: str | None) -> None:
-    ctx.save_for_backward(lookup.index)
+    ctx.save_for_backward(lookup.indices)
     ctx.rest, ctx.backend = lookup[1:], backend

@@ -27,7 +27,7 @@ class Lookup(NamedTuple):
     Both patterns span all the leading dimensions, and have as many of them.
     """
 
-    index: Tensor  # int32 or int64 (nnz, b, b)
+    indices: Tensor  # int32 or int64 (nnz, b, b)
     pattern: Pattern
     dim: int  # counted from the end
     table: Pattern

@@ -14,6 +14,8 @@ _BREAK_EVEN_FLOAT = {1: 0.14, 2: 0.14, 4: 0.2, 8: 0.3, 16: 0.45, 32: 0.55, 64: 0
 _EXPANSION_COLUMNS_HALF, _EXPANSION_COLUMNS_FLOAT = 600, 80
 # Roughly how many programs keep a large GPU busy.
 _PROGRAMS = 512
+# Rows this dense name the same columns at about the same time, so one large program finds them in its L1 cache.
+_SHARED_COLUMNS_DENSITY, _LARGE_WORK = 0.04, 1 << 22
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ def choose_row_config(product: Product, maximum: bool = False) -> Config:
     work = structure.nnz * batch * -(-features // width) * threads_per_row // 32
     limit = max(64 * inner, _power_of_two(work // (32 * _PROGRAMS)))
     repack = features > 1 and dense.stride(-1) != 1
+    if structure.density > _SHARED_COLUMNS_DENSITY and features >= 16 * vector and work > _LARGE_WORK and not maximum:
+        return Config(64, 16 * vector, 1, limit, warps=32, stages=4, registers=64, repack=repack)
     return Config(max(1, 128 // (threads_per_row * inner)), width, inner, limit, stages=4, registers=64, repack=repack)
 
 

@@ -5,13 +5,13 @@ import triton.language as tl
 
 
 @triton.jit
-def aligned(size, ALIGNMENT: tl.constexpr):
+def aligned(size: tl.tensor, ALIGNMENT: tl.constexpr) -> tl.tensor:
     """The same size. The compiler then knows its alignment, which masked vector loads need, but not its value."""
     return size // ALIGNMENT * ALIGNMENT
 
 
 @triton.jit
-def place_tile(index, row_tiles, feature_tiles, BAND: tl.constexpr):
+def place_tile(index: tl.tensor, row_tiles: tl.tensor, feature_tiles: tl.tensor, BAND: tl.constexpr) -> tl.tuple:
     """The batch entry, row tile and feature tile of a work item.
 
     Items walk down the rows within a band of feature tiles, so those in flight share both operands through L2.
@@ -24,7 +24,7 @@ def place_tile(index, row_tiles, feature_tiles, BAND: tl.constexpr):
 
 
 @triton.jit
-def activate(x, ACTIVATION: tl.constexpr):
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == 1:
         x = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
     elif ACTIVATION == 2:
@@ -37,7 +37,10 @@ def activate(x, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
-def store_finished(sums, out, bias, residual, offsets, rows, inside, ACTIVATION: tl.constexpr, height):
+def store_finished(
+    sums: tl.tensor, out: tl.tensor, bias: tl.tensor, residual: tl.tensor, offsets: tl.tensor, rows: tl.tensor,
+    inside: tl.tensor, ACTIVATION: tl.constexpr, height: tl.tensor,
+) -> None:  # fmt: skip
     """Apply the epilogue to a tile of sums and store it. `rows` broadcasts against the tile."""
     if bias is not None:
         sums += tl.load(bias + rows, mask=rows < height).to(tl.float32)
@@ -48,7 +51,7 @@ def store_finished(sums, out, bias, residual, offsets, rows, inside, ACTIVATION:
 
 
 @triton.jit
-def keep_greater(best, winners, terms, entries):
+def keep_greater(best: tl.tensor, winners: tl.tensor, terms: tl.tensor, entries: tl.tensor) -> tl.tuple:
     """The running maximum and the entry that gave it. NaN beats numbers, and an entry of -1 takes no part."""
     beats = (terms > best) | ((terms != terms) & (best == best)) | (winners < 0)
     beats &= entries >= 0

@@ -14,14 +14,14 @@ _SIZES = ["segment_count", "slots", "leads", "height", "depth", "features"]
 
 @triton.jit(do_not_specialize=_SIZES)
 def multiply_blocks(
-    values, columns, order, segments, dense, partials, out, bias, residual,
-    values_batch, dense_batch, dense_lead, dense_row, dense_feature, out_row, out_feature,
-    segment_count, slots, leads, height, depth, features,
-    BLOCK: tl.constexpr, TRANSPOSED: tl.constexpr, RAGGED: tl.constexpr, PRECISION: tl.constexpr,
-    ROWS: tl.constexpr, INNER: tl.constexpr, FEATURES: tl.constexpr, BAND: tl.constexpr, SWAP: tl.constexpr,
-    DEPTH_ALIGNMENT: tl.constexpr, HEIGHT_ALIGNMENT: tl.constexpr, FEATURE_ALIGNMENT: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-):  # fmt: skip
+    values: tl.tensor, columns: tl.tensor, order: tl.tensor, segments: tl.tensor, dense: tl.tensor,
+    partials: tl.tensor, out: tl.tensor, bias: tl.tensor, residual: tl.tensor, values_batch: int, dense_batch: int,
+    dense_lead: int, dense_row: int, dense_feature: int, out_row: int, out_feature: int, segment_count: int,
+    slots: int, leads: int, height: int, depth: int, features: int, BLOCK: tl.constexpr, TRANSPOSED: tl.constexpr,
+    RAGGED: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, INNER: tl.constexpr, FEATURES: tl.constexpr,
+    BAND: tl.constexpr, SWAP: tl.constexpr, DEPTH_ALIGNMENT: tl.constexpr, HEIGHT_ALIGNMENT: tl.constexpr,
+    FEATURE_ALIGNMENT: tl.constexpr, ACTIVATION: tl.constexpr,
+) -> None:  # fmt: skip
     """A tile of ROWS rows of one segment. Each step takes INNER columns: a part of a block, or several blocks."""
     height, depth = aligned(height, HEIGHT_ALIGNMENT), aligned(depth, DEPTH_ALIGNMENT)
     features = aligned(features, FEATURE_ALIGNMENT)
@@ -78,12 +78,13 @@ def multiply_blocks(
 
 @triton.jit(do_not_specialize=[*_SIZES, "values_batch", "dense_batch", "dense_lead", "dense_row", "pitch"])
 def multiply_rows(
-    values, columns, order, segments, dense, partials, out, bias, residual, partial_winners, winners,
-    values_batch, dense_batch, dense_lead, dense_row, dense_feature,
-    segment_count, slots, leads, height, features, pitch,
-    ROWS: tl.constexpr, INNER: tl.constexpr, UNROLL: tl.constexpr, FEATURES: tl.constexpr, BAND: tl.constexpr,
+    values: tl.tensor, columns: tl.tensor, order: tl.tensor, segments: tl.tensor, dense: tl.tensor,
+    partials: tl.tensor, out: tl.tensor, bias: tl.tensor, residual: tl.tensor, partial_winners: tl.tensor,
+    winners: tl.tensor, values_batch: int, dense_batch: int, dense_lead: int, dense_row: int, dense_feature: int,
+    segment_count: int, slots: int, leads: int, height: int, features: int, pitch: int, ROWS: tl.constexpr,
+    INNER: tl.constexpr, UNROLL: tl.constexpr, FEATURES: tl.constexpr, BAND: tl.constexpr,
     FEATURE_ALIGNMENT: tl.constexpr, COLUMN_MAJOR: tl.constexpr, ACTIVATION: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """ROWS segments of single entries, side by side. With `winners`, the maximum instead of the sum (INNER is 1).
 
     INNER threads share a segment, which keeps index loads coalesced when there are few features.
@@ -147,10 +148,10 @@ def multiply_rows(
 
 @triton.jit(do_not_specialize=["split_count", "slots", "leads", "height", "features"])
 def combine_partials(
-    partials, partial_winners, splits, out, bias, residual, winners, out_row, out_feature,
-    split_count, slots, leads, height, features,
-    BLOCK: tl.constexpr, ELEMENTS: tl.constexpr, ACTIVATION: tl.constexpr,
-):  # fmt: skip
+    partials: tl.tensor, partial_winners: tl.tensor, splits: tl.tensor, out: tl.tensor, bias: tl.tensor,
+    residual: tl.tensor, winners: tl.tensor, out_row: int, out_feature: int, split_count: int, slots: int, leads: int,
+    height: int, features: int, BLOCK: tl.constexpr, ELEMENTS: tl.constexpr, ACTIVATION: tl.constexpr,
+) -> None:  # fmt: skip
     """Finish ELEMENTS elements of one split row."""
     slot_size = features.to(tl.int64) * BLOCK
     batch, index, tile = place_tile(tl.program_id(0), split_count, tl.cdiv(slot_size, ELEMENTS).to(tl.int32), 1)
@@ -177,10 +178,10 @@ def combine_partials(
 
 @triton.jit(do_not_specialize=["leads", "height", "features"])
 def copy_finished(
-    source, out, bias, residual, source_batch, source_lead, source_row, source_feature, out_row, out_feature,
-    leads, height, features,
+    source: tl.tensor, out: tl.tensor, bias: tl.tensor, residual: tl.tensor, source_batch: int, source_lead: int,
+    source_row: int, source_feature: int, out_row: int, out_feature: int, leads: int, height: int, features: int,
     TILE: tl.constexpr, HEIGHT_ALIGNMENT: tl.constexpr, FEATURE_ALIGNMENT: tl.constexpr, ACTIVATION: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Copy through the epilogue, into either layout or in place."""
     height, features = aligned(height, HEIGHT_ALIGNMENT), aligned(features, FEATURE_ALIGNMENT)
     matrix, row_tile, tile = place_tile(tl.program_id(0), tl.cdiv(height, TILE), tl.cdiv(features, TILE), 8)
@@ -196,9 +197,10 @@ def copy_finished(
 
 @triton.jit(do_not_specialize=["first_row", "row_count", "height", "width", "chunks"])
 def expand_tiles(
-    values, cuts, columns, order, panel, values_batch, first_row, row_count, height, width, chunks,
-    BLOCK: tl.constexpr, TRANSPOSED: tl.constexpr, CHUNK: tl.constexpr, ENTRIES: tl.constexpr,
-):  # fmt: skip
+    values: tl.tensor, cuts: tl.tensor, columns: tl.tensor, order: tl.tensor, panel: tl.tensor, values_batch: int,
+    first_row: int, row_count: int, height: int, width: int, chunks: int, BLOCK: tl.constexpr,
+    TRANSPOSED: tl.constexpr, CHUNK: tl.constexpr, ENTRIES: tl.constexpr,
+) -> None:  # fmt: skip
     """Write CHUNK columns of one row of blocks into a contiguous panel of `height` by `width` matrices."""
     width = aligned(width, 8)
     batch, chunk, index = place_tile(tl.program_id(0), chunks, row_count, 1)

@@ -48,7 +48,7 @@ class Form:
 
 _CONFIGS = {
     16: Config(4, 512, 8, 512, 1, repack=True),
-    32: Config(2, 512, 4, 512, 2),
+    32: Config(2, 512, 5, 256, 2),
     64: Config(2, 256, 4, 128, 2),
     128: Config(2, 256, 4, 128, 2),
 }

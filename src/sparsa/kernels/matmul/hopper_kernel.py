@@ -20,13 +20,13 @@ from sparsa.kernels.matmul.gpu_epilogue import activate, place_tile
 
 
 @gluon.jit
-def _buffers(descriptor, COUNT: gl.constexpr):
+def _buffers(descriptor: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
     shape: gl.constexpr = [COUNT, descriptor.block_shape[0], descriptor.block_shape[1]]
     return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
 
 
 @gluon.jit
-def _oriented(buffer, FLIPPED: gl.constexpr):
+def _oriented(buffer: gl.shared_memory_descriptor, FLIPPED: gl.constexpr) -> gl.shared_memory_descriptor:
     if FLIPPED:
         return buffer.permute((1, 0))
     else:
@@ -34,7 +34,7 @@ def _oriented(buffer, FLIPPED: gl.constexpr):
 
 
 @gluon.jit
-def _coordinates(row, column, FLIPPED: gl.constexpr):
+def _coordinates(row: gl.tensor, column: gl.tensor, FLIPPED: gl.constexpr) -> gl.tuple:
     if FLIPPED:
         return column, row
     else:
@@ -42,7 +42,7 @@ def _coordinates(row, column, FLIPPED: gl.constexpr):
 
 
 @gluon.jit
-def _announce(mail, count, tile):
+def _announce(mail: gl.tuple, count: gl.tensor, tile: gl.tensor) -> None:
     slots, filled, free = mail
     mbarrier.wait(free.index(count & 1), (count >> 1 & 1) ^ 1)
     slots.index(count & 1).store(gl.full([1], tile, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
@@ -50,7 +50,7 @@ def _announce(mail, count, tile):
 
 
 @gluon.jit
-def _receive(mail, count):
+def _receive(mail: gl.tuple, count: gl.tensor) -> gl.tensor:
     slots, filled, free = mail
     mbarrier.wait(filled.index(count & 1), count >> 1 & 1)
     tile = gl.max(slots.index(count & 1).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
@@ -60,7 +60,7 @@ def _receive(mail, count):
 
 
 @gluon.jit
-def _read_step(steps, step, MEMBERS: gl.constexpr):
+def _read_step(steps: gl.tensor, step: gl.tensor, MEMBERS: gl.constexpr) -> gl.tuple:
     record = ()
     for field in gl.static_range(1 + MEMBERS):
         record = record + (gl.load(steps + step * (1 + MEMBERS) + field),)  # noqa: RUF005
@@ -68,7 +68,7 @@ def _read_step(steps, step, MEMBERS: gl.constexpr):
 
 
 @gluon.jit
-def _load(loads, F: gl.constexpr):
+def _load(loads: gl.tuple, F: gl.constexpr) -> None:
     Values, Dense, ring, mail, schedule, counter = loads
     BLOCK: gl.constexpr = F.block
     CONSUMERS: gl.constexpr = F.consumers
@@ -117,8 +117,9 @@ def _load(loads, F: gl.constexpr):
 
 @gluon.jit
 def _store(
-    sums, row, feature, output, stores_done, CONSUMER: gl.constexpr, FLIPPED: gl.constexpr, ACTIVATION: gl.constexpr
-):
+    sums: gl.tensor, row: gl.tensor, feature: gl.tensor, output: gl.tuple, stores_done: gl.tensor,
+    CONSUMER: gl.constexpr, FLIPPED: gl.constexpr, ACTIVATION: gl.constexpr,
+) -> None:  # fmt: skip
     """Finish `sums`, which are (rows, features), and send them out through shared memory."""
     Out, Residual, staging, residual_filled = output
     buffer = staging.index(CONSUMER)
@@ -139,7 +140,7 @@ def _store(
 
 
 @gluon.jit
-def _compute(work, CONSUMER: gl.constexpr, F: gl.constexpr):
+def _compute(work: gl.tuple, CONSUMER: gl.constexpr, F: gl.constexpr) -> None:
     ring, mail, schedule, output, bias, height = work
     BLOCK: gl.constexpr = F.block
     CONSUMERS: gl.constexpr = F.consumers
@@ -204,9 +205,10 @@ def _compute(work, CONSUMER: gl.constexpr, F: gl.constexpr):
 
 @gluon.jit(do_not_specialize=["group_count", "feature_tiles", "height"])
 def multiply_groups(
-    Values, Dense, Out, Residual, bias, groups, steps, counter, group_count, feature_tiles, height,
-    F: gl.constexpr,
-):  # fmt: skip
+    Values: tma.tensor_descriptor, Dense: tma.tensor_descriptor, Out: tma.tensor_descriptor,
+    Residual: tma.tensor_descriptor, bias: gl.tensor, groups: gl.tensor, steps: gl.tensor, counter: gl.tensor,
+    group_count: gl.tensor, feature_tiles: gl.tensor, height: gl.tensor, F: gl.constexpr,
+) -> None:  # fmt: skip
     """`F` is a `Form`, and `counter` starts at 0."""
     CONSUMERS: gl.constexpr = F.consumers
     STAGES: gl.constexpr = F.stages

@@ -48,7 +48,7 @@ def sparse_matmul(
     """
     tensors = [tensor for tensor in (values, dense, bias, residual) if tensor is not None]
     refuse_tangents(tensors)
-    operands = (values, *pattern_arguments(pattern), dense, transpose, column_major, bias)
+    operands: tuple[Any, ...] = (values, *pattern_arguments(pattern), dense, transpose, column_major, bias)
     if out is not None:
         (_run_into if _may_skip_dispatcher(tensors) else torch.ops.sparsa.sparse_matmul_into)(
             out, *operands, activation, residual, backend

@@ -41,6 +41,8 @@ class BlockLines:
         return self._filled(exact, 0).index_add_(1, self.line, exact).to(values.dtype)
 
     def amax(self, values: Tensor) -> Tensor:
+        if values.dtype == torch.bool:  # CUDA cannot scatter bools.
+            return self.amax(values.to(torch.uint8)).bool()
         parts = values.amax(self.along)
         index = self.line[:, None].expand_as(parts)
         return self._filled(parts, neutral_of("amax", parts.dtype)).scatter_reduce_(1, index, parts, "amax")

@@ -18,7 +18,7 @@ from sparsa.runtime.tuning.tuner import named, tunable
 
 # Time per multiplication against cuBLAS on an H100, by block size: for half types, then for float32.
 _SLOWDOWN = (
-    {1: 150.0, 2: 150.0, 4: 100.0, 8: 50.0, 16: 30.0, 32: 7.0, 64: 1.8, 128: 1.3},
+    {1: 150.0, 2: 150.0, 4: 100.0, 8: 50.0, 16: 30.0, 32: 4.5, 64: 1.8, 128: 1.3},
     {1: 20.0, 2: 12.0, 4: 7.0, 8: 4.0, 16: 3.0, 32: 2.0, 64: 1.6, 128: 1.5},
 )
 
@@ -50,7 +50,7 @@ def choose_config(pattern: Pattern, left: Tensor) -> Config:
         return Config(members, max(1, 64 // size), 32 if inner <= 32 else 64, 8 if size == 128 else 4, 2)
     if size >= 64:
         return Config(1, 256 // size, 64, size // 16, 4, 512 // size)
-    return Config(members, (256 if size == 32 else 128) // size, 64, 4, 3, 8, True)
+    return Config(members, (256 if size == 32 else 128) // size, 64, 4, 3, 256, True)
 
 
 def _candidates(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> dict[str, Candidate]:
@@ -58,6 +58,7 @@ def _candidates(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> d
     configs = [rule, replace(rule, group=2 * rule.group), replace(rule, warps=min(8, 2 * rule.warps))]
     if pattern.block_size > 1:
         configs.append(replace(rule, group=max(rule.group // 2, ceil_div(16, pattern.block_size))))
+        configs.append(replace(rule, band=8 if rule.band > 8 else 256))
         configs += [replace(rule, splits=splits) for splits in (2, 8) if left.shape[-1] >= 256 * splits]
     return named(sampled_product, "portable", configs) | dense.as_candidate(left, pattern)
 

@@ -192,8 +192,8 @@ def _pack(items: Any, merges: Any, tiles: Tiles, columns: int, device: torch.dev
     staging = torch.empty(size, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
     table = staging.numpy()
     table[: starts[1]], table[starts[1] : starts[2]] = items.ravel(), merges.ravel()
-    pairs = table[starts[2] : starts[3]].reshape(-1, 2)
-    pairs[:-1, 0], pairs[:-1, 1], pairs[-1] = tiles.columns.numpy(), tiles.kinds.numpy(), (beyond, SPANS)
+    listed = table[starts[2] : starts[3]].reshape(-1, 2)
+    listed[:-1, 0], listed[:-1, 1], listed[-1] = tiles.columns.numpy(), tiles.kinds.numpy(), (beyond, SPANS)
     table[starts[3] : starts[4]] = tiles.bitmaps.numpy().ravel()
     for part in spans:
         table[starts[4] :] = part.numpy().ravel()

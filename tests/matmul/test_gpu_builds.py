@@ -1,0 +1,44 @@
+"""The kernels of the tensor operations compile for cards that are not present, within their shared memory."""
+
+import pytest
+import torch
+
+import sparsa
+from sparsa.kernels.indexed import gpu as indexed
+from sparsa.kernels.indexed.problem import Lookup
+from sparsa.kernels.matmul import config, gpu, hopper
+from sparsa.kernels.matmul.problem import Epilogue, Product, structure_of
+from sparsa.kernels.moves import gpu as moves
+from sparsa.kernels.paired import gpu as paired
+from sparsa.kernels.paired.problem import Factor
+from sparsa.kernels.sampled import gpu as sampled
+from sparsa.kernels.softmax import gpu as softmax
+from sparsa.tensor import entries
+from tests.support.offline import compiling_for, run_uninterpreted
+
+pytest.importorskip("triton")
+
+
+def build(capability, sizes):
+    for size in sizes:
+        pattern = sparsa.Pattern.from_layout(torch.eye(512 // size), size)
+        values, x = torch.zeros(1, pattern.nnz, size, size).bfloat16(), torch.zeros(1, 1, 512, 512).bfloat16()
+        product = Product(values, structure_of(pattern, False), x, Epilogue(x[0, 0, 0], "gelu", x))
+        with compiling_for(capability) as kernels:
+            gpu.multiply_sparse(product, x, config.choose_config(product))
+            sampled.sampled_product(x, x, pattern, values, config=sampled.choose_config(pattern, x))
+            softmax.forward(values, pattern, False, False, values)
+            paired.multiply(Factor(values, pattern, False), Factor(values, pattern, True), pattern, values)
+            indexed.pick(Lookup(values[0].int(), pattern, -1, pattern), values)
+            if size > 1:
+                moves.move(values.view(torch.int16), entries._to_dense_moves(pattern), x.view(torch.int16))
+            if capability == 90 and size > 1:
+                hopper.multiply_groups(product, x, hopper._CONFIGS[size])
+        assert len(kernels) >= 5
+        for kernel in kernels:
+            assert kernel.metadata.shared <= (227 if capability == 90 else 99) * 1024, (kernel.name, size)
+
+
+@pytest.mark.parametrize(("capability", "sizes"), [(80, [1, 32, 64, 128]), (90, [32, 64])])
+def test_kernels_compile(capability, sizes):
+    run_uninterpreted(build, capability, sizes)

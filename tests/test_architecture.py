@@ -1,0 +1,73 @@
+"""Imports point one way, private PyTorch stays in one folder, and the public names only grow."""
+
+import ast
+import importlib
+import inspect
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import sparsa
+
+ROOT = Path(sparsa.__file__).parent
+# A folder may import from those before it.
+LAYERS = ["runtime", "pattern", "kernels", "tensor", "masks", "functional", "jagged", "io", "linalg", "nn", "hf"]
+LAYERS += ["compat", "distributed", "compiler", "cli"]
+PUBLIC_MODULES = ["", ".masks", ".nn", ".io", ".linalg", ".jagged", ".hf", ".distributed", ".compat.blksprs"]
+
+
+def _sources():
+    return [(path.relative_to(ROOT), path.read_text()) for path in sorted(ROOT.rglob("*.py"))]
+
+
+def _imports(text):
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_imports_point_one_way():
+    for path, text in _sources():
+        if not (own := path.parts[0].removesuffix(".py")).startswith("__"):
+            used = {name.split(".")[1] for name in _imports(text) if name.startswith("sparsa.")}
+            assert used <= set(LAYERS[: LAYERS.index(own) + 1]), path
+
+
+def test_private_pytorch_stays_in_one_folder():
+    for path, text in _sources():
+        if "torch_private" not in path.parts:
+            assert not re.findall(r"\btorch(?:\.\w+)*\._[a-zA-Z]\w*|\._version\b", text + " ".join(_imports(text))), (
+                path
+            )
+
+
+def test_importing_touches_no_compiler_and_no_gpu():
+    code = (
+        "import sys, subprocess, torch; subprocess.Popen = None; before = set(sys.modules); import sparsa;"
+        "sparsa.masks, sparsa.nn, sparsa.io, sparsa.linalg; assert not torch.cuda.is_initialized();"
+        "heavy = {'triton', 'scipy', 'transformers', 'torch._dynamo', 'torch._inductor'} & (set(sys.modules) - before);"
+        "assert not heavy, heavy"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def public_surface():
+    """Each public name, with the parameters of those that are functions."""
+    modules = {f"sparsa{suffix}": importlib.import_module(f"sparsa{suffix}") for suffix in PUBLIC_MODULES}
+    found = {f"{prefix}.{name}": getattr(module, name) for prefix, module in modules.items() for name in module.__all__}
+    return {name: list(inspect.signature(x).parameters) if inspect.isfunction(x) else [] for name, x in found.items()}
+
+
+@pytest.mark.parametrize(
+    "released", sorted(Path(__file__).parent.glob("fixtures/public_names_*.json")), ids=lambda p: p.stem
+)
+def test_released_names_and_parameters_remain(released):
+    now = public_surface()
+    for name, parameters in json.loads(released.read_text()).items():
+        assert now[name][: len(parameters)] == parameters, name

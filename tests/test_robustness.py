@@ -1,0 +1,106 @@
+"""Threads, data-loader workers, streams and long runs."""
+
+import gc
+import os
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import sparsa
+from sparsa import masks
+from sparsa.pattern import pattern as pattern_module
+from tests.tensor.examples import example
+
+
+def _everything(x, mask, weight):
+    x = x.detach().requires_grad_()
+    heads = x.view(1, 1, *x.shape)
+    y = F.scaled_dot_product_attention(heads, heads, heads, mask)[0, 0]
+    out = F.linear(sparsa.masked_matmul(y, y.mT, mask).softmax(-1) @ y, weight)
+    out = out + (weight @ weight.mT).sum(-1) + sparsa.linalg.eigvals(x[:4, :4].float()).abs().sum().to(x.dtype)
+    return out.detach(), torch.autograd.grad(out.sum(), x)[0]
+
+
+def _case(device, length=150):
+    weight = example(size=(64, 64), block_size=16, device=device, dtype=torch.float32).sparse
+    return (
+        torch.randn(length, 64, device=device) / 4,
+        masks.documents([50, length - 50], causal=True, device=device),
+        weight,
+    )
+
+
+def test_threads_share_masks_and_weights(device):
+    for length in range(150, 155):
+        case = _case(device, length)
+        with ThreadPoolExecutor(4) as pool:
+            results = list(pool.map(lambda _, case=case: _everything(*case), range(8)))
+        torch.testing.assert_close(results, [_everything(*case)] * 8)
+
+
+class Items(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, item):
+        x, mask, weight = _case("cpu", 100 + item)
+        return x, mask, weight, F.linear(sparsa.attention(*[x[None, None]] * 3, mask), weight)
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_workers_run_kernels_and_hand_over_masks_and_tensors(start):
+    Items()[0]  # The parent's thread pool must not strand a forked child.
+    loader = torch.utils.data.DataLoader(Items(), None, num_workers=1, multiprocessing_context=start, timeout=120)
+    items = list(loader)
+    assert len(items) == 2
+    for x, mask, weight, out in items:
+        torch.testing.assert_close(F.linear(sparsa.attention(*[x[None, None]] * 3, mask), weight), out)
+
+
+@pytest.mark.gpu
+def test_everything_runs_on_the_current_stream():
+    x, mask, weight = _case("cuda")
+    expected, stream = _everything(x, mask, weight), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        late = torch.zeros_like(x)
+        torch.cuda._sleep(10**8)  # A kernel on another stream would read the zeros.
+        results = _everything(late.copy_(x), mask, weight)
+    stream.synchronize()
+    torch.testing.assert_close(results, expected)
+
+
+def test_a_new_mask_each_step_leaves_nothing_behind(device):
+    """`SPARSA_SOAK_STEPS` makes the run longer."""
+    q = torch.randn(1, 2, 256, 64, device=device, dtype=torch.bfloat16, requires_grad=True)
+
+    def live_after(steps):
+        for step in steps:
+            cut = 1 + step % 254
+            mask = masks.documents([cut, 256 - cut], causal=True, device=device) & masks.sliding_window(
+                256, 9 + step // 254
+            )
+            if step % 2:
+                mask = mask | masks.random_blocks(256, 0.2, block_size=32, seed=step, device=device)
+            torch.autograd.grad(sparsa.attention(q, q, q, mask).sum(), q)
+        gc.collect()
+        return len(gc.get_objects()), len(pattern_module._live), torch.cuda.memory_allocated() if q.is_cuda else 0
+
+    before = live_after(range(100))
+    after = live_after(range(100, 100 + int(os.environ.get("SPARSA_SOAK_STEPS", "400"))))
+    assert after[0] < before[0] + 300 and after[1] <= before[1] + 4 and after[2] <= before[2] + 10**5, (before, after)
+
+
+def test_a_pattern_and_its_tables_go_without_the_collector():
+    x, _, weight = _case("cpu")
+    (weight.mT @ weight)[8:].softmax(-1) @ x.mT
+    reference = weakref.ref(weight.pattern)
+    gc.disable()
+    try:
+        del weight
+        assert reference() is None
+    finally:
+        gc.enable()
