@@ -36,7 +36,7 @@ def test_spellings():
         lambda a, b: torch.addmm(b[0], a, b, alpha=2),
     ):
         torch.testing.assert_close(call(s, x), call(dense, x))
-    with pytest.raises(TypeError, match="float64, and the dense one torch.float32"):
+    with pytest.raises(TypeError, match=r"float64, and the dense one torch\.float32"):
         s @ x.float()
     with pytest.raises(ValueError, match=r"\(7, 10\) and \(7, 10\)"):
         s @ x.T

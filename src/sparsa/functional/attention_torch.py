@@ -90,6 +90,6 @@ def _over_batches(run: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, m
         return torch.stack([_over_batches(run, *parts) for parts in zip(q, k, v, masks, strict=True)])
     if shared and math.prod(of_mask) > 1:
         pieces = zip(*(x.split(1, shared[0]) for x in (q, k, v)), strict=True)
-        return torch.cat([_over_batches(run, *piece, mask) for piece in pieces], shared[0])
+        return torch.cat([_over_batches(run, a, b, c, mask) for a, b, c in pieces], shared[0])
     merged = (math.prod(of_mask), *mask.shape[-3:]) if mask.dim() > 4 else None
     return run(*(x.flatten(0, -4) for x in (q, k, v)), mask, merged).unflatten(0, batch)

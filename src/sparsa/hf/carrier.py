@@ -43,5 +43,5 @@ class Carrier(Tensor):
             'go back with model.set_attn_implementation("eager")'
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<sparsa masks of shape {tuple(self.own.shape)}>"

@@ -1,6 +1,7 @@
 """The files of `scipy.sparse.save_npz`."""
 
 import math
+import tokenize
 import zipfile
 from typing import IO, Any
 
@@ -23,6 +24,13 @@ def _check_members(archive: zipfile.ZipFile) -> None:
 
 
 def read(stream: IO[bytes], limit: int) -> SparseTensor:
+    try:
+        return _read(stream, limit)
+    except (SyntaxError, tokenize.TokenError, OSError, RuntimeError, AttributeError, IndexError) as error:
+        raise ValueError(f"it is a damaged zip of arrays ({type(error).__name__}: {error})") from None
+
+
+def _read(stream: IO[bytes], limit: int) -> SparseTensor:
     import scipy.sparse
 
     with zipfile.ZipFile(stream) as archive:

@@ -47,7 +47,7 @@ def fixed(
         raise ValueError(f"global_blocks must divide local_blocks, got {global_blocks} and {local_blocks}")
     if integer("global_patterns", global_patterns, 1, groups) > 1 and heads is None:
         raise ValueError(f"global_patterns={global_patterns} gives heads different layouts, so it needs heads")
-    group = np.arange(grid.lead[0])[:, None] % global_patterns if global_patterns > 1 else 0
+    group = np.arange(grid.lead[0])[:, None] % global_patterns if global_patterns > 1 else 0  # type: ignore[misc]
     # In a last, short window the global blocks move forward as far as they must to fit.
     starts = np.arange(0, grid.rows, local) + local - (group + 1) * global_blocks
     starts = starts.clip(0, max(0, grid.rows - global_blocks))

@@ -48,7 +48,7 @@ def from_dense(mask: Tensor, *, block_size: int | None = None, device: Device = 
     if mask.numel() and shape[-2] > 1 and mask.stride(-2) == 0:
         support = _key_support(distinct[..., 0, :], shape[-2])
     else:
-        support = _scanned(lambda entry, rows, columns: distinct[(*entry, rows, columns)], distinct.shape, size)
+        support = _scanned(lambda entry, rows, columns: distinct[(*entry, rows, columns)], distinct.shape, size)  # type: ignore[index]
     return finished(support.expand(shape[:-2]), size, device)
 
 

@@ -55,7 +55,7 @@ def _kinds(block_mask: BlockMask, size: int) -> Tensor:
     kinds = counts.new_zeros(
         *counts.shape, max(ceil_div(kv_len, width), block_mask.kv_indices.shape[-1]), dtype=torch.int8
     )
-    for kind, counts, indices in (
+    for kind, counts, indices in (  # type: ignore[assignment]
         (_PARTIAL, block_mask.kv_num_blocks, block_mask.kv_indices),
         (_FULL, block_mask.full_kv_num_blocks, block_mask.full_kv_indices),
     ):

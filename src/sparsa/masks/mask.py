@@ -122,8 +122,8 @@ class Mask(Tensor):
         """Draws the first leading entry on matplotlib axes, with at most `resolution` cells a side. Returns them."""
         return picture.plot(self._support, ax, resolution)
 
-    @untraced
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    @untraced  # type: ignore[arg-type]
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         head = f"Mask(shape={tuple(self.shape)}, device='{self.device}'"
         if type(self._program) is not Tensor or self.is_meta:
             return f"{head})"

@@ -57,7 +57,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         )
         out = run_attention(q, k, v, mask, *options)
         if options.return_lse:
-            out = self._with_learned_key(q, *out, options.dropout_p)
+            out = self._with_learned_key(q, out[0], out[1], options.dropout_p)
         return self.out_proj(self._merge_heads(out, query.dim())), None
 
     def _check_inputs(self, query: Tensor, key: Tensor, value: Tensor) -> None:
@@ -89,7 +89,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         out = out.transpose(1, 2).flatten(2)
         return out.squeeze(0) if rank == 2 else out if self.batch_first else out.transpose(0, 1)
 
-    def _mask(self, mask: AnyMask, batch: int) -> AnyMask:
+    def _mask(self, mask: Any, batch: int) -> AnyMask:
         if not isinstance(mask, Tensor) or isinstance(mask, (Mask, SparseTensor)):
             return mask
         if mask.dim() == 3:

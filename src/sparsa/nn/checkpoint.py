@@ -105,8 +105,8 @@ def _undone_on_error(model: nn.Module, written: bool) -> Iterator[None]:
                 parameter.grad = grad
             for tensor, before in copies:
                 tensor.copy_(before)
-        for table, before in attributes:
-            table.update(before)
+        for table, entries in attributes:
+            table.update(entries)
         for module, extra in extras:
             module.set_extra_state(extra)
         raise

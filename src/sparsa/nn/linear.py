@@ -6,7 +6,7 @@ import functools
 import sys
 import zlib
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from sparsa.nn.parameters import check_ranks_agree, check_state, check_whole, is
 from sparsa.pattern import Pattern
 from sparsa.pattern.algebra import count_entries
 from sparsa.pattern.validate import check_block_size
+from sparsa.runtime.torch_private.versions import versions
 from sparsa.tensor import SparseTensor, entries, wrap
 
 PATTERN_KEY = "_extra_state"
@@ -71,14 +72,14 @@ class SparseLinear(nn.Module):
         self.reset_parameters()
 
     @classmethod
-    def from_dense(cls, linear: Any, sparsity: float, block_size: int = 32) -> Self:
+    def from_dense(cls, linear: nn.Module, sparsity: float, block_size: int = 32) -> Self:
         """A copy of an `nn.Linear` or a transformers `Conv1D` without the share `sparsity` of its smallest blocks."""
         if not isinstance(linear, dense_types()):
             raise TypeError(f"linear must be an nn.Linear or a transformers Conv1D, got {type(linear).__name__}")
         sparsity = blocks.checked_share("sparsity", sparsity)
         check_block_size(block_size)
-        check_whole(linear.weight, "the weight")
-        weight = as_out_by_in(linear, linear.weight.detach())
+        weight = as_out_by_in(linear, cast(Tensor, linear.weight).detach())
+        check_whole(weight, "the weight")
         scores = blocks.dense_scores(weight, block_size)
         if scores.isnan().any():
             raise ValueError("the weight holds NaN, so its blocks cannot be ranked")
@@ -114,7 +115,7 @@ class SparseLinear(nn.Module):
             # Sharding and offloading move parameters without telling their module.
             if values.device != self._device:
                 self._hold(self._pattern)
-            if self._unconfirmed and self._fingerprint._version:
+            if self._unconfirmed and any(versions([self._fingerprint])):
                 self._confirm_pattern()
         if self._has_partial_blocks:
             values = self._clean_values()

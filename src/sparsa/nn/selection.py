@@ -3,6 +3,7 @@
 import fnmatch
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -22,7 +23,7 @@ def linear_layers(model: nn.Module, include: Include) -> dict[str, nn.Module]:
     """The dense and sparse linear layers that `include` picks, each under its first name."""
     check_model(model)
     kinds = (*dense_types(), SparseLinear)
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, kinds)}
+    layers: dict[str, Any] = {name: module for name, module in model.named_modules() if isinstance(module, kinds)}
     if include is None:
         return layers
     if callable(include):
@@ -45,7 +46,7 @@ def owners(model: nn.Module) -> dict[Tensor, list[str]]:
     return names
 
 
-def obstacle(name: str, layer: nn.Module, names: dict[Tensor, list[str]]) -> str | None:
+def obstacle(name: str, layer: Any, names: dict[Tensor, list[str]]) -> str | None:
     """Why a layer must stay as it is, if it must."""
     if not isinstance(layer, SparseLinear):
         if type(layer) not in dense_types():

@@ -48,7 +48,7 @@ def _remembered(tables: dict[Hashable, Any], key: Hashable, build: Callable[[], 
             table = build()
         # What a CUDA graph computes has no contents until the graph is replayed.
         if not is_capturing():
-            tables[key] = table
+            table = tables.setdefault(key, table)  # Another thread's kernel may be reading the one that it built.
     keep_if_capturing(table)
     return table
 
@@ -277,9 +277,9 @@ class Pattern:
 
     def _recent(self, key: Hashable, build: Callable[[], Derived]) -> Derived:
         """`_cached` for keys that a program can vary without end, such as slices: only the last few are kept."""
-        tables = self._derived.setdefault("recent", {})
-        for oldest in list(tables)[:-_RECENT_TABLES] if key not in tables else ():
-            tables.pop(oldest, None)
+        tables = self._derived.get("recent", {})
+        if key not in tables:  # A new dictionary, because another thread may be looking in this one.
+            tables = self._derived["recent"] = dict(list(tables.items())[-_RECENT_TABLES:])
         return _remembered(tables, key, build)
 
     @property

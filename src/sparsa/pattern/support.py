@@ -131,7 +131,7 @@ class Support:
                 table = build()
             # What a CUDA graph computes exists only once it is replayed.
             if not is_capturing():
-                tables[key] = table
+                table = tables.setdefault(key, table)
         keep_if_capturing(table)
         return table
 

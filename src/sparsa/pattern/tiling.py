@@ -157,7 +157,7 @@ class Tiling:
             partial = kept[which] & (~words & visible).any(axis=1)
             kinds[which] = np.where(inside[which], FULL, SPANS)
             contents = words[partial].view(bitmap_type).ravel().tolist()
-            kinds[which[partial]] = [len(candidates.bitmaps) + ids.setdefault(bits, len(ids)) for bits in contents]
+            kinds[which[partial]] = [len(candidates.bitmaps) + ids.setdefault(bits, len(ids)) for bits in contents]  # type: ignore[arg-type]
         new = np.frombuffer(b"".join(ids), np.uint32).reshape(len(ids), self.height, self.word_count)
         kinds = kinds[kept]
         used, kinds[kinds >= 0] = np.unique(kinds[kinds >= 0], return_inverse=True)

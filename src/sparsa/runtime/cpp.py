@@ -188,7 +188,7 @@ def _to_c(argument: Any) -> object:
     if isinstance(argument, float):
         return ctypes.c_double(argument)
     if isinstance(argument, _CTYPES_VALUES):  # type: ignore[arg-type]
-        return ctypes.byref(argument)
+        return ctypes.byref(argument)  # type: ignore[arg-type]
     if isinstance(argument, SupportsIndex):
         return ctypes.c_int64(argument.__index__())
     raise TypeError(f"cannot pass a {type(argument).__name__} to a C++ kernel")

@@ -80,7 +80,7 @@ def available() -> bool:
 @functools.cache
 def limits(device: torch.device) -> Limits:
     properties = torch.cuda.get_device_properties(device)
-    return Limits(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    return Limits(properties.multi_processor_count, properties.shared_memory_per_block_optin)  # type: ignore[attr-defined]
 
 
 def load_kernel(source: Path, name: str, device: torch.device, defines: Mapping[str, object] = {}) -> Kernel:

@@ -83,6 +83,10 @@ class SparseTensor(Tensor):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
+    if TYPE_CHECKING:
+
+        def detach(self) -> SparseTensor: ...
+
     @property
     def pattern(self) -> Pattern:
         """Which entries are stored."""

@@ -7,6 +7,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -149,7 +150,8 @@ def gather(dense: Tensor, pattern: Pattern) -> Tensor:
     if all(extent == 1 for extent in (*lead, height, width)):
         return dense.reshape(*batch, *[1] * -block_dimension(pattern))
     entries, rows, columns = pattern._coordinates()
-    spots, zero = list[Tensor](), entries.new_zeros(1)
+    spots: Any = []
+    zero = entries.new_zeros(1)
     for extent, own in zip(reversed(lead), reversed(pattern.shape[:-2]), strict=True):
         spots.insert(0, zero if extent == 1 else entries % max(1, own))
         entries = entries // max(1, own)

@@ -166,9 +166,9 @@ def to_torch(sparse: SparseTensor, layout: torch.layout | None) -> Tensor:
             raise ValueError(
                 f"torch.sparse_bsr needs a shape that {pattern.block_size} divides, got {tuple(sparse.shape)}"
             )
-    indices = pattern.row_offsets.long(), pattern.column_indices.long()
+    offsets, columns = pattern.row_offsets.long(), pattern.column_indices.long()
     return torch.sparse_compressed_tensor(
-        *indices, values, sparse.shape, layout=layout, device=values.device, check_invariants=False
+        offsets, columns, values, sparse.shape, layout=layout, device=values.device, check_invariants=False
     )
 
 

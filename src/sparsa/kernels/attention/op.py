@@ -67,7 +67,9 @@ class _FirstDerivative(torch.autograd.Function):
     def forward(ctx: Any, compute: Callable[[], list[Tensor | None]], *_: Tensor | None) -> tuple[Tensor | None, ...]:
         return tuple(compute())
 
-    backward = staticmethod(_refuse_second_derivative)
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> NoReturn:
+        _refuse_second_derivative()
 
 
 def _incoming(out: Tensor, grad_out: Tensor | None) -> Tensor:

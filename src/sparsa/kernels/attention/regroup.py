@@ -142,7 +142,7 @@ def backward(
     if _goes_by_item(problem.q, problem.k, problem.v, grad_out):
         for item, part in _items(problem):
             of_item = out[item], lse[item], grad_out[item], None if grad_lse is None else grad_lse[item]
-            backward(part, forced, of_item, Gradients(*(None if grad is None else grad[item] for grad in grads)))
+            backward(part, forced, of_item, Gradients(*(None if grad is None else grad[item] for grad in grads)))  # type: ignore[arg-type]
         return
     out, grad_out, step = _readable(out), _readable(grad_out), _step(problem)
     every_token = min(problem.q.shape[2], problem.k.shape[2]) >= step

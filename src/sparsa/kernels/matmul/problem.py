@@ -60,7 +60,7 @@ class Structure:
         if key not in self._tables:
             if is_capturing():  # It would hold nothing until the graph is replayed.
                 return build()
-            self._tables[key] = build()
+            self._tables.setdefault(key, build())
         table: Table = self._tables[key]
         return table
 
