@@ -1,6 +1,7 @@
 """`torch.nn.MultiheadAttention` on sparsa's kernels."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
