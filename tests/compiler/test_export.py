@@ -124,3 +124,19 @@ def test_a_failed_export_leaves_the_old_file(tmp_path):
     with pytest.raises(ValueError, match="'y'"):
         sparsa.export(lambda x: x * 2, torch.ones(2), path, {"y": None})
     assert path.read_text() == "old" and len(list(tmp_path.iterdir())) == 1
+
+
+@pytest.mark.parametrize("holder", ["attribute", "closure"])
+@pytest.mark.parametrize("fuses", [False, True])
+def test_a_constant_mask(holder, fuses, tmp_path):
+    block, x = Block().eval(), torch.randn(1, 20, 32)
+    model, mask = torch.nn.Module(), masks.sliding_window(20, 5)
+    model.block, model.mask = block, masks.sliding_window(20, 5)
+
+    def forward(x):
+        own = model.mask if holder == "attribute" else mask
+        return block(x, own) if fuses else sparsa.attention(x[None], x[None], x[None], own)
+
+    model.forward = forward
+    sparsa.export(model if holder == "attribute" else forward, x, tmp_path / "model")
+    torch.testing.assert_close(sparsa.load_exported(tmp_path / "model")(x), forward(x))

@@ -94,7 +94,7 @@ def obstacle_to_dropping(chain: Collection[Node], last: Node, needed: Any) -> st
     """Why the results of `chain` are still wanted once `last` is computed from `needed` instead."""
     wanted: set[Node] = set()
     torch.fx.map_arg(needed, wanted.add)
-    for node in _dependants(chain, last):
+    for node in dependants(chain, last):
         only_reads_sizes = is_shape_assertion(node) or call_of(node).name in ("getattr", "getitem")
         is_bookkeeping = node.op != "output" and (
             only_reads_sizes or not isinstance(example_value(node), Tensor | tuple | list)
@@ -104,7 +104,7 @@ def obstacle_to_dropping(chain: Collection[Node], last: Node, needed: Any) -> st
     return obstacle_to_merging({*chain, last})
 
 
-def _dependants(chain: Collection[Node], last: Node) -> Iterator[Node]:
+def dependants(chain: Collection[Node], last: Node) -> Iterator[Node]:
     seen, queue = {*chain, last}, sorted(chain)
     for node in queue:
         yield node
@@ -121,7 +121,7 @@ def insert_call(before: Node, function: Callable[..., Any], *args: Any) -> Node:
 
 def replace(last: Node, replacement: Node, chain: Collection[Node] = ()) -> None:
     """Removes `last`, and the chain that led to it, with the size checks that hang from that."""
-    dead = sorted(_dependants(chain, last), reverse=True)
+    dead = sorted(dependants(chain, last), reverse=True)
     replacement.meta.update({key: last.meta[key] for key in ("example_value", "stack_trace") if key in last.meta})
     last.replace_all_uses_with(replacement)
     for node in (last, *dead):

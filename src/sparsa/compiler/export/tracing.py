@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from torch.fx import GraphModule
 
 from sparsa.compiler.export import inputs
+from sparsa.compiler.graph import call_of, dependants
 from sparsa.compiler.passes import run_passes
-from sparsa.runtime.torch_private.compiler import CaptureError, capture_whole
+from sparsa.runtime.torch_private.compiler import CaptureError, capture_whole, example_value
 from sparsa.runtime.torch_private.interception import tree_leaves
 
 
@@ -37,6 +39,18 @@ def _with_plain_state(module: nn.Module) -> nn.Module:
         twin.__dict__.update({key: x.detach() for key, x in state.items() if _is_sparse(x)})
     twin.__dict__["_modules"] = {key: None if x is None else _with_plain_state(x) for key, x in module._modules.items()}
     return twin
+
+
+def _without_checks_of_constants(module: GraphModule) -> GraphModule:
+    """Dynamo checks the sizes inside a constant mask, which leaves reads that `torch.export` cannot lift."""
+    for constant in module.graph.find_nodes(op="get_attr"):
+        for read in [user for user in constant.users if call_of(user).name == "getattr"]:
+            checks = list(dependants([read], constant))
+            if all(node.op != "output" and not isinstance(example_value(node), Tensor) for node in checks[1:]):
+                for node in sorted(checks, reverse=True):
+                    module.graph.erase_node(node)
+    module.recompile()
+    return module
 
 
 def _by_position(model: Any, count: int, dynamic_shapes: Any) -> list[Any]:
@@ -66,7 +80,7 @@ def trace(model: Any, examples: Sequence[Any], dynamic_shapes: Any) -> ExportedP
         pass  # `torch.export` follows code that Dynamo cannot; that is exported unfused.
     else:
         if any(decision.fused for decision in run_passes(captured)):
-            module = captured
+            module = _without_checks_of_constants(captured)
     program = torch.export.export(_with_plain_state(module), arguments, dynamic_shapes=specs, strict=False)
     program.graph.eliminate_dead_code()  # A pass keeps the unfused operations for their gradients.
     program.graph_module.recompile()

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 
 def example_value(node: Any) -> Any:
     """The fake tensor or symbolic number of a node of Dynamo's graph; anything else stands for itself."""
-    return node.meta.get("example_value") if isinstance(node, Node) else node
+    return node.meta.get("example_value", node.meta.get("val")) if isinstance(node, Node) else node
 
 
 def source_name(node: Node) -> str | None:
