@@ -187,3 +187,29 @@ def test_bad_arguments():
         SparseLinear(48, 32, pattern)(torch.randn(3, 47))
     with pytest.raises(ValueError, match="blocks of 16, got a pattern of 8"):
         SparseLinear(48, 32, pattern).set_pattern(pattern.reblock(8))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("block_size", [1, 2, 4, 8, 32])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_one_token(dtype, block_size, transposed, device):
+    pattern = random_pattern((301, 203), block_size, partial=block_size > 1).to(device)
+    weight = pattern.sample(torch.randn(301, 203, device=device).to(dtype))
+    weight = weight.mT if transposed else weight
+    height, depth = weight.shape
+    wide, biases = (torch.randn(2 * size, device=device).to(dtype) for size in (depth, height))
+    for x in (wide[:depth], wide[None, None, :depth], wide[None, ::2]):
+        for bias in (None, biases[:height], biases[::2]):
+            dense = weight.to_dense()
+            exact = F.linear(x.double(), dense.double(), None if bias is None else bias.double())
+            assert_accurate(F.linear(x, weight, bias), exact, F.linear(x, dense, bias))
+
+
+def test_one_token_keeps_a_nan_in_its_own_row_and_records_gradients():
+    dense = torch.randn(40, 30) * (torch.rand(40, 30) < 0.3)
+    dense[7, 0], x = torch.nan, torch.randn(1, 30)
+    weight = sparsa.SparseCSRTensor.from_dense(dense)
+    assert F.linear(x, weight).isnan().nonzero().tolist() == [[0, 7]]
+    assert F.linear(x.requires_grad_(), weight).requires_grad
+    with pytest.raises(ValueError, match=r"\(1, 29\)"):
+        F.linear(torch.randn(1, 29), weight)

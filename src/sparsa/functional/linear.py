@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsa.functional.matmul import cast_operands, check_strided, matmul
+from sparsa.kernels.matmul.one_token import try_one_token
 from sparsa.kernels.matmul.op import sparse_matmul
 from sparsa.kernels.matmul.problem import Epilogue, check_activation
 from sparsa.pattern import Pattern
@@ -58,6 +59,9 @@ def linear_from_values(
     out: Tensor | None = None,
 ) -> Tensor:
     """`linear` for a weight given as its values, `(nnz, b, b)` or `(nnz,)`, which hold 0 at absent entries."""
+    is_plain = activation is None and residual is None and out is None
+    if is_plain and (quick := try_one_token(x, values, pattern, bias, transposed)) is not None:
+        return quick
     check_strided("x", x)
     check_activation(activation)
     if len(pattern.shape) != 2 or values.ndim != (1 if pattern.block_size == 1 else 3):

@@ -209,6 +209,33 @@ template <class T> SPARSA_INLINE void store(T* target, VecOf<T> value, int64_t c
 #endif
 }
 
+// For a loaded vector with several uses. Tuned for AMD, GCC would load it again for each, which halves a product's rate.
+template <class V> SPARSA_INLINE V in_register(V value) {
+#if SPARSA_AVX512 || SPARSA_AVX2
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
+// Lane i is source[indices[i]].
+template <class T> SPARSA_INLINE VecOf<T> gather(const T* source, const int32_t* indices) {
+#if SPARSA_AVX512
+  if constexpr (sizeof(T) == 4) return _mm512_i32gather_ps(_mm512_loadu_si512(indices), source, 4);
+#elif SPARSA_AVX2
+  if constexpr (sizeof(T) == 4) {  // Loads and blends beat the gather instruction on AMD, and match it on Intel.
+    const auto two = [&](int at) __attribute__((always_inline)) {
+      uint64_t pair;
+      std::memcpy(&pair, indices + at, sizeof pair);
+      return _mm256_blend_ps(_mm256_set1_ps(source[uint32_t(pair)]), _mm256_set1_ps(source[pair >> 32]), 0xAA);
+    };
+    return _mm256_blend_ps(_mm256_blend_ps(two(0), two(2), 0xCC), _mm256_blend_ps(two(4), two(6), 0xCC), 0xF0);
+  }
+#endif
+  VecOf<T> lanes = {};
+  for (int lane = 0; lane < kLanesOf<T>; ++lane) lanes[lane] = to_scalar(source[indices[lane]]);
+  return lanes;
+}
+
 // ---- Arithmetic ----
 
 // a * b + c, fused where the machine can.

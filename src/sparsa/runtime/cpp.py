@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,11 +46,17 @@ class Library:
         CPU tensors and None go as pointers, ints and bools as `int64_t`, floats as `double`, and ctypes objects by
         reference.
         """
-        function = getattr(self._handle, name)
-        converted = [_to_c(argument) for argument in args]
-        if _thread_after_fork is not None and torch.get_num_threads() > 1:
-            return _thread_after_fork.submit(function, *converted).result()
-        return function(*converted)
+        return _invoke(getattr(self._handle, name), *[_to_c(argument) for argument in args])
+
+    def bind(self, name: str, *types: Any) -> Callable[..., int]:
+        """An exported function whose arguments have these ctypes types. It costs less per call than `call`."""
+        return functools.partial(_invoke, ctypes.CFUNCTYPE(ctypes.c_int, *types)((name, self._handle)))
+
+
+def _invoke(function: Callable[..., int], *arguments: object) -> int:
+    if _thread_after_fork is not None and torch.get_num_threads() > 1:
+        return _thread_after_fork.submit(function, *arguments).result()
+    return function(*arguments)
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ SPARSA_INLINE void multiply_block(int64_t row, int64_t column, int64_t depth, Le
   do {
     Vec loaded[Vectors];
 #pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) loaded[v] = load(right + v * kLanes);
+    for (int v = 0; v < Vectors; ++v) loaded[v] = in_register(load(right + v * kLanes));
 #pragma GCC unroll 16
     for (int r = 0; r < Rows; ++r) {
       const Vec factor = broadcast(left(row + r, step));

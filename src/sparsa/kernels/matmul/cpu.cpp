@@ -10,6 +10,16 @@ extern "C" void by_panels(const Call* call, Element* packed) { multiply_panels(*
 
 extern "C" void by_vectors(const Call* call) { multiply_vectors(*call); }
 
+// `sizes` holds no pointers, so that callers can keep it.
+extern "C" void by_one_vector(const Call* sizes, const int32_t* offsets, const int32_t* columns, const int32_t* order,
+                              const Element* values, const Element* x, const Element* bias, Element* out,
+                              int64_t threads) {
+  Call call = *sizes;
+  call.offsets = offsets, call.columns = columns, call.order = order;
+  call.values = values, call.dense = x, call.bias = bias, call.out = out, call.threads = std::min(call.threads, threads);
+  multiply_vectors(call);
+}
+
 // The greatest term of each row of single entries, and the first entry that gives it. NaN beats numbers. The features
 // of the dense operand and of the results must be contiguous.
 extern "C" void greatest_terms(const Call* arguments, int32_t* winners) {
@@ -18,28 +28,37 @@ extern "C" void greatest_terms(const Call* arguments, int32_t* winners) {
   const Call& call = *arguments;
   for_each_run(call, 1, 8, [&](int64_t index, int64_t, int64_t start, int64_t stop) {
     const Matrix matrix(call, index);
+    const int64_t last = matrix.offsets[call.height] - 1;
     for (int64_t row = start; row < stop; ++row)
       for (int64_t first = 0; first < call.features; first += kVectors * kWidth) {
         const int64_t count = std::min<int64_t>(kVectors * kWidth, call.features - first);
         Lanes best[kVectors] = {};
         Entries from[kVectors];
         std::fill_n(from, kVectors, Entries{} - 1);
-        for (int32_t entry = matrix.offsets[row]; entry < matrix.offsets[row + 1]; ++entry) {
+        for (int64_t entry = matrix.offsets[row]; entry < matrix.offsets[row + 1]; ++entry) {
           const Element* source = matrix.dense + call.columns[entry] * call.dense_row + first;
+          if (first == 0) {
+            const Element* ahead = matrix.dense + call.columns[std::min(entry + kPrefetchEntries, last)] * call.dense_row;
+            for (int64_t at = 0; at < std::min<int64_t>(call.features, 128); at += 64 / sizeof(Element))
+              __builtin_prefetch(ahead + at);
+          }
 #pragma GCC unroll 4
           for (int v = 0; v < kVectors; ++v) {
             if (v * kWidth >= count) break;
             const Lanes term = to_scalar(matrix.values[entry]) * load(source + v * kWidth, count - v * kWidth);
             const Entries beats = (term > best[v]) | ((term != term) & (best[v] == best[v])) | (from[v] < 0);
             best[v] = beats ? term : best[v];
-            from[v] = beats ? Entries{} + entry : from[v];
+            from[v] = beats ? Entries{} + int32_t(entry) : from[v];
           }
         }
         const int64_t offset = matrix.out + row * call.features + first;
         for (int64_t at = 0; at < count; at += kWidth) {
           store(call.out + offset + at, best[at / kWidth], count - at);
-          for (int64_t lane = 0; lane < std::min<int64_t>(kWidth, count - at); ++lane)
-            winners[offset + at + lane] = from[at / kWidth][lane];
+          if (sizeof(Scalar) == sizeof(int32_t) && count - at >= kWidth)
+            std::memcpy(winners + offset + at, &from[at / kWidth], kVectorBytes);
+          else
+            for (int64_t lane = 0; lane < std::min<int64_t>(kWidth, count - at); ++lane)
+              winners[offset + at + lane] = from[at / kWidth][lane];
         }
       }
   });

@@ -2,13 +2,14 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from sparsa.kernels.matmul import dense_route
-from sparsa.kernels.matmul.problem import Product, describe_product
+from sparsa.kernels.matmul.problem import Product, Structure, describe_product
 from sparsa.kernels.pattern_ops import ELEMENT_NAMES
 from sparsa.runtime.cpp import Library, load_library
 from sparsa.runtime.tuning.trial import Candidate
@@ -64,6 +65,16 @@ def multiply(product: Product, out: Tensor, *, packs: bool | None = None) -> Non
     library.call("by_panels", call, packed)
 
 
+def multiply_vector(values: Tensor, structure: Structure, x: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    """One matrix times one vector, all contiguous. It is over so soon that every step in Python counts."""
+    sizes, order = structure.table("one vector", lambda: _describe_one_vector(structure)), structure.order
+    _vector_function(out.dtype)(
+        sizes, structure.offsets.data_ptr(), structure.columns.data_ptr(), None if order is None else order.data_ptr(),
+        values.data_ptr(), x.data_ptr(), None if bias is None else bias.data_ptr(), out.data_ptr(),
+        torch.get_num_threads(),
+    )  # fmt: skip
+
+
 def maximum(product: Product, out: Tensor, winners: Tensor) -> None:
     if product.dense.stride(-1) != 1:
         product = product._replace(dense=product.dense.contiguous())
@@ -73,6 +84,19 @@ def maximum(product: Product, out: Tensor, winners: Tensor) -> None:
 @functools.cache
 def _library(dtype: torch.dtype) -> Library:
     return load_library(Path(__file__).with_name("cpu.cpp"), {"ELEMENT": ELEMENT_NAMES.get(dtype, "double")})
+
+
+@functools.cache
+def _vector_function(dtype: torch.dtype) -> Callable[..., int]:
+    return _library(dtype).bind("by_one_vector", ctypes.POINTER(_Call), *[ctypes.c_void_p] * 7, ctypes.c_int64)
+
+
+def _describe_one_vector(structure: Structure) -> _Call:
+    size = structure.block_size
+    return _Call(
+        block_size=size, transposed=structure.transposed, batch=1, leads=1, height=structure.height, features=1,
+        depth=structure.depth, threads=1 + structure.nnz * max(size, size * size // 8) // _WORK_PER_THREAD,
+    )  # fmt: skip
 
 
 def _describe(product: Product, out: Tensor) -> _Call:

@@ -7,7 +7,7 @@
 namespace sparsa {
 
 constexpr int kTileRows = 32, kMostVectors = 8;
-constexpr int kBlockVectors = kRegisters / 8;  // With four rows, half of the registers hold sums.
+constexpr int kBlockVectors = kRegisters == 32 ? 4 : 3;  // With four rows, the sums and operands fit in registers.
 constexpr int kPrefetchEntries = 16;
 constexpr int kRunTerms = 256;  // Long rows are summed in runs, which keeps rounding errors small.
 
@@ -83,7 +83,7 @@ void sum_blocks(const Call& call, const Matrix& matrix, Panel panel, int64_t top
         for (int64_t n = std::min(size, call.depth - column); n; --n, left += across, right += panel.stride) {
           Lanes dense[Vectors];
 #pragma GCC unroll 8
-          for (int v = 0; v < Vectors; ++v) dense[v] = load_panel<Partial>(right + v * kWidth, panel.count);
+          for (int v = 0; v < Vectors; ++v) dense[v] = in_register(load_panel<Partial>(right + v * kWidth, panel.count));
 #pragma GCC unroll 8
           for (int r = 0; r < Rows; ++r) {
             const Lanes value = broadcast(to_scalar(left[r * down]));
@@ -106,7 +106,7 @@ void sum_tile(const Call& call, const Matrix& matrix, Panel panel, int64_t top, 
   if (call.block_size == 1) return sum_entries<Vectors, Partial>(call, matrix, panel, top, rows, tile);
   if constexpr (Vectors <= kBlockVectors) {
     if (call.block_size == 2) return sum_blocks<2, Vectors, Partial>(call, matrix, panel, top, rows, tile);
-    if constexpr (Vectors < kBlockVectors)
+    if constexpr (9 * Vectors < kRegisters)
       if (call.block_size >= 8) return sum_blocks<8, Vectors, Partial>(call, matrix, panel, top, rows, tile);
     sum_blocks<4, Vectors, Partial>(call, matrix, panel, top, rows, tile);
   }
@@ -185,10 +185,9 @@ inline void multiply_panels(const Call& call, Element* packed) {
       for (int64_t at = 0, vectors; at < count; at += vectors * kWidth) {
         const Panel part{data + at, packed ? width : call.dense_row, readable - at, distant};
         const int64_t whole = part.count / kWidth;
-        vectors = whole >= 8 ? 8 : whole >= 4 ? 4 : whole >= 2 ? 2 : 1;
-        const auto sum = whole >= 8 ? sum_tile<8> : whole >= 4 ? sum_tile<4> : whole >= 2 ? sum_tile<2>
-                         : whole    ? sum_tile<1> : sum_tile<1, true>;
-        sum(call, matrix, part, top, rows, tile);
+        constexpr decltype(&sum_tile<1>) kSums[] = {sum_tile<1, true>, sum_tile<1>, sum_tile<2>, sum_tile<3>, sum_tile<4>};
+        vectors = whole >= 8 ? 8 : std::clamp<int64_t>(whole, 1, 4);
+        (whole >= 8 ? sum_tile<8> : kSums[std::min<int64_t>(whole, 4)])(call, matrix, part, top, rows, tile);
         const int64_t offset = matrix.out + top * call.out_row + (first + at) * call.out_feature;
         store_tile(call, tile, offset, top, rows, std::min(vectors * kWidth, count - at));
       }

@@ -9,17 +9,26 @@ constexpr int kRunRows = 128;
 
 template <bool Ordered>
 void dot_entries(const Call& call, const Matrix& matrix, const Element* x, int64_t top, int64_t rows, Scalar* sums) {
-  const auto term = [&](int64_t entry) {
-    return to_scalar(matrix.values[Ordered ? call.order[entry] : entry]) * to_scalar(x[call.columns[entry]]);
+  const int64_t count = matrix.offsets[call.height];
+  const auto dense = [&](int64_t entry) __attribute__((always_inline)) { return gather(x, call.columns + entry); };
+  const auto values = [&](int64_t entry) __attribute__((always_inline)) {
+    return Ordered ? gather(matrix.values, call.order + entry) : load(matrix.values + entry);
   };
   for (int64_t row = 0; row < rows; ++row) {
-    Scalar a = 0, b = 0, c = 0, d = 0;
     int64_t entry = matrix.offsets[top + row];
     const int64_t stop = matrix.offsets[top + row + 1];
-    for (; entry + 4 <= stop; entry += 4)
-      a += term(entry), b += term(entry + 1), c += term(entry + 2), d += term(entry + 3);
-    for (; entry < stop; ++entry) a += term(entry);
-    sums[row] = (a + b) + (c + d);
+    Lanes total = {};
+    for (; entry + kWidth <= stop; entry += kWidth) total = multiply_add(values(entry), dense(entry), total);
+    Scalar rest = 0;
+    if (entry + kWidth <= count) {  // Reading on into the next rows avoids a loop whose length cannot be predicted.
+      Lanes place = {};
+      for (int lane = 0; lane < kWidth; ++lane) place[lane] = lane;
+      total += place < Scalar(stop - entry) ? values(entry) * dense(entry) : Lanes{};
+    } else {
+      for (; entry < stop; ++entry)
+        rest += to_scalar(matrix.values[call.block_of(entry)]) * to_scalar(x[call.columns[entry]]);
+    }
+    sums[row] = reduce_add(total) + rest;
   }
 }
 
@@ -34,9 +43,12 @@ void dot_blocks(const Call& call, const Matrix& matrix, const Element* x, int64_
       const int64_t column = call.columns[entry] * size, count = std::min(size, call.depth - column);
       const Element* block = values + call.block_of(entry) * size * size;
       for (int64_t at = 0; at < count; at += kWidth) {
-        const Lanes dense = load(x + column + at, count - at);
+        const Lanes dense = in_register(load(x + column + at, count - at));
 #pragma GCC unroll 8
-        for (int r = 0; r < Rows; ++r) partial[r] = multiply_add(load(block + r * size + at, size), dense, partial[r]);
+        for (int r = 0; r < Rows; ++r) {
+          const Element* source = block + r * size + at;
+          partial[r] = multiply_add(Rows >= kWidth || size >= kWidth ? load(source) : load(source, size), dense, partial[r]);
+        }
       }
     }
     for (int r = 0; r < Rows; ++r) sums[row + r] = reduce_add(partial[r]);

@@ -59,7 +59,7 @@ template <int Rows, int Vectors> void add_product(float* sums, const float* x, c
       for (int64_t k = 0; k < size; ++k) {
 #pragma GCC unroll 2
         for (int v = 0; v < Vectors; ++v) {
-          const Vec row = Vectors > 1 ? load(y + k * size + j + v * kLanes) : load(y + k * size + j, size);
+          const Vec row = in_register(Vectors > 1 ? load(y + k * size + j + v * kLanes) : load(y + k * size + j, size));
 #pragma GCC unroll 8
           for (int r = 0; r < Rows; ++r) tile[r][v] = multiply_add(broadcast(x[(i + r) * size + k]), row, tile[r][v]);
         }

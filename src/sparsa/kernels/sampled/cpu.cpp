@@ -120,7 +120,12 @@ template <int Size> void outer_products(const Product& p, const float* left, con
         for (int i = 0; i < Size; i += kHeight) {
           Row tile[kHeight][kVectors] = {};
           for (int64_t k = 0; k < depth; ++k) {
-            const Row* across = reinterpret_cast<const Row*>(y + k * Size + j);
+            Row across[kVectors];
+            for (int v = 0; v < kVectors; ++v) {
+              const float* source = y + k * Size + j + v * kWidth;
+              if constexpr (kWidth == kLanes) across[v] = in_register(load(source));
+              else std::memcpy(&across[v], source, sizeof(Row));
+            }
 #pragma GCC unroll 16
             for (int r = 0; r < kHeight; ++r)
               for (int v = 0; v < kVectors; ++v) tile[r][v] += x[k * Size + i + r] * across[v];
