@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 Call = Callable[[], object]
-_GRAPH_BELOW_MS = 0.2
+_GRAPH_BELOW_MS, _NEVER_GRAPH_ABOVE_MS = 0.2, 3.0
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,15 @@ def host_time_us(call: Call, repeats: int = 50) -> float:
     """Median time for a call to return, without waiting for the GPU."""
     call()
     torch.cuda.synchronize()
-    samples = [_wall_ms(call) for _ in range(repeats)]
+    with _backward_on_this_thread():
+        samples = [_wall_ms(call) for _ in range(repeats)]
     torch.cuda.synchronize()
     return statistics.median(samples) * 1e3
+
+
+def _backward_on_this_thread() -> torch.autograd.set_multithreading_enabled:
+    """Waking autograd's thread is paid once for a whole model, and can take longer than one operation does."""
+    return torch.autograd.set_multithreading_enabled(False)
 
 
 def _wall_ms(call: Call) -> float:
@@ -102,13 +108,14 @@ def _replay_of(call: Call) -> Call | None:
 
 def gpu_time_ms(call: Call, budget_ms: float = 25.0) -> float:
     """Median time of a warm call. A short or host-bound one is timed by CUDA-graph replay, where it can be captured."""
-    call()
-    torch.cuda.synchronize()
-    host, estimate = _wall_ms(call), _event_ms(call, 2)
-    repeats = max(3, min(50, round(budget_ms / (estimate + 0.1))))
-    if estimate < _GRAPH_BELOW_MS or (estimate < 1 and host > estimate / 2):
-        call = _replay_of(call) or call
-    return _event_ms(call, repeats)
+    with _backward_on_this_thread():
+        call()
+        torch.cuda.synchronize()
+        host, estimate = _wall_ms(call), _event_ms(call, 2)
+        repeats = max(3, min(50, round(budget_ms / (estimate + 0.1))))
+        if estimate < _GRAPH_BELOW_MS or (estimate < _NEVER_GRAPH_ABOVE_MS and host > estimate / 2):
+            call = _replay_of(call) or call
+        return _event_ms(call, repeats)
 
 
 def time_calls(calls: Mapping[str, Call], device: torch.device, cpu_budget_s: float = 1.5) -> dict[str, float]:
