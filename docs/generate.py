@@ -84,10 +84,8 @@ def _entry(name: str, value: object) -> list[str]:
 
 
 def api() -> str:
-    parts, seen = (
-        ["# API reference", NOTICE, "Only the names on this page and in `sparsa.compat.blksprs` are public."],
-        [],
-    )
+    parts = ["# API reference", NOTICE, "Only the names on this page and in `sparsa.compat.blksprs` are public."]
+    seen = []
     for module in (importlib.import_module(f"sparsa{suffix}") for suffix in MODULES):
         parts.append(f"## {module.__name__}")
         for name in module.__all__:
