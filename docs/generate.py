@@ -109,7 +109,7 @@ def operations() -> str:
         NOTICE,
         "These PyTorch names accept sparse tensors, as functions of `torch` or `torch.nn.functional` and as methods.\n"
         "So do Python's operators, indexing, the in-place forms of pointwise operations, `to`, `clone`, `detach`,\n"
-        "`copy_`, `mT` and `zeros_like` and its kin. Anything else raises `NotImplementedError`. What each gives is on\n"
+        "`copy_`, `mT` and `zeros_like` and its kin. Anything else raises `NotImplementedError`. Results are on\n"
         "the [meanings](meanings.md) page. The last section is for `Mask`.",
     ]
     for title in dict.fromkeys([*GROUPS.values(), "Filling and copying", "Masks"]):
