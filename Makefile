@@ -4,6 +4,11 @@ BIN := .venv/bin
 TORCH ?= torch==2.13.0
 TRITON ?= triton==3.6.0
 
+# Many tests start a process, which would otherwise compile PyTorch's sources again.
+unexport PYTHONDONTWRITEBYTECODE
+# The tests' workers share cores, where a thread that spins takes time from another.
+test: export OMP_WAIT_POLICY = passive
+
 .PHONY: demo test lint clean
 
 demo: .venv/installed

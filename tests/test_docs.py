@@ -17,9 +17,8 @@ def examples_of(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples_of(page)], ids=lambda page: page.stem)
 def test_examples_run(page, tmp_path, monkeypatch, empty_store):
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "__main__"}
-    for number, example in enumerate(examples_of(page), 1):
-        exec(compile(example, f"{page.name}, example {number}", "exec"), names)
+    Path("examples.py").write_text("\n".join(examples_of(page)))
+    runpy.run_path("examples.py")
 
 
 def test_links_lead_somewhere():

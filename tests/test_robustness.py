@@ -73,6 +73,24 @@ def test_everything_runs_on_the_current_stream():
     torch.testing.assert_close(results, expected)
 
 
+@pytest.mark.gpu
+def test_a_stream_waits_for_a_table_that_another_is_building():
+    pattern, seen = example(size=(64, 64), block_size=16, device="cuda").sparse.pattern, []
+    table = torch.zeros(8, device="cuda").fill_(0)
+    table.clone()  # Loading a kernel would wait for the GPU.
+    torch.cuda.synchronize()
+
+    def build():
+        torch.cuda._sleep(10**8)
+        return table.fill_(1)
+
+    for _ in range(2):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            seen.append(pattern._cached("slow", build).clone())
+    torch.cuda.synchronize()
+    assert torch.cat(seen).all()
+
+
 def test_a_new_mask_each_step_leaves_nothing_behind(device):
     """`SPARSA_SOAK_STEPS` makes the run longer."""
     q = torch.randn(1, 2, 256, 64, device=device, dtype=torch.bfloat16, requires_grad=True)

@@ -15,7 +15,8 @@ from sparsa.pattern import bitmaps as bitmap_tools
 from sparsa.pattern import validate
 from sparsa.pattern.bitmaps import FULL, BitmapPool, chunks, no_bitmaps
 from sparsa.pattern.validate import ceil_div
-from sparsa.runtime.lifetime import is_capturing, keep_if_capturing
+from sparsa.runtime.lifetime import is_capturing
+from sparsa.runtime.tables import remembered
 from sparsa.runtime.torch_private.subclass import in_fake_mode
 from sparsa.runtime.torch_private.versions import versions
 
@@ -36,21 +37,6 @@ def _identity(tensors: Sequence[Tensor], shape: Sequence[int], block_size: int) 
 
 class _Token:
     """Stands for a pattern in a weak dictionary, where the pattern itself would be compared by content."""
-
-
-def _remembered(tables: dict[Hashable, Any], key: Hashable, build: Callable[[], Derived]) -> Derived:
-    if key in tables:
-        table: Derived = tables[key]
-    elif torch.compiler.is_dynamo_compiling() or in_fake_mode():
-        return build()
-    else:
-        with torch.inference_mode(False):
-            table = build()
-        # What a CUDA graph computes has no contents until the graph is replayed.
-        if not is_capturing():
-            table = tables.setdefault(key, table)  # Another thread's kernel may be reading the one that it built.
-    keep_if_capturing(table)
-    return table
 
 
 def offsets_of(sorted_rows: Tensor, row_count: int) -> Tensor:
@@ -261,9 +247,14 @@ class Pattern:
         """Block rows and block columns of one leading entry."""
         return _grid(self.shape, self.block_size)
 
+    def _remembered(self, tables: dict[Hashable, Any], key: Hashable, build: Callable[[], Derived]) -> Derived:
+        if torch.compiler.is_dynamo_compiling() or (key not in tables and in_fake_mode()):
+            return tables[key] if key in tables else build()
+        return remembered(tables, key, build, self.device)
+
     def _cached(self, key: Hashable, build: Callable[[], Derived]) -> Derived:
         """A derived table, built once. It must not refer back to this pattern, or both outlive their users."""
-        return _remembered(self._derived, key, build)
+        return self._remembered(self._derived, key, build)
 
     def _cached_with(
         self, others: Pattern | tuple[Pattern, ...], key: Hashable, build: Callable[[], Derived]
@@ -273,14 +264,14 @@ class Pattern:
         for other in others if isinstance(others, tuple) else (others,):
             partners = tables.setdefault("partners", weakref.WeakKeyDictionary())
             tables = partners.setdefault(other._derived.setdefault("token", _Token()), {})
-        return _remembered(tables, key, build)
+        return self._remembered(tables, key, build)
 
     def _recent(self, key: Hashable, build: Callable[[], Derived]) -> Derived:
         """`_cached` for keys that a program can vary without end, such as slices: only the last few are kept."""
         tables = self._derived.get("recent", {})
         if key not in tables:  # A new dictionary, because another thread may be looking in this one.
             tables = self._derived["recent"] = dict(list(tables.items())[-_RECENT_TABLES:])
-        return _remembered(tables, key, build)
+        return self._remembered(tables, key, build)
 
     @property
     def _has_data(self) -> bool:

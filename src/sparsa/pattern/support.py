@@ -22,7 +22,7 @@ from sparsa.pattern.rules.encoding import Reader, encode
 from sparsa.pattern.spans import Outline, count_kept, outline_of
 from sparsa.pattern.tiles import Tiles
 from sparsa.pattern.validate import checked_shape
-from sparsa.runtime.lifetime import is_capturing, keep_if_capturing
+from sparsa.runtime.tables import remembered
 
 Derived = TypeVar("Derived")
 DEFAULT_BLOCK_SIZE = 64
@@ -123,17 +123,7 @@ class Support:
 
     def cached(self, key: Hashable, build: Callable[[], Derived]) -> Derived:
         """A derived table, built once for all equal supports."""
-        tables = self._tables
-        if key in tables:
-            table: Derived = tables[key]
-        else:
-            with torch.inference_mode(False):
-                table = build()
-            # What a CUDA graph computes exists only once it is replayed.
-            if not is_capturing():
-                table = tables.setdefault(key, table)
-        keep_if_capturing(table)
-        return table
+        return remembered(self._tables, key, build, None if self.explicit is None else self.explicit.device)
 
     @property
     def entries(self) -> int:

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from sparsa.pattern import Pattern
 from sparsa.runtime.lifetime import is_capturing
+from sparsa.runtime.tables import remembered
 from sparsa.runtime.tuning.tuner import bucket
 
 Table = TypeVar("Table")
@@ -52,17 +53,12 @@ class Structure:
         self.height, self.depth = rows.shape[-2:]
         self.block_rows = -(-self.height // self.block_size)
         self.block_columns = -(-self.depth // self.block_size)
-        self.nnz = rows.nnz
+        self.nnz, self.device = rows.nnz, rows.device
         self._tables: dict[Hashable, Any] = {}
 
     def table(self, key: Hashable, build: Callable[[], Table]) -> Table:
         """A schedule that a back end derives from the structure, built once."""
-        if key not in self._tables:
-            if is_capturing():  # It would hold nothing until the graph is replayed.
-                return build()
-            self._tables.setdefault(key, build())
-        table: Table = self._tables[key]
-        return table
+        return remembered(self._tables, key, build, self.device)
 
     def skew(self) -> str:
         """Roughly, the longest row over the mean one. Unknown if a CUDA graph is being captured before it was read."""
