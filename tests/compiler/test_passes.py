@@ -101,7 +101,10 @@ def _writes_between(q, k, v, m, b):
     [
         (_returns_weights, "another user"),
         (_writes_between, "may write"),
-        (lambda q, k, v, m, b: (masked_matmul(q, k.mT, m) + m.mT.pattern.sample(b)).softmax(-1) @ v, "another pattern"),
+        (
+            lambda q, k, v, m, b: (masked_matmul(q, k.mT, m) + masked_matmul(k, q.mT, m.mT)).softmax(-1) @ v,
+            "another pattern",
+        ),
         (lambda q, k, v, m, b: masked_matmul(q, k.mT, m).softmax(-2) @ v, "along the keys"),
         (lambda q, k, v, m, b: ((masked_matmul(q, k.mT, m) + b[:, :1]) * 2).softmax(-1) @ v, "`mul` is not a step"),
         (lambda q, k, v, m, b: (masked_matmul(q, k.mT, m) * b).softmax(-1) @ v, "key to key"),

@@ -94,3 +94,13 @@ def test_what_cannot_be_traced_runs_between_graphs(counter):
     for lengths in [4, 5], [7, 2]:
         arguments = torch.randn(9, 9), torch.tensor(lengths)
         torch.testing.assert_close(compiled(*arguments), step(*arguments))
+
+
+def test_a_mask_and_its_transpose_stay_apart_in_one_graph():
+    def both(x, mask):
+        return mask.pattern.sample(x) @ x, mask.mT.pattern.sample(x) @ x
+
+    compiled, x = torch.compile(both, backend="aot_eager"), torch.randn(40, 40)
+    for mask in (masks.causal(40), masks.sliding_window(40, 3, 9)):
+        dense = mask.to_dense()
+        torch.testing.assert_close(compiled(x, mask), ((x * dense) @ x, (x * dense.mT) @ x))

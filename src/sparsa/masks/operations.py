@@ -107,7 +107,8 @@ for _name, _operation in ("and", intersection), ("or", union):
     implements(getattr(Tensor, f"__i{_name}__"))(functools.partial(_rebind, _operation))
 
 on_masks(Tensor.__invert__, Tensor.logical_not, Tensor.bitwise_not, torch.logical_not, torch.bitwise_not)(complement)
-on_masks(Tensor.mT.__get__)(transposed)  # type: ignore[attr-defined]
+# From torch 2.14, Dynamo spells the attribute as its operator.
+on_masks(Tensor.mT.__get__, aten.mT, aten.mT.default)(transposed)  # type: ignore[attr-defined]
 
 
 @on_masks(Tensor.to_dense)
