@@ -121,15 +121,32 @@ inline void store_tile(const Call& call, const Tile& tile, int64_t offset, int64
     }
     return;
   }
-  for (int64_t at = 0; at < count; at += kWidth)
-    for (int64_t row = 0; row < rows; row += kWidth) {
-      Lanes square[kWidth];
-      for (int r = 0; r < kWidth; ++r) square[r] = tile[row + r][at / kWidth];
-      transpose(square);
-      const Lanes bias = call.bias ? load(call.bias + top + row, rows - row) : Lanes{};
-      for (int64_t lane = 0; lane < std::min<int64_t>(kWidth, count - at); ++lane)
-        finish(call, square[lane] + bias, offset + (at + lane) * call.out_feature + row, rows - row);
+  // Each column is written in one go: columns are often a multiple of 4 KB apart, and then evict one another.
+  constexpr int kSquares = kTileRows / kWidth;
+  const bool is_plain = rows == kTileRows && !call.activation && !call.residual;
+  Lanes bias[kSquares] = {};
+  for (int64_t row = 0; call.bias && row < rows; row += kWidth) bias[row / kWidth] = load(call.bias + top + row, rows - row);
+  for (int64_t at = 0; at < count; at += kWidth) {
+    Lanes squares[kSquares][kWidth];
+    for (int square = 0; square < kSquares; ++square) {
+      Lanes turned[kWidth];
+#pragma GCC unroll 16
+      for (int r = 0; r < kWidth; ++r) turned[r] = tile[square * kWidth + r][at / kWidth];
+      transpose(turned);
+#pragma GCC unroll 16
+      for (int r = 0; r < kWidth; ++r) squares[square][r] = turned[r] + bias[square];
     }
+    for (int64_t lane = 0; lane < std::min<int64_t>(kWidth, count - at); ++lane) {
+      const int64_t column = offset + (at + lane) * call.out_feature;
+      if (is_plain) {
+        Element* const target = call.out + column;
+#pragma GCC unroll 16
+        for (int square = 0; square < kSquares; ++square) store(target + square * kWidth, squares[square][lane]);
+      } else {
+        for (int64_t row = 0; row < rows; row += kWidth) finish(call, squares[row / kWidth][lane], column + row, rows - row);
+      }
+    }
+  }
 }
 
 // Copies `rows` rows of `count` features into a panel, padded with zeros to whole vectors.
@@ -187,9 +204,10 @@ inline void multiply_panels(const Call& call, Element* packed) {
         const int64_t whole = part.count / kWidth;
         constexpr decltype(&sum_tile<1>) kSums[] = {sum_tile<1, true>, sum_tile<1>, sum_tile<2>, sum_tile<3>, sum_tile<4>};
         vectors = whole >= 8 ? 8 : std::clamp<int64_t>(whole, 1, 4);
-        (whole >= 8 ? sum_tile<8> : kSums[std::min<int64_t>(whole, 4)])(call, matrix, part, top, rows, tile);
         const int64_t offset = matrix.out + top * call.out_row + (first + at) * call.out_feature;
-        store_tile(call, tile, offset, top, rows, std::min(vectors * kWidth, count - at));
+        const int64_t features = std::min(vectors * kWidth, count - at);
+        (whole >= 8 ? sum_tile<8> : kSums[std::min<int64_t>(whole, 4)])(call, matrix, part, top, rows, tile);
+        store_tile(call, tile, offset, top, rows, features);
       }
     }
   });
