@@ -52,6 +52,14 @@ def test_the_weight_is_a_view_and_absent_entries_never_count(block_size, partial
     assert layer.values.grad.sum() == layer.weight.values().sum() == present.sum()
 
 
+@KINDS
+def test_writes_to_the_weight_reach_the_values(block_size, partial, device):
+    layer = SparseLinear(50, 37, random_pattern((37, 50), block_size, partial=partial), bias=False, device=device)
+    nn.init.constant_(layer.weight, 2.0)
+    layer.weight.data.mul_(3)
+    assert torch.equal(layer(torch.eye(50, device=device)), 6.0 * layer.pattern.to_dense().mT)
+
+
 def test_an_empty_pattern_gives_the_bias(device):
     layer = SparseLinear(32, 20, random_pattern((20, 32), 16, density=0), device=device)
     out = layer(torch.randn(3, 32, device=device))

@@ -18,6 +18,7 @@ from sparsa.nn.parameters import check_ranks_agree, check_state, check_whole, is
 from sparsa.pattern import Pattern
 from sparsa.pattern.algebra import count_entries
 from sparsa.pattern.validate import check_block_size
+from sparsa.runtime.torch_private.interception import is_eager
 from sparsa.runtime.torch_private.versions import versions
 from sparsa.tensor import SparseTensor, entries, wrap
 
@@ -107,7 +108,14 @@ class SparseLinear(nn.Module):
     @property
     def weight(self) -> SparseTensor:
         """The sparse `(out_features, in_features)` weight. Its gradient reaches `values`."""
-        return wrap(self.values if self._absent is None else self._clean_values(), self._pattern)
+        values = self.values
+        if self._absent is not None:
+            if not (is_eager(values) and isinstance(values, nn.Parameter)):
+                return wrap(self._clean_values(), self._pattern)
+            # A cleaned copy would swallow writes to the weight. No result has depended on these entries.
+            with torch.inference_mode(values.is_inference()):
+                values.data.masked_fill_(self._absent, 0)
+        return wrap(values, self._pattern)
 
     def forward(self, input: Tensor) -> Tensor:
         values: Tensor = self.values
