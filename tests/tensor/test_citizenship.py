@@ -203,3 +203,16 @@ def test_compiled_code_serves_any_pattern(block_size, device):
         x = torch.randn(10, 4, device=device, requires_grad=True)
         results = [(out := run(s, other, x), *torch.autograd.grad(out.sum(), (s, x))) for run in (compiled, step)]
         torch.testing.assert_close(*([y.to_dense() for y in result] for result in results), atol=1e-4, rtol=1e-4)
+
+
+def test_compiled_code_comes_back_from_inductors_cache():
+    def step(s, other):
+        return (s * 2 + other).values().sin().sum()  # The backward pass is given `nnz + 1`, and not `nnz`.
+
+    for _ in range(2):
+        torch.compiler.reset()  # as in a new process
+        compiled = torch.compile(step, fullgraph=True)
+        for density in (0.3, 0.6):
+            s, other = (example(block_size=1, density=density, grad=grad).sparse for grad in (True, False))
+            grads = (torch.autograd.grad(run(s, other), s)[0].to_dense() for run in (compiled, step))
+            torch.testing.assert_close(*grads)

@@ -16,7 +16,7 @@ from sparsa.runtime.dispatch import HANDLERS, dispatch, unsupported
 from sparsa.runtime.torch_private.interception import forward_mode_is_active
 from sparsa.runtime.torch_private.subclass import eager_after_breaks, make_wrapper, plain_calls
 from sparsa.tensor import entries
-from sparsa.tensor.tracing import dispatch_in_graph, is_handled, traced
+from sparsa.tensor.tracing import dispatch_in_graph, is_handled, note_use, traced
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -162,6 +162,7 @@ class SparseTensor(Tensor):
             with plain_calls():
                 return func(*args, **kwargs)
         if func in HANDLERS:
+            note_use()
             result = dispatch(func, args, kwargs)
             if result is not NotImplemented:
                 return result

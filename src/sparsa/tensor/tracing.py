@@ -37,11 +37,20 @@ def traced(function: Callable[Parameters, Result]) -> Callable[Parameters, Resul
     @eager_after_breaks
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if not torch.compiler.is_dynamo_compiling():
+            note_use()
             return function(*args, **kwargs)
         _allow_in_graph()
         return call_by_name(name, *[_flatten(x) for x in args], **{key: _flatten(x) for key, x in kwargs.items()})
 
     return call
+
+
+def note_use() -> None:
+    """Precedes each operation, because a tensor becomes an input of Dynamo's graph at its first use."""
+    if in_fake_mode():
+        from sparsa.runtime.torch_private.compiler import keep_inner_sizes
+
+        keep_inner_sizes()
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -87,6 +96,7 @@ def call_by_name(name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def run_by_name(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    note_use()
     return _FUNCTIONS[name](*map(unflatten, args), **{key: unflatten(x) for key, x in kwargs.items()})
 
 

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 import torch._dynamo
 import torch._inductor
+from torch._dynamo.symbolic_convert import tls as dynamo_state
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 
 def example_value(node: Any) -> Any:
@@ -36,6 +39,29 @@ def mutates(target: Any) -> bool:
 
 def argument_names(target: Any) -> list[str]:
     return [argument.name for argument in target._schema.arguments] if isinstance(target, torch._ops.OpOverload) else []
+
+
+def _hold(*sizes: int) -> None:
+    """Does nothing, but counts as a use."""
+
+
+def keep_inner_sizes() -> None:
+    """Keeps the symbolic sizes inside wrapper subclasses among the inputs of the graph that Dynamo is tracing.
+
+    Dynamo drops those that no node names. Inductor then writes code and cache guards that use them undefined.
+    """
+    frame = getattr(dynamo_state, "current_tx", None)
+    if frame is None or frame.output.export or frame.output.should_exit:
+        return
+    tracer = frame.output.root_tracer
+    for node in tracer.graph.find_nodes(op="placeholder"):
+        wrapper = example_value(node)
+        if is_traceable_wrapper_subclass(wrapper) and not node.meta.get("sparsa_sizes_kept"):
+            node.meta["sparsa_sizes_kept"] = True
+            inner = [getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]]
+            symbols = free_symbols(inner) - free_unbacked_symbols(inner)
+            if sizes := tuple(proxy for symbol, proxy in tracer.bound_symbols.items() if symbol in symbols):
+                tracer.create_proxy("call_function", _hold, sizes, {})
 
 
 def inductor(graph: GraphModule, inputs: Sequence[Any], mode: str | None, options: dict[str, Any]) -> Any:
