@@ -43,7 +43,7 @@ def test_untidy_files_read_the_same(alter, tmp_path):
         (CLEAN.replace(b"1.5", b"1,5"), "entry 1"),
         (CLEAN.replace(b"3 2 1", b"4 2 1"), "entry 3"),
         (CLEAN.replace(b"3 3 3", b"999999999999 999999999999 3"), "limit"),
-        (gzip.compress(CLEAN)[:-12], "end"),
+        pytest.param(gzip.compress(CLEAN)[:-12], "end", id="cut gzip"),
         (SMTX.replace(b"0 2 3", b"0 4 3"), "row_offsets"),
         (SMTX.replace(b"0 2 1", b"0 2 7"), "7"),
         (b"PK\x03\x04 no zip", "zip"),

@@ -1,5 +1,9 @@
 """The kernels of the tensor operations compile for cards that are not present, within their shared memory."""
 
+import importlib
+import pkgutil
+import re
+
 import pytest
 import torch
 
@@ -35,6 +39,7 @@ def build(capability, sizes):
             if capability == 90 and size > 1:
                 hopper.multiply_groups(product, x, hopper._CONFIGS[size])
         assert len(kernels) >= 5
+        assert re.search(r"cp\.async\.cg|ld\.global\.v4", kernels[0].asm["ptx"]), f"narrow loads at block size {size}"
         for kernel in kernels:
             assert kernel.metadata.shared <= (227 if capability == 90 else 99) * 1024, (kernel.name, size)
 
@@ -42,3 +47,23 @@ def build(capability, sizes):
 @pytest.mark.parametrize(("capability", "sizes"), [(80, [1, 32, 64, 128]), (90, [32, 64])])
 def test_kernels_compile(capability, sizes):
     run_uninterpreted(build, capability, sizes)
+
+
+def _check_parameters():
+    import triton
+
+    names = [found.name for found in pkgutil.walk_packages(sparsa.kernels.__path__, "sparsa.kernels.")]
+    members = [member for name in names for member in vars(importlib.import_module(name)).values()]
+    kernels = [member for member in members if isinstance(member, triton.JITFunction)]
+    pinned = [
+        (kernel.__name__, parameter.name)
+        for kernel in kernels
+        for parameter in kernel.params
+        if parameter.annotation_type
+    ]
+    assert kernels and not pinned, pinned
+
+
+def test_no_annotation_fixes_the_type_of_a_parameter():
+    """To Triton, `int` means 32 bits, and no kernel for a stride of 1: large strides fail and loads are narrow."""
+    run_uninterpreted(_check_parameters)

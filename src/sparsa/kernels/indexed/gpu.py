@@ -44,9 +44,9 @@ def _launch(lookup: Lookup, values: Tensor, table_values: Tensor | None, adds: b
 
 @triton.jit(do_not_specialize=["nnz", "lead_stride", "extent", "block_rows", "block_columns", "halvings"])
 def _follow(
-    index: tl.tensor, values: tl.tensor, table: tl.tensor, flags: tl.tensor, corners: tl.tensor,
-    bitmap_ids: tl.tensor, bitmaps: tl.tensor, offsets: tl.tensor, columns: tl.tensor, layout: tl.tensor,
-    nnz: int, lead_stride: int, extent: int, block_rows: int, block_columns: int, halvings: int,
+    index: tl.tensor, values: tl.tensor, table: tl.tensor, flags: tl.tensor, corners: tl.tensor, bitmap_ids: tl.tensor,
+    bitmaps: tl.tensor, offsets: tl.tensor, columns: tl.tensor, layout: tl.tensor, nnz: tl.tensor,
+    lead_stride: tl.tensor, extent: tl.tensor, block_rows: tl.tensor, block_columns: tl.tensor, halvings: tl.tensor,
     BLOCK: tl.constexpr, TABLE_BLOCK: tl.constexpr, AXIS: tl.constexpr, ADDS: tl.constexpr, ELEMENTS: tl.constexpr,
 ) -> None:  # fmt: skip
     start, lanes = tl.program_id(0).to(tl.int64) * ELEMENTS, tl.arange(0, ELEMENTS)

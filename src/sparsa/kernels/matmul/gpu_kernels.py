@@ -14,13 +14,14 @@ _SIZES = ["segment_count", "slots", "leads", "height", "depth", "features"]
 
 @triton.jit(do_not_specialize=_SIZES)
 def multiply_blocks(
-    values: tl.tensor, columns: tl.tensor, order: tl.tensor, segments: tl.tensor, dense: tl.tensor,
-    partials: tl.tensor, out: tl.tensor, bias: tl.tensor, residual: tl.tensor, values_batch: int, dense_batch: int,
-    dense_lead: int, dense_row: int, dense_feature: int, out_row: int, out_feature: int, segment_count: int,
-    slots: int, leads: int, height: int, depth: int, features: int, BLOCK: tl.constexpr, TRANSPOSED: tl.constexpr,
-    RAGGED: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, INNER: tl.constexpr, FEATURES: tl.constexpr,
-    BAND: tl.constexpr, SWAP: tl.constexpr, DEPTH_ALIGNMENT: tl.constexpr, HEIGHT_ALIGNMENT: tl.constexpr,
-    FEATURE_ALIGNMENT: tl.constexpr, ACTIVATION: tl.constexpr,
+    values: tl.tensor, columns: tl.tensor, order: tl.tensor, segments: tl.tensor, dense: tl.tensor, partials: tl.tensor,
+    out: tl.tensor, bias: tl.tensor, residual: tl.tensor, values_batch: tl.tensor, dense_batch: tl.tensor,
+    dense_lead: tl.tensor, dense_row: tl.tensor, dense_feature: tl.tensor, out_row: tl.tensor, out_feature: tl.tensor,
+    segment_count: tl.tensor, slots: tl.tensor, leads: tl.tensor, height: tl.tensor, depth: tl.tensor,
+    features: tl.tensor, BLOCK: tl.constexpr, TRANSPOSED: tl.constexpr, RAGGED: tl.constexpr, PRECISION: tl.constexpr,
+    ROWS: tl.constexpr, INNER: tl.constexpr, FEATURES: tl.constexpr, BAND: tl.constexpr, SWAP: tl.constexpr,
+    DEPTH_ALIGNMENT: tl.constexpr, HEIGHT_ALIGNMENT: tl.constexpr, FEATURE_ALIGNMENT: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile of ROWS rows of one segment. Each step takes INNER columns: a part of a block, or several blocks."""
     height, depth = aligned(height, HEIGHT_ALIGNMENT), aligned(depth, DEPTH_ALIGNMENT)
@@ -78,12 +79,13 @@ def multiply_blocks(
 
 @triton.jit(do_not_specialize=[*_SIZES, "values_batch", "dense_batch", "dense_lead", "dense_row", "pitch"])
 def multiply_rows(
-    values: tl.tensor, columns: tl.tensor, order: tl.tensor, segments: tl.tensor, dense: tl.tensor,
-    partials: tl.tensor, out: tl.tensor, bias: tl.tensor, residual: tl.tensor, partial_winners: tl.tensor,
-    winners: tl.tensor, values_batch: int, dense_batch: int, dense_lead: int, dense_row: int, dense_feature: int,
-    segment_count: int, slots: int, leads: int, height: int, features: int, pitch: int, ROWS: tl.constexpr,
-    INNER: tl.constexpr, UNROLL: tl.constexpr, FEATURES: tl.constexpr, BAND: tl.constexpr,
-    FEATURE_ALIGNMENT: tl.constexpr, COLUMN_MAJOR: tl.constexpr, ACTIVATION: tl.constexpr,
+    values: tl.tensor, columns: tl.tensor, order: tl.tensor, segments: tl.tensor, dense: tl.tensor, partials: tl.tensor,
+    out: tl.tensor, bias: tl.tensor, residual: tl.tensor, partial_winners: tl.tensor, winners: tl.tensor,
+    values_batch: tl.tensor, dense_batch: tl.tensor, dense_lead: tl.tensor, dense_row: tl.tensor,
+    dense_feature: tl.tensor, segment_count: tl.tensor, slots: tl.tensor, leads: tl.tensor, height: tl.tensor,
+    features: tl.tensor, pitch: tl.tensor, ROWS: tl.constexpr, INNER: tl.constexpr, UNROLL: tl.constexpr,
+    FEATURES: tl.constexpr, BAND: tl.constexpr, FEATURE_ALIGNMENT: tl.constexpr, COLUMN_MAJOR: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
     """ROWS segments of single entries, side by side. With `winners`, the maximum instead of the sum (INNER is 1).
 
@@ -149,8 +151,9 @@ def multiply_rows(
 @triton.jit(do_not_specialize=["split_count", "slots", "leads", "height", "features"])
 def combine_partials(
     partials: tl.tensor, partial_winners: tl.tensor, splits: tl.tensor, out: tl.tensor, bias: tl.tensor,
-    residual: tl.tensor, winners: tl.tensor, out_row: int, out_feature: int, split_count: int, slots: int, leads: int,
-    height: int, features: int, BLOCK: tl.constexpr, ELEMENTS: tl.constexpr, ACTIVATION: tl.constexpr,
+    residual: tl.tensor, winners: tl.tensor, out_row: tl.tensor, out_feature: tl.tensor, split_count: tl.tensor,
+    slots: tl.tensor, leads: tl.tensor, height: tl.tensor, features: tl.tensor, BLOCK: tl.constexpr,
+    ELEMENTS: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
     """Finish ELEMENTS elements of one split row."""
     slot_size = features.to(tl.int64) * BLOCK
@@ -178,9 +181,10 @@ def combine_partials(
 
 @triton.jit(do_not_specialize=["leads", "height", "features"])
 def copy_finished(
-    source: tl.tensor, out: tl.tensor, bias: tl.tensor, residual: tl.tensor, source_batch: int, source_lead: int,
-    source_row: int, source_feature: int, out_row: int, out_feature: int, leads: int, height: int, features: int,
-    TILE: tl.constexpr, HEIGHT_ALIGNMENT: tl.constexpr, FEATURE_ALIGNMENT: tl.constexpr, ACTIVATION: tl.constexpr,
+    source: tl.tensor, out: tl.tensor, bias: tl.tensor, residual: tl.tensor, source_batch: tl.tensor,
+    source_lead: tl.tensor, source_row: tl.tensor, source_feature: tl.tensor, out_row: tl.tensor,
+    out_feature: tl.tensor, leads: tl.tensor, height: tl.tensor, features: tl.tensor, TILE: tl.constexpr,
+    HEIGHT_ALIGNMENT: tl.constexpr, FEATURE_ALIGNMENT: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
     """Copy through the epilogue, into either layout or in place."""
     height, features = aligned(height, HEIGHT_ALIGNMENT), aligned(features, FEATURE_ALIGNMENT)
@@ -197,9 +201,9 @@ def copy_finished(
 
 @triton.jit(do_not_specialize=["first_row", "row_count", "height", "width", "chunks"])
 def expand_tiles(
-    values: tl.tensor, cuts: tl.tensor, columns: tl.tensor, order: tl.tensor, panel: tl.tensor, values_batch: int,
-    first_row: int, row_count: int, height: int, width: int, chunks: int, BLOCK: tl.constexpr,
-    TRANSPOSED: tl.constexpr, CHUNK: tl.constexpr, ENTRIES: tl.constexpr,
+    values: tl.tensor, cuts: tl.tensor, columns: tl.tensor, order: tl.tensor, panel: tl.tensor, values_batch: tl.tensor,
+    first_row: tl.tensor, row_count: tl.tensor, height: tl.tensor, width: tl.tensor, chunks: tl.tensor,
+    BLOCK: tl.constexpr, TRANSPOSED: tl.constexpr, CHUNK: tl.constexpr, ENTRIES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write CHUNK columns of one row of blocks into a contiguous panel of `height` by `width` matrices."""
     width = aligned(width, 8)

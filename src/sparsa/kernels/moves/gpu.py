@@ -22,7 +22,7 @@ def move(source: Tensor, moves: Moves, target: Tensor) -> None:
 
 
 @triton.jit
-def _locate(places: tl.tensor, tiles: tl.tensor, down: tl.tensor, count: int, SIZE: tl.constexpr) -> tl.tuple:
+def _locate(places: tl.tensor, tiles: tl.tensor, down: tl.tensor, count: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
     matrix = tl.load(places + 3 * tiles, tiles < count, 0).to(tl.int64)
     row = tl.load(places + 3 * tiles + 1, tiles < count, 0).to(tl.int64) * SIZE + down
     column = tl.load(places + 3 * tiles + 2, tiles < count, 0).to(tl.int64) * SIZE + tl.arange(0, SIZE)[None, None, :]
@@ -31,9 +31,10 @@ def _locate(places: tl.tensor, tiles: tl.tensor, down: tl.tensor, count: int, SI
 
 @triton.jit(do_not_specialize=["count", "programs", "matrices"])
 def _move(
-    source: tl.tensor, target: tl.tensor, sources: tl.tensor, targets: tl.tensor, count: int, programs: int,
-    batch_stride: int, matrix_stride: int, row_stride: int, column_stride: int, source_rows: int, source_columns: int,
-    matrices: int, rows: int, columns: int, SIZE: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
+    source: tl.tensor, target: tl.tensor, sources: tl.tensor, targets: tl.tensor, count: tl.tensor, programs: tl.tensor,
+    batch_stride: tl.tensor, matrix_stride: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor,
+    source_rows: tl.tensor, source_columns: tl.tensor, matrices: tl.tensor, rows: tl.tensor, columns: tl.tensor,
+    SIZE: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """ROWS rows of each of GROUP tiles."""
     batch, part = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs

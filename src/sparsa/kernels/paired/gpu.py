@@ -54,8 +54,8 @@ def _pair_list(left: Factor, right: Factor, pattern: Pattern) -> tuple[Tensor, T
 
 @triton.jit(do_not_specialize=["left_nnz", "right_nnz", "nnz"])
 def _multiply_listed(
-    left: tl.tensor, right: tl.tensor, out: tl.tensor, offsets: tl.tensor, pairs: tl.tensor,
-    left_nnz: int, right_nnz: int, nnz: int, BLOCK: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
+    left: tl.tensor, right: tl.tensor, out: tl.tensor, offsets: tl.tensor, pairs: tl.tensor, left_nnz: tl.tensor,
+    right_nnz: tl.tensor, nnz: tl.tensor, BLOCK: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
     PRECISION: tl.constexpr, LEFT_TRANSPOSED: tl.constexpr, RIGHT_TRANSPOSED: tl.constexpr,
 ) -> None:  # fmt: skip
     PARTS: tl.constexpr = BLOCK // TILE
@@ -81,11 +81,11 @@ def _within(row: tl.tensor, column: tl.tensor, BLOCK: tl.constexpr, TRANSPOSED: 
 
 @triton.jit(do_not_specialize=["left_nnz", "right_nnz", "nnz", "block_rows", "block_columns"])
 def _multiply_searching(
-    left: tl.tensor, right: tl.tensor, out: tl.tensor,
-    left_offsets: tl.tensor, left_inner: tl.tensor, left_order: tl.tensor,
-    right_offsets: tl.tensor, right_inner: tl.tensor, right_order: tl.tensor,
-    rows: tl.tensor, columns: tl.tensor, left_nnz: int, right_nnz: int, nnz: int, block_rows: int, block_columns: int,
-    BLOCK: tl.constexpr, GROUP: tl.constexpr, LEFT_TRANSPOSED: tl.constexpr, RIGHT_TRANSPOSED: tl.constexpr,
+    left: tl.tensor, right: tl.tensor, out: tl.tensor, left_offsets: tl.tensor, left_inner: tl.tensor,
+    left_order: tl.tensor, right_offsets: tl.tensor, right_inner: tl.tensor, right_order: tl.tensor, rows: tl.tensor,
+    columns: tl.tensor, left_nnz: tl.tensor, right_nnz: tl.tensor, nnz: tl.tensor, block_rows: tl.tensor,
+    block_columns: tl.tensor, BLOCK: tl.constexpr, GROUP: tl.constexpr, LEFT_TRANSPOSED: tl.constexpr,
+    RIGHT_TRANSPOSED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each of GROUP blocks walks the shorter of its row and its column, and looks each entry up in the other."""
     programs = tl.cdiv(nnz, GROUP)

@@ -38,7 +38,7 @@ def spread(numbers: Tensor, pattern: Pattern, columns: bool, out: Tensor, config
 
 @triton.jit
 def _dense_index(
-    batch: tl.tensor, line: tl.tensor, place: tl.tensor, leads: int, extent: int, BLOCK: tl.constexpr
+    batch: tl.tensor, line: tl.tensor, place: tl.tensor, leads: tl.tensor, extent: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Where each lane's number lies in (batch, leads, extent), and whether the lane is inside the shape."""
     block_lines = (extent - 1) // BLOCK + 1
@@ -48,25 +48,11 @@ def _dense_index(
 
 @triton.jit(do_not_specialize=[*SIZES, "leads", "extent"])
 def _reduce_kernel(
-    x: tl.tensor,
-    y: tl.tensor,
-    out: tl.tensor,
-    offsets: tl.tensor,
-    order: tl.tensor,
-    bitmap_ids: tl.tensor,
-    bitmaps: tl.tensor,
-    pieces: tl.tensor,
-    partials: tl.tensor,
-    units: int,
-    limit: int,
-    nnz: int,
-    leads: int,
-    extent: int,
-    SUMMARY: tl.constexpr,
-    BLOCK: tl.constexpr,
-    LANES: tl.constexpr,
+    x: tl.tensor, y: tl.tensor, out: tl.tensor, offsets: tl.tensor, order: tl.tensor, bitmap_ids: tl.tensor,
+    bitmaps: tl.tensor, pieces: tl.tensor, partials: tl.tensor, units: tl.tensor, limit: tl.tensor, nnz: tl.tensor,
+    leads: tl.tensor, extent: tl.tensor, SUMMARY: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr,
     WIDTH: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     batch, unit, line, place, start, count, active = claim(offsets, pieces, units, limit, BLOCK, LANES)
     if pieces is None:
         span = (order, bitmap_ids, bitmaps, batch * nnz, place, start, count)
@@ -85,24 +71,10 @@ def _reduce_kernel(
 
 @triton.jit(do_not_specialize=[*SIZES, "leads", "extent"])
 def _spread_kernel(
-    x: tl.tensor,
-    y: tl.tensor,
-    out: tl.tensor,
-    offsets: tl.tensor,
-    order: tl.tensor,
-    bitmap_ids: tl.tensor,
-    bitmaps: tl.tensor,
-    pieces: tl.tensor,
-    partials: tl.tensor,
-    units: int,
-    limit: int,
-    nnz: int,
-    leads: int,
-    extent: int,
-    BLOCK: tl.constexpr,
-    LANES: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
+    x: tl.tensor, y: tl.tensor, out: tl.tensor, offsets: tl.tensor, order: tl.tensor, bitmap_ids: tl.tensor,
+    bitmaps: tl.tensor, pieces: tl.tensor, partials: tl.tensor, units: tl.tensor, limit: tl.tensor, nnz: tl.tensor,
+    leads: tl.tensor, extent: tl.tensor, BLOCK: tl.constexpr, LANES: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
     batch, _, line, place, start, count, active = claim(offsets, pieces, units, limit, BLOCK, LANES)
     index, inside = _dense_index(batch, line, place, leads, extent, BLOCK)
     numbers = tl.load(x + index, active & inside, other=0.0)[:, None]

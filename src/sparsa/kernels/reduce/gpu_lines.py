@@ -122,7 +122,7 @@ def bitmap_has(bitmaps: tl.tensor, ids: tl.tensor, i: tl.tensor, j: tl.tensor, B
 
 @triton.jit
 def claim(
-    offsets: tl.tensor, pieces: tl.tensor, units: int, limit: int, BLOCK: tl.constexpr, LANES: tl.constexpr
+    offsets: tl.tensor, pieces: tl.tensor, units: tl.tensor, limit: tl.tensor, BLOCK: tl.constexpr, LANES: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """This program's batch entry and, for each lane: unit, block line, place in the block, blocks, whether to work."""
     programs = tl.cdiv(tl.cast(units, tl.int64) * BLOCK, LANES).to(tl.int32)
@@ -238,23 +238,10 @@ def merge_pieces(
 
 @triton.jit(do_not_specialize=SIZES)
 def _partials_kernel(
-    x: tl.tensor,
-    y: tl.tensor,
-    out: tl.tensor,
-    offsets: tl.tensor,
-    order: tl.tensor,
-    bitmap_ids: tl.tensor,
-    bitmaps: tl.tensor,
-    pieces: tl.tensor,
-    partials: tl.tensor,
-    units: int,
-    limit: int,
-    nnz: int,
-    SUMMARY: tl.constexpr,
-    BLOCK: tl.constexpr,
-    LANES: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
+    x: tl.tensor, y: tl.tensor, out: tl.tensor, offsets: tl.tensor, order: tl.tensor, bitmap_ids: tl.tensor,
+    bitmaps: tl.tensor, pieces: tl.tensor, partials: tl.tensor, units: tl.tensor, limit: tl.tensor, nnz: tl.tensor,
+    SUMMARY: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
     batch, unit, _, place, start, count, _ = claim(offsets, pieces, units, limit, BLOCK, LANES)
     span = (order, bitmap_ids, bitmaps, batch * nnz, place, start, count)
     head = read(x, y, locate(span, 0, BLOCK, WIDTH), SUMMARY)

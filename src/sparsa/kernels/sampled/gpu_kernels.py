@@ -17,14 +17,14 @@ _SIZES = [
 
 
 @triton.jit
-def _aligned(size: int, ALIGN: tl.constexpr) -> tl.tensor:
+def _aligned(size: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
     """The same number, in a form from which the compiler can tell that loads may be wide."""
     return size // ALIGN * ALIGN
 
 
 @triton.jit
 def _matrix(
-    base: tl.tensor, major: int, minor: int, index: tl.tensor, minor_count: int, ALIGN: tl.constexpr
+    base: tl.tensor, major: tl.tensor, minor: tl.tensor, index: tl.tensor, minor_count: tl.tensor, ALIGN: tl.constexpr
 ) -> tl.tensor:
     outer, rest = (index // minor_count).to(tl.int64), (index % minor_count).to(tl.int64)
     return base + outer * _aligned(major, ALIGN) + rest * _aligned(minor, ALIGN)
@@ -32,11 +32,11 @@ def _matrix(
 
 @triton.jit(do_not_specialize=_SIZES)
 def entries_kernel(
-    left: tl.tensor, left_major: int, left_minor: int, left_pitch: int,
-    right: tl.tensor, right_major: int, right_minor: int, right_pitch: int,
-    out: tl.tensor, row_indices: tl.tensor, column_indices: tl.tensor,
-    inner: int, height: int, width: int, leads: int, minor_count: int, nnz: int, programs: int,
-    GROUP: tl.constexpr, DEPTH: tl.constexpr, ALIGN: tl.constexpr, STACKED: tl.constexpr,
+    left: tl.tensor, left_major: tl.tensor, left_minor: tl.tensor, left_pitch: tl.tensor, right: tl.tensor,
+    right_major: tl.tensor, right_minor: tl.tensor, right_pitch: tl.tensor, out: tl.tensor, row_indices: tl.tensor,
+    column_indices: tl.tensor, inner: tl.tensor, height: tl.tensor, width: tl.tensor, leads: tl.tensor,
+    minor_count: tl.tensor, nnz: tl.tensor, programs: tl.tensor, GROUP: tl.constexpr, DEPTH: tl.constexpr,
+    ALIGN: tl.constexpr, STACKED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Block size 1, neither operand ACROSS. Every program takes the same number of entries, wherever rows end."""
     batch = tl.program_id(0) // programs
@@ -61,7 +61,7 @@ def entries_kernel(
 
 @triton.jit
 def _rows(
-    base: tl.tensor, pitch: int, rows: tl.tensor, extent: int, ACROSS: tl.constexpr, ALIGN: tl.constexpr
+    base: tl.tensor, pitch: tl.tensor, rows: tl.tensor, extent: tl.tensor, ACROSS: tl.constexpr, ALIGN: tl.constexpr
 ) -> tl.tuple:
     """Pointers to some rows of an operand, which of them exist, and the stride along the inner dimension."""
     pitch = _aligned(pitch, ALIGN).to(tl.int64)
@@ -73,7 +73,7 @@ def _rows(
 
 @triton.jit
 def _product(
-    x: tl.tuple, y: tl.tuple, start: int, stop: int, DEPTH: tl.constexpr, PRECISION: tl.constexpr
+    x: tl.tuple, y: tl.tuple, start: tl.tensor, stop: tl.tensor, DEPTH: tl.constexpr, PRECISION: tl.constexpr
 ) -> tl.tensor:
     """The float32 dot product of each row of x with each row of y, between two steps of the inner dimension."""
     x_rows, x_inside, x_step = x
@@ -94,11 +94,10 @@ def _product(
 
 @triton.jit(do_not_specialize=[*_SIZES, "batches", "share"])
 def tiles_kernel(
-    left: tl.tensor, left_major: int, left_minor: int, left_pitch: int,
-    right: tl.tensor, right_major: int, right_minor: int, right_pitch: int,
-    out: tl.tensor, tiles: tl.tensor, bitmap_ids: tl.tensor, bitmaps: tl.tensor,
-    inner: int, height: int, width: int, leads: int, minor_count: int, nnz: int, programs: int,
-    batches: int, share: int,
+    left: tl.tensor, left_major: tl.tensor, left_minor: tl.tensor, left_pitch: tl.tensor, right: tl.tensor,
+    right_major: tl.tensor, right_minor: tl.tensor, right_pitch: tl.tensor, out: tl.tensor, tiles: tl.tensor,
+    bitmap_ids: tl.tensor, bitmaps: tl.tensor, inner: tl.tensor, height: tl.tensor, width: tl.tensor, leads: tl.tensor,
+    minor_count: tl.tensor, nnz: tl.tensor, programs: tl.tensor, batches: tl.tensor, share: tl.tensor,
     BLOCK: tl.constexpr, MEMBERS: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr, ALIGN: tl.constexpr,
     LEFT_ACROSS: tl.constexpr, RIGHT_ACROSS: tl.constexpr, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip

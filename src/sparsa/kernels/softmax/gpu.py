@@ -59,24 +59,10 @@ def _write(
 
 @triton.jit(do_not_specialize=SIZES)
 def _softmax_kernel(
-    x: tl.tensor,
-    y: tl.tensor,
-    out: tl.tensor,
-    offsets: tl.tensor,
-    order: tl.tensor,
-    bitmap_ids: tl.tensor,
-    bitmaps: tl.tensor,
-    pieces: tl.tensor,
-    partials: tl.tensor,
-    units: int,
-    limit: int,
-    nnz: int,
-    SUMMARY: tl.constexpr,
-    LOG: tl.constexpr,
-    BLOCK: tl.constexpr,
-    LANES: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
+    x: tl.tensor, y: tl.tensor, out: tl.tensor, offsets: tl.tensor, order: tl.tensor, bitmap_ids: tl.tensor,
+    bitmaps: tl.tensor, pieces: tl.tensor, partials: tl.tensor, units: tl.tensor, limit: tl.tensor, nnz: tl.tensor,
+    SUMMARY: tl.constexpr, LOG: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
     """The first tile stays in registers, so a line that fits in it is read once. The rest is read again, from cache."""
     batch, unit, _, place, start, count, _ = claim(offsets, pieces, units, limit, BLOCK, LANES)
     span = (order, bitmap_ids, bitmaps, batch * nnz, place, start, count)
