@@ -58,6 +58,12 @@ def poisoned_allocations(request, monkeypatch):
         monkeypatch.setattr(torch.Tensor, name, _poisoning(getattr(torch.Tensor, name)))
 
 
+@pytest.fixture(autouse=True)
+def no_replays_of_other_tests():
+    """Equal masks share their recorded calls, which would bypass what a test replaces."""
+    tuner.state().memory.revision += 1
+
+
 @pytest.fixture(params=TARGETS, ids=str)
 def target(request):
     """Each back end that can run here, forced for the length of the test."""

@@ -31,6 +31,7 @@ from sparsa.kernels.attention.op import attend, attend_into, attend_traced, is_t
 from sparsa.kernels.attention.passes import accumulator_dtype
 from sparsa.pattern import Pattern
 from sparsa.runtime.backend import forced_backend
+from sparsa.runtime.torch_private.nested import jagged_values
 from sparsa.tensor import traced
 
 __all__ = ["attention"]
@@ -130,7 +131,7 @@ def _jagged_attention(q: Tensor, k: Tensor, v: Tensor, mask: AnyMask, options: O
     # Packing keeps the distances between queries and keys only if both are packed alike.
     offsets = [jagged.offsets_of(x) for x in ((q, k, v) if options.alibi_slopes is None else (q, k, v, q))]
     terms = [[x.values() if isinstance(x, Tensor) and x.is_nested else x for x in term] for term in options.relative]
-    packed = [x.values().unsqueeze(0) for x in (q, k, v)]
+    packed = [jagged_values(x).unsqueeze(0) for x in (q, k, v)]
     out, lse = _packed_attention(packed, offsets, mask is not None, *options._replace(relative=terms))
     return (jagged.unpack(out, q), jagged.unpack(lse, q)) if options.return_lse else jagged.unpack(out, q)
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from sparsa.functional.attention_masks import AnyMask, Entries, remembered
 from sparsa.kernels.attention.mask_source import MaskSource
 from sparsa.kernels.attention.op import is_traced
-from sparsa.runtime.torch_private.nested import ragged_dim
+from sparsa.runtime.torch_private.nested import jagged_from, jagged_shape, ragged_dim
 
 
 def check_jagged(name: str, x: object, dim: int | None = None) -> None:
@@ -28,7 +28,8 @@ def check_batch(q: Tensor, k: Tensor, v: Tensor, mask: AnyMask) -> None:
     """The inputs are `(B, H, ragged, D)`, and the mask is one that a jagged batch can have."""
     for name, x in (("q", q), ("k", k), ("v", v)):
         check_jagged(name, x, 2)
-    if not (q.dim() == k.dim() == v.dim() == 4 and q.shape[0] == k.shape[0] == v.shape[0]):
+    shapes = [jagged_shape(x) for x in (q, k, v)]
+    if any(len(shape) != 4 or shape[0] != shapes[0][0] for shape in shapes):
         raise ValueError(
             "jagged q, k and v must be (batch, heads, ragged, head size) with one batch size, "
             f"got shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
@@ -51,4 +52,4 @@ def sequence_entries(q: Tensor, k: Tensor, offsets: list[Tensor], causal: bool) 
 
 def unpack(packed: Tensor, like: Tensor) -> Tensor:
     """`(1, H, tokens, ...)` as the jagged `(B, H, ragged, ...)` with the sequences of `like`."""
-    return torch.nested.nested_tensor_from_jagged(packed.squeeze(0).transpose(0, 1), offsets_of(like)).transpose(1, 2)
+    return jagged_from(packed.squeeze(0), offsets_of(like), 2)

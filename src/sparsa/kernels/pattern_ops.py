@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -15,6 +16,8 @@ from sparsa.pattern import Pattern
 from sparsa.pattern.bitmaps import word_count
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.backend import choose_backend
+from sparsa.runtime.replay import may_replay, replayed
+from sparsa.runtime.torch_private.interception import forward_mode_is_active, is_eager
 from sparsa.runtime.torch_private.subclass import unknown_size
 
 PATTERN_SCHEMA = (
@@ -54,13 +57,40 @@ def define(
     save: Callable[..., None],
     backward: Callable[..., Any],
 ) -> Callable[..., Tensor]:
-    """Register a differentiable op of the ``sparsa`` namespace, and return it."""
+    """Register a differentiable op of the ``sparsa`` namespace, and return a function that takes all its arguments."""
     name = _library.define(schema)
     op = getattr(torch.ops.sparsa, name).default
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=_library)
     torch.library.register_autograd(op, backward, setup_context=save, lib=_library)
-    return op
+
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        save(ctx, arguments, output := run(*arguments))
+        return output
+
+    def gradients(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return tuple(None if isinstance(x, list) else x for x in backward(ctx, *grads))
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
+    direct: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+
+    def call(*arguments: Any) -> Tensor:
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        if not may_skip_dispatcher(tensors):
+            return op(*arguments)
+        records = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        return (direct.apply if records else run)(*arguments)
+
+    return call
+
+
+def may_skip_dispatcher(tensors: Sequence[Tensor]) -> bool:
+    """It costs more than a small kernel does."""
+    if not is_eager(tensors[0]) or forward_mode_is_active():
+        return False
+    return all(
+        type(x) in (Tensor, torch.nn.Parameter) and not (x.is_neg() or x.is_conj() or x.is_meta) for x in tensors
+    )
 
 
 def define_pattern_op(
@@ -89,6 +119,26 @@ def define_pattern_op(
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=_library)
     return lambda *arguments: Pattern._wrap(op(*arguments), *outline(*arguments)[:2])
+
+
+def on_pattern(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The body of an op, from a function that takes `pattern` in place of `PATTERN_SCHEMA`, and the back end last.
+
+    Calls that recur on a GPU are replayed, so the function must return a new tensor and change nothing else.
+    """
+    at = list(inspect.signature(function).parameters).index("pattern")
+
+    def run(*arguments: Any) -> Tensor:
+        pattern = pattern_from(*arguments[at : at + 6])
+        arguments = (*arguments[:at], pattern, *arguments[at + 6 :])
+        if not may_replay(pattern.device, arguments[-1]):
+            return function(*arguments)
+        key = function, *[Tensor if isinstance(x, Tensor) else x for x in arguments[at + 1 :]]
+        inputs = [x for x in arguments if isinstance(x, Tensor)]
+        results: Any = replayed(pattern._derived.setdefault("replays", {}), key, inputs, lambda: [function(*arguments)])
+        return results[0]
+
+    return run
 
 
 def check_values(values: Tensor, pattern: Pattern) -> None:

@@ -121,6 +121,11 @@ class Support:
     def _tables(self) -> _Tables:
         return _tables_for(self.explicit, self.program, tuple(self.shape))
 
+    @property
+    def replays(self) -> dict[Hashable, Any]:
+        """Where `runtime.replay` keeps the calls with this support."""
+        return self._tables.setdefault("replays", {})
+
     def cached(self, key: Hashable, build: Callable[[], Derived]) -> Derived:
         """A derived table, built once for all equal supports."""
         return remembered(self._tables, key, build, None if self.explicit is None else self.explicit.device)

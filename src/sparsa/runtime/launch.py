@@ -1,10 +1,15 @@
 """The one door through which Triton and Gluon kernels are launched."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Hashable
+import threading
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
+
+from sparsa.runtime.torch_private.streams import stream_handle
+from sparsa.runtime.torch_private.subclass import outside_tracing
 
 # Replaced to compile kernels for a GPU that is not present, instead of running them.
 interceptor: Callable[..., Any] | None = None
@@ -16,6 +21,44 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
 
 
+Report = Callable[[Callable[..., object], tuple[Any, ...]], None]
+
+
+class _Thread(threading.local):
+    report: Report | None = None
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def reporting_to(report: Report) -> Iterator[None]:
+    """Tells of each launch on this thread: a function that repeats it on the same stream, and its arguments."""
+    previous, _thread.report = _thread.report, report
+    try:
+        yield
+    finally:
+        _thread.report = previous
+
+
+def _starter(compiled: Any, grid: tuple[int, ...]) -> Callable[..., object]:
+    stream = stream_handle(torch.device("cuda", torch.cuda.current_device()))
+    return functools.partial(compiled[(*grid, 1, 1)[:3]], stream=stream)
+
+
+def _run(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    if _thread.report is None:
+        return kernel.run(*args, grid=grid, warmup=False, **options)
+    with outside_tracing():  # The interpreter copies tensors.
+        compiled = kernel.run(*args, grid=grid, warmup=False, **options)
+    if compiled is None:  # in the interpreter
+        _thread.report(functools.partial(kernel.run, grid=grid, warmup=False, **options), args)
+    else:
+        constants = (options.get(parameter.name, parameter.default) for parameter in kernel.params[len(args) :])
+        _thread.report(_starter(compiled, grid), (*args, *constants))
+    return compiled
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> Any:
     """Runs `kernel` on the current stream of its first argument's device. An empty grid runs nothing."""
     if 0 in grid:
@@ -25,9 +68,9 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> An
     first = args[0] if isinstance(args[0], torch.Tensor) else getattr(args[0], "base", None)
     index = first.get_device() if isinstance(first, torch.Tensor) else -1
     if index < 0 or index == torch.cuda.current_device():
-        return kernel.run(*args, grid=grid, warmup=False, **options)
+        return _run(kernel, grid, args, options)
     with torch.cuda.device(index):
-        return kernel.run(*args, grid=grid, warmup=False, **options)
+        return _run(kernel, grid, args, options)
 
 
 _compiled: dict[Hashable, Any] = {}
@@ -45,8 +88,10 @@ def launch_known(kernel: Any, key: Hashable, device: torch.device, programs: int
         with torch.cuda.device(device):
             launch_known(kernel, key, device, programs, *args, **options)
     elif (compiled := _compiled.get((id(kernel), device.index, key))) is not None:
-        compiled[programs, 1, 1](*args)
+        compiled[programs, 1, 1](*args, stream=stream_handle(device))
+        if _thread.report is not None:
+            _thread.report(_starter(compiled, (programs,)), args)
     else:
-        compiled = kernel.run(*args, grid=(programs,), warmup=False, **options)
+        compiled = _run(kernel, (programs,), args, options)
         if key is not None:
             _compiled[id(kernel), device.index, key] = compiled

@@ -1,7 +1,9 @@
 """The forward and backward passes on real tensors: allocate the results, pick a route, and finish the gradients."""
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from sparsa.kernels.attention.call import Operands, Settings
 from sparsa.kernels.attention.problem import Bias, Gradients, Problem, Scoring
 from sparsa.pattern import Pattern
 from sparsa.pattern.support import Support
+from sparsa.runtime.replay import may_replay, replayed
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -67,6 +70,15 @@ def forward(
     operands: Operands, support: Support, bias_pattern: Pattern | None, settings: Settings, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """`out` and `lse`."""
+    if out is not None or bias_pattern is not None or not may_replay(operands.q.device, settings.backend):
+        return _forward(operands, support, bias_pattern, settings, out)
+    results: Any = replayed(support.replays, settings, operands, lambda: _forward(operands, support, None, settings))
+    return results[0], results[1]
+
+
+def _forward(
+    operands: Operands, support: Support, bias_pattern: Pattern | None, settings: Settings, out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     out, lse = allocate_results(operands.q, operands.v, out)
     if not (out.numel() and operands.k.numel()):
         lse[:] = -math.inf if operands.sinks is None else operands.sinks[:, None]
@@ -95,6 +107,20 @@ def backward(
 
     Those of `q`, `k` and `v` are always made, and the others where `needed`.
     """
+    run = functools.partial(_backward, operands, support, bias_pattern, settings, results, needed)
+    if bias_pattern is not None or not may_replay(operands.q.device, settings.backend):
+        return run()
+    return list(replayed(support.replays, (settings, *needed), (*operands, *results), run))
+
+
+def _backward(
+    operands: Operands,
+    support: Support,
+    bias_pattern: Pattern | None,
+    settings: Settings,
+    results: tuple[Tensor, Tensor, Tensor, Tensor | None],
+    needed: Sequence[bool],
+) -> list[Tensor | None]:
     out, lse, grad_out, grad_lse = results
     if grad_lse is not None:
         results = out, lse, grad_out, grad_lse.contiguous()

@@ -16,12 +16,14 @@ from sparsa.kernels.pattern_ops import (
     PATTERN_SCHEMA,
     check_values,
     define,
+    may_skip_dispatcher,
+    on_pattern,
     pattern_arguments,
     pattern_from,
 )
 from sparsa.pattern import Pattern
 from sparsa.runtime.backend import choose_backend
-from sparsa.runtime.torch_private.interception import forward_mode_is_active, is_eager
+from sparsa.runtime.torch_private.interception import forward_mode_is_active
 
 _MODULES = {"reference": "reference", "cpu": "cpu", "triton": "gpu", "hopper": "hopper"}
 
@@ -50,14 +52,12 @@ def sparse_matmul(
     refuse_tangents(tensors)
     operands: tuple[Any, ...] = (values, *pattern_arguments(pattern), dense, transpose, column_major, bias)
     if out is not None:
-        (_run_into if _may_skip_dispatcher(tensors) else torch.ops.sparsa.sparse_matmul_into)(
+        (_run_into if may_skip_dispatcher(tensors) else torch.ops.sparsa.sparse_matmul_into)(
             out, *operands, activation, residual, backend
         )
         return out
-    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
-        return (_run if _may_skip_dispatcher(tensors) else _op)(*operands, activation, residual, backend)
-    if activation is None:
-        return _op(*operands, None, residual, backend)
+    if activation is None or not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+        return _op(*operands, activation, residual, backend)
     # The activation's gradient needs its input, which a fused epilogue never writes.
     return Epilogue(None, activation, residual).apply(_op(*operands, None, None, backend))
 
@@ -66,11 +66,6 @@ def refuse_tangents(tensors: list[Tensor]) -> None:
     """A library op would drop them without a word."""
     if forward_mode_is_active() and any(unpack_dual(tensor).tangent is not None for tensor in tensors):
         raise NotImplementedError("forward-mode differentiation is not supported for sparsa's products")
-
-
-def _may_skip_dispatcher(tensors: list[Tensor]) -> bool:
-    """It costs more than the product of a few tokens does."""
-    return all(is_eager(tensor) and not tensor.is_neg() for tensor in tensors)
 
 
 def backend_module(dense: Tensor, forced: str | None) -> ModuleType:
@@ -136,9 +131,8 @@ def _check_addend(name: str, addend: Tensor, shape: torch.Size, out: Tensor) -> 
         )
 
 
-def _run(values: Tensor, *arguments: Any, out: Tensor | None = None) -> Tensor:
-    pattern = pattern_from(*arguments[:6])
-    dense, transpose, column_major, bias, activation, residual, backend = arguments[6:]
+def _multiply(values: Tensor, pattern: Pattern, *arguments: Any, out: Tensor | None = None) -> Tensor:
+    dense, transpose, column_major, bias, activation, residual, backend = arguments
     check_operands(values, pattern, dense, transpose)
     check_activation(activation)
     module = backend_module(dense, backend)
@@ -167,8 +161,8 @@ def _run(values: Tensor, *arguments: Any, out: Tensor | None = None) -> Tensor:
     return out
 
 
-def _run_into(out: Tensor, *arguments: Any) -> None:
-    _run(*arguments, out=out)
+def _run_into(out: Tensor, values: Tensor, *arguments: Any) -> None:
+    _multiply(values, pattern_from(*arguments[:6]), *arguments[6:], out=out)
 
 
 def _fake(*operands: Any) -> Tensor:
@@ -209,7 +203,7 @@ _ARGUMENTS = (
     f"Tensor values, {PATTERN_SCHEMA}, Tensor dense, bool transpose, bool column_major, "
     "Tensor? bias, str? activation, Tensor? residual, str? backend"
 )
-_op = define(f"sparse_matmul({_ARGUMENTS}) -> Tensor", _run, _fake, _save, _backward)
+_op = define(f"sparse_matmul({_ARGUMENTS}) -> Tensor", on_pattern(_multiply), _fake, _save, _backward)
 torch.library.define(
     "sparsa::sparse_matmul_into", f"(Tensor(a!) out, {_ARGUMENTS}) -> ()", tags=(torch.Tag.needs_exact_strides,)
 )

@@ -14,8 +14,8 @@ from sparsa.kernels.pattern_ops import (
     backend_module,
     check_values,
     define,
+    on_pattern,
     pattern_arguments,
-    pattern_from,
     wide_dtype,
 )
 from sparsa.kernels.reduce.lines import KINDS
@@ -42,12 +42,13 @@ def _allocate_numbers(values: Tensor, *arguments: Any) -> Tensor:
     return values.new_empty((*values.shape[:-3], *shape[:-2], extent), dtype=wide_dtype(values.dtype))
 
 
-def _run_reduce(values: Tensor, *arguments: Any) -> Tensor:
-    pattern, (kind, columns, backend) = pattern_from(*arguments[:6]), arguments[6:]
+@on_pattern
+def _run_reduce(values: Tensor, pattern: Pattern, kind: str, columns: bool, backend: str | None) -> Tensor:
     check_values(values, pattern)
     if kind not in KINDS:
         raise ValueError(f"kind must be one of {KINDS}, got {kind!r}")
-    module, out = backend_module("reduce", kind, values, backend), _allocate_numbers(values, *arguments)
+    module = backend_module("reduce", kind, values, backend)
+    out = _allocate_numbers(values, *pattern_arguments(pattern), kind, columns, backend)
     if values.numel() == 0:
         return out.fill_(neutral_of(kind, out.dtype))
     flat = values.contiguous().view(-1, *values.shape[-3:])
@@ -87,14 +88,15 @@ def _allocate_values(numbers: Tensor, *arguments: Any) -> Tensor:
     return numbers.new_empty((*numbers.shape[: numbers.ndim + 1 - len(shape)], column_indices.shape[0], size, size))
 
 
-def _run_spread(numbers: Tensor, *arguments: Any) -> Tensor:
-    pattern, (columns, backend) = pattern_from(*arguments[:6]), arguments[6:]
+@on_pattern
+def _run_spread(numbers: Tensor, pattern: Pattern, columns: bool, backend: str | None) -> Tensor:
     wanted = (*pattern.shape[:-2], pattern.shape[-1 if columns else -2])
     if numbers.shape[-len(wanted) :] != wanted or numbers.device != pattern.device:
         raise ValueError(
             f"numbers must end in {wanted} and be on {pattern.device}, got {tuple(numbers.shape)} on {numbers.device}"
         )
-    module, out = backend_module("reduce", "sum", numbers, backend), _allocate_values(numbers, *arguments)
+    module = backend_module("reduce", "sum", numbers, backend)
+    out = _allocate_values(numbers, *pattern_arguments(pattern), columns, backend)
     if out.numel():
         flat = numbers.contiguous().view(-1, math.prod(wanted[:-1]), wanted[-1])
         module.spread(flat, pattern, columns, out.view(-1, *out.shape[-3:]))

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from sparsa.kernels.matmul.op import sparse_matmul
-from sparsa.kernels.pattern_ops import PATTERN_SCHEMA, backend_module, define, pattern_arguments, pattern_from
+from sparsa.kernels.pattern_ops import PATTERN_SCHEMA, backend_module, define, on_pattern, pattern_arguments
 from sparsa.pattern import Pattern
 
 
@@ -46,11 +46,11 @@ def _four_dimensions(operand: Tensor) -> Tensor:
     return operand if operand.ndim == 4 else operand[(None,) * (4 - operand.ndim)]
 
 
-def _run(a: Tensor, b: Tensor, *arguments: Any) -> Tensor:
-    pattern, backend = pattern_from(*arguments[:-1]), arguments[-1]
+@on_pattern
+def _run(a: Tensor, b: Tensor, pattern: Pattern, backend: str | None) -> Tensor:
     _check(a, b, pattern)
     module = backend_module("sampled", "the sampled product", a, backend)
-    out = _allocate(a, b, *arguments)
+    out = _allocate(a, b, *pattern_arguments(pattern), backend)
     if out.numel() == 0 or a.shape[-1] == 0:
         return out.zero_()
     flat = out if out.ndim == 4 else out.view(-1, *out.shape[-3:])

@@ -13,8 +13,8 @@ from sparsa.kernels.pattern_ops import (
     backend_module,
     check_values,
     define,
+    on_pattern,
     pattern_arguments,
-    pattern_from,
 )
 from sparsa.kernels.reduce.op import reduce_lines, spread_lines
 from sparsa.pattern import Pattern
@@ -34,8 +34,8 @@ def _flat(values: Tensor) -> Tensor:
     return values if values.ndim == 4 else values.view(-1, *values.shape[-3:])
 
 
-def _run(values: Tensor, *arguments: Any) -> Tensor:
-    pattern, (log, columns, backend) = pattern_from(*arguments[:6]), arguments[6:]
+@on_pattern
+def _run(values: Tensor, pattern: Pattern, log: bool, columns: bool, backend: str | None) -> Tensor:
     check_values(values, pattern)
     if not values.is_floating_point():
         raise TypeError(f"softmax needs floating-point values, got {values.dtype}")
@@ -54,8 +54,10 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return _gradient(grad, *ctx.saved_tensors, *ctx.options), *[None] * 9
 
 
-def _run_gradient(grad: Tensor, result: Tensor, *arguments: Any) -> Tensor:
-    pattern, (log, columns, backend) = pattern_from(*arguments[:6]), arguments[6:]
+@on_pattern
+def _run_gradient(
+    grad: Tensor, result: Tensor, pattern: Pattern, log: bool, columns: bool, backend: str | None
+) -> Tensor:
     check_values(result, pattern)
     if (grad.shape, grad.dtype, grad.device) != (result.shape, result.dtype, result.device):
         raise ValueError(

@@ -1,10 +1,29 @@
 """Whether anything is watching PyTorch calls, in which case an eager shortcut past the dispatcher would be wrong."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
+
+
+class Watcher(TorchDispatchMode):
+    """A context that lets each operator run, and is then told of it."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it would import it, which takes seconds.
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **(kwargs or {}))
+        self.saw(operator, args, result)
+        return result
+
+    def saw(self, operator: Any, args: Sequence[Any], result: Any) -> None:
+        raise NotImplementedError
 
 
 def dispatch_is_intercepted() -> bool:

@@ -10,7 +10,7 @@ import os
 import platform
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -76,6 +76,14 @@ def tune(*, force: bool = False, progress: bool = True) -> Iterator[None]:
         yield
     finally:
         state().sessions[:] = [other for other in state().sessions if other is not session]
+
+
+def standing_choices() -> Hashable | None:
+    """Changes whenever a choice may have. None while the tuner must see every call."""
+    now = state()
+    if now.sessions or now.requires_hits or now.logs or now.memory.is_recording:
+        return None
+    return now.memory, now.memory.revision
 
 
 def bucket(size: float) -> str:

@@ -1,0 +1,167 @@
+"""Calls that recur skip their planning, and give what they gave before."""
+
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import sparsa
+from sparsa import masks
+from sparsa.runtime import replay
+from tests.support.accuracy import assert_accurate
+
+
+@pytest.fixture
+def plays(target, monkeypatch):
+    """The recordings that were played, in order."""
+    if target.backend not in ("triton", "hopper"):
+        pytest.skip("only Triton's launches are replayed")
+    played, play = [], replay._Recording.play
+    monkeypatch.setattr(replay._Recording, "play", lambda self, *rest: played.append(self) or play(self, *rest))
+    return played
+
+
+def _randn(target, *shape):
+    return torch.randn(shape, device=target.device, dtype=torch.float16)
+
+
+def _with_gradients(function, inputs, grad, dtype):
+    leaves = [x.detach().to(dtype).requires_grad_() for x in inputs]
+    out = function(*leaves)
+    return out, *torch.autograd.grad(out, leaves, grad.to(dtype))
+
+
+def _check(function, dense_function, inputs, grad):
+    found = _with_gradients(function, inputs, grad, torch.float16)
+    exact, plain = (_with_gradients(dense_function, inputs, grad, dtype) for dtype in (torch.float64, torch.float16))
+    for results in zip(found, exact, plain, strict=True):
+        assert_accurate(*results)
+
+
+def _attention_pair(mask, **options):
+    kept = mask.to_dense()
+    return (
+        lambda q, k, v: sparsa.attention(q, k, v, mask, **options),
+        lambda q, k, v: ((q @ k.mT) * options.get("scale", 1 / 8)).masked_fill(~kept, -torch.inf).softmax(-1) @ v,
+    )
+
+
+def _pattern(target, block_size):
+    side = 128 if target.interpreted else 1024
+    layout = torch.rand(side // block_size, side // block_size) < 0.004 * block_size**0.5
+    return sparsa.Pattern.from_layout((layout | torch.eye(len(layout), dtype=torch.bool)).to(target.device), block_size)
+
+
+@pytest.mark.parametrize("family", ["window", "cut rows", "dilated"])
+def test_attention(target, plays, family):
+    length, device = 70 if target.interpreted else 2048, target.device
+    mask = masks.sliding_window(length, 20, device=device)
+    if family != "window":
+        cut = mask | masks.global_tokens(length, [0], device=device)
+        mask = cut if family == "cut rows" else masks.dilated(length, 40, step=2, device=device)
+    for _ in range(5):
+        inputs = _randn(target, 1, length, 3, 2, 64).permute(2, 0, 3, 1, 4).unbind()
+        _check(*_attention_pair(mask), inputs, _randn(target, 1, 2, length, 64))
+    assert len(plays) == 4 or family == "dilated"
+
+
+def test_whatever_changes_a_call_ends_its_replay(target, plays):
+    mask = masks.causal(40, device=target.device)
+    q, k, v, grad = (_randn(target, 1, 2, 40, 64) for _ in range(4))
+    for _ in range(4):
+        sparsa.attention(q, q, q, mask)
+    assert len(plays) == 1
+    unaligned = _randn(target, q.numel() + 8)[8 if target.backend == "hopper" else 1 :][: q.numel()].view(q.shape)
+    _check(*_attention_pair(mask), (q, k, v), grad)
+    _check(*_attention_pair(mask, scale=0.05), (q, q, q), grad)
+    _check(*_attention_pair(mask), (q, q, unaligned), grad)
+    _check(*_attention_pair(mask), [q.transpose(1, 2).contiguous().transpose(1, 2)] * 3, grad)
+    _check(*_attention_pair(mask), [q[:, :1]] * 3, grad[:, :1])
+    _check(*_attention_pair(masks.sliding_window(40, 3, device=target.device)), (q, q, q), grad)
+    assert len(plays) == 1
+
+
+def test_each_replay_draws_its_own_dropout(target, plays):
+    q, mask = _randn(target, 1, 1, 40, 64), masks.causal(40, device=target.device)
+
+    def dropped(seed):
+        torch.manual_seed(seed)
+        return sparsa.attention(q, q, q, mask, dropout_p=0.5)
+
+    first = [dropped(seed) for seed in range(3)]
+    assert all(torch.equal(dropped(seed), out) for seed, out in enumerate(first)) and len(plays) == 3
+    assert not torch.equal(first[0], first[1])
+
+
+@pytest.mark.parametrize("block_size", [1, 16, 32, 64])
+def test_linear(target, plays, block_size):
+    pattern = _pattern(target, block_size)
+    side, kept = pattern.shape[0], pattern.to_dense()
+    tokens = side // 8 if target.interpreted else side
+    for _ in range(5):
+        x, residual, grad = (_randn(target, tokens, side) for _ in range(3))
+        _check(
+            lambda x, weight, bias, residual: sparsa.linear(x, pattern.sample(weight), bias, residual=residual),
+            lambda x, weight, bias, residual: F.linear(x, weight * kept, bias) + residual,
+            (x, _randn(target, side, side), _randn(target, side), residual),
+            grad,
+        )
+    assert len(plays) >= 4
+
+
+def test_the_steps_of_attention(target, plays):
+    pattern = _pattern(target, 32)
+    side, kept = pattern.shape[0], pattern.to_dense()
+    for _ in range(5):
+        *inputs, grad = (_randn(target, 2, side, 32) / 2 for _ in range(4))
+        _check(
+            lambda q, k, v: sparsa.masked_matmul(q, k.mT, pattern).softmax(-1) @ v,
+            lambda q, k, v: (q @ k.mT).masked_fill(~kept, -torch.inf).softmax(-1) @ v,
+            inputs,
+            grad,
+        )
+    assert len(plays) >= 12
+
+
+def test_a_call_that_does_more_than_launch_is_never_replayed(target, plays):
+    mask = masks.causal(40, device=target.device)
+    for _ in range(5):
+        q = _randn(target, 1, 1, 64, 40).mT  # has to be copied
+        ours, dense = _attention_pair(mask)
+        assert_accurate(ours(q, q, q), dense(*[q.double()] * 3), dense(q, q, q))
+    assert not plays
+
+
+def test_a_recording_keeps_no_tensor_of_its_call(target, plays):
+    mask, references = masks.causal(40, device=target.device), []
+    for _ in range(4):
+        with torch.inference_mode():
+            q = _randn(target, 1, 1, 40, 64)
+            references += [weakref.ref(x.untyped_storage()) for x in (q, sparsa.attention(q, q, q, mask))]
+    del q
+    gc.collect()
+    assert plays and not any(reference() for reference in references)
+
+
+@pytest.mark.gpu
+def test_threads_replay_on_their_own_streams(target, plays):
+    mask = masks.sliding_window(1000, 99, device=target.device)
+    inputs = [_randn(target, 1, 4, 1000, 64) for _ in range(3)]
+    expected = [sparsa.attention(q, q, q, mask) for q in inputs]
+    torch.cuda.synchronize()
+
+    def last_of_several(q):
+        with sparsa.backend(target.backend), torch.cuda.stream(stream := torch.cuda.Stream()):
+            for _ in range(6):
+                late = torch.zeros_like(q)
+                torch.cuda._sleep(10**6)  # A kernel on another stream would read the zeros.
+                out = sparsa.attention(*[late.copy_(q)] * 3, mask)
+            stream.synchronize()
+            return out
+
+    with ThreadPoolExecutor(3) as pool:
+        assert all(map(torch.equal, pool.map(last_of_several, inputs), expected))
+    assert len(plays) == 9
