@@ -15,7 +15,7 @@ import sparsa.compat.blksprs as ours
 from benchmarks.harness import Call, Options, Row, compare, gpu_time_ms
 from benchmarks.workloads.blocks import STANDARD_BLOCK_SIZE as SIZE
 from benchmarks.workloads.blocks import random_layout, standard_layout
-from benchmarks.workloads.weights import check_product, with_gradients
+from benchmarks.workloads.weights import check_product
 
 # blksprs's call, given the module and a layout cache. It returns compressed values.
 Theirs = Callable[[Any, dict], Tensor]
@@ -86,30 +86,9 @@ def _row(case: str, call: Call, theirs: Theirs, target: float, read: list[Tensor
     return row
 
 
-def _chain_row(case: str, density: float, dtype: torch.dtype, device: torch.device) -> Row:
-    """Step by step, forward and backward: batch 8, 8 heads, 4096 tokens, head size 32, 32-blocks."""
-    pattern = sparsa.Pattern.from_layout(random_layout((8, 128, 128), density, device, diagonal=True), 32)
-    *inputs, grad = (torch.randn(8, 8, 4096, 32, dtype=dtype, device=device) for _ in range(4))
-    call = with_gradients(
-        lambda q, k, v: (sparsa.masked_matmul(q, k.mT, pattern) * 32**-0.5).softmax(-1) @ v, inputs, grad
-    )
-
-    def reference() -> Any:
-        with sparsa.backend("reference"):
-            return call()
-
-    for pair in zip(call(), reference(), strict=True):
-        check_product(*pair)
-    return compare(case, call, {"reference back end": reference}, device, 3)
-
-
 def run(options: Options) -> Iterator[Row]:
     if options.device.type != "cuda":
         return
     for name, *rest in _cases(options.device):
         if options.wants(case := f"blocks, {name}"):
             yield _row(case, *rest, options.device)
-    for density in (0.5, 0.1):
-        for dtype in (torch.float16, torch.float32):
-            if options.wants(case := f"chain, {density:.0%}, {str(dtype).removeprefix('torch.')}"):
-                yield _chain_row(case, density, dtype, options.device)

@@ -82,7 +82,7 @@ def _event_ms(call: Call, repeats: int) -> float:
     return statistics.median(start.elapsed_time(stop) for start, stop in events)
 
 
-def _replay_of(call: Call) -> Call | None:
+def replay_of(call: Call) -> Call | None:
     """The call as a CUDA graph, or None if it waits for the GPU and so cannot be captured."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
@@ -114,7 +114,7 @@ def gpu_time_ms(call: Call, budget_ms: float = 25.0) -> float:
         host, estimate = _wall_ms(call), _event_ms(call, 2)
         repeats = max(3, min(50, round(budget_ms / (estimate + 0.1))))
         if estimate < _GRAPH_BELOW_MS or (estimate < _NEVER_GRAPH_ABOVE_MS and host > estimate / 2):
-            call = _replay_of(call) or call
+            call = replay_of(call) or call
         return _event_ms(call, repeats)
 
 
@@ -136,7 +136,7 @@ def compare(case: str, ours: Call, peers: Mapping[str, Call], device: torch.devi
     """Times sparsa's call beside its peers. Check the result first."""
     times = time_calls({"sparsa": ours, **peers}, device)
     row = Row(case, times.pop("sparsa"), times, target)
-    if device.type == "cuda" and row.ours < _GRAPH_BELOW_MS:
+    if device.type == "cuda" and row.ours < _NEVER_GRAPH_ABOVE_MS:
         row.extra["host us"] = host_time_us(ours)
     return row
 

@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import flex_attention
 
 import sparsa
 from benchmarks.attention_peers import block_mask
-from benchmarks.harness import Options, Row, compare, peak_bytes
+from benchmarks.harness import Options, Row, compare, peak_bytes, replay_of
 from benchmarks.workloads.attention import GPU, Window, Workload
 from benchmarks.workloads.weights import check_product, with_gradients
 
@@ -96,7 +96,7 @@ def _training_step(model: Any, x: Tensor) -> Callable[[], None]:
 
 
 def _stack_rows(options: Options) -> Iterator[Row]:
-    cases = [f"stack, {form}" for form in ("eager", "compiled", "exported", "training step")]
+    cases = [f"stack, {form}" for form in ("eager", "compiled", "exported", "training step", "as a CUDA graph")]
     if not any(map(options.wants, cases)):
         return
     (sparse, dense), device = _stacks(options.device), options.device
@@ -110,6 +110,10 @@ def _stack_rows(options: Options) -> Iterator[Row]:
                     model = sparsa.load_exported(Path(folder, "stack"))
                 _check_stack(model(x), peer(x))
                 yield compare(case, partial(model, x), {"compiled, with Flex": partial(peer, x)}, device, 1.4)
+        if options.wants(cases[4]):
+            _check_stack(compiled(x), peer(x))
+            ours, theirs = (replay_of(partial(model, x)) for model in (compiled, peer))
+            yield compare(cases[4], ours, {"compiled, with Flex": theirs}, device, 1.4)
     if options.wants(cases[3]):
         _check_stack(compiled(x).detach(), peer(x).detach())
         ours, theirs = _training_step(compiled, x), _training_step(peer, x)

@@ -1,12 +1,14 @@
-"""Products and softmax on graphs and on unstructured matrices."""
+"""Products and softmax on graphs, on unstructured matrices, and as the steps of attention."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import sparsa
 from benchmarks.harness import Call, Options, Row, compare, peak_bytes, time_calls
+from benchmarks.workloads.blocks import random_layout
 from benchmarks.workloads.graphs import Graph, power_law_graph, standard_graph
 from benchmarks.workloads.weights import check_product, random_weight, with_gradients
 
@@ -15,6 +17,7 @@ def run(options: Options) -> Iterator[Row]:
     yield from _graph_rows(options)
     if options.device.type == "cuda":
         yield from _unstructured_rows(options)
+        yield from _chain_rows(options)
     if options.wants(case := "graph, ten times the entries"):
         yield _growth_row(case, options.device)
 
@@ -83,6 +86,31 @@ def _unstructured_row(case: str, dtype: torch.dtype, device: torch.device, targe
     )
     row.extra["against cuSPARSE"] = row.peers["cuSPARSE"] / row.ours
     return row
+
+
+def _chain_rows(options: Options) -> Iterator[Row]:
+    for density in (0.5, 0.1):
+        for dtype in (torch.float16, torch.float32):
+            if options.wants(case := f"chain, {density:.0%}, {str(dtype).removeprefix('torch.')}"):
+                yield _chain_row(case, density, dtype, options.device)
+                torch.cuda.empty_cache()
+
+
+def _chain_row(case: str, density: float, dtype: torch.dtype, device: torch.device) -> Row:
+    """Step by step, forward and backward: batch 8, 8 heads, 4096 tokens, head size 32, 32-blocks."""
+    pattern = sparsa.Pattern.from_layout(random_layout((8, 128, 128), density, device, diagonal=True), 32)
+    *inputs, grad = (torch.randn(8, 8, 4096, 32, dtype=dtype, device=device) for _ in range(4))
+    call = with_gradients(
+        lambda q, k, v: (sparsa.masked_matmul(q, k.mT, pattern) * 32**-0.5).softmax(-1) @ v, inputs, grad
+    )
+
+    def reference() -> Any:
+        with sparsa.backend("reference"):
+            return call()
+
+    for pair in zip(call(), reference(), strict=True):
+        check_product(*pair)
+    return compare(case, call, {"reference back end": reference}, device, 3)
 
 
 def _graph_chain(sparse: sparsa.SparseTensor, x: Tensor) -> Tensor:

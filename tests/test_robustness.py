@@ -122,3 +122,42 @@ def test_a_pattern_and_its_tables_go_without_the_collector():
         assert reference() is None
     finally:
         gc.enable()
+
+
+def _operations(device):
+    """Each beside its dense twin, as a function of a 16 x 16 matrix."""
+    s, dense, stored = example(size=(16, 16), device=device, dtype=torch.float32)
+    mask, places = masks.causal(16, device=device), torch.randint(16, (16, 16), device=device)
+    sample = s.pattern.sample
+
+    def attend(x, mask):
+        return F.scaled_dot_product_attention(*[x[None, None]] * 3, mask)
+
+    return {
+        "product": (lambda x: s @ x, lambda x: dense @ x),
+        "sampled": (lambda x: sparsa.masked_matmul(x, x, s.pattern).to_dense(), lambda x: (x @ x) * stored),
+        "conversion": (lambda x: sample(x).to_dense(), lambda x: x * stored),
+        "row sums": (lambda x: sample(x).sum(-1), lambda x: (x * stored).sum(-1)),
+        "attention": (lambda x: attend(x, mask), lambda x: attend(x, mask.to_dense())),
+        "gather": (
+            lambda x: sample(x).gather(-1, sample(places)).values(),
+            lambda x: sample((x * stored).gather(-1, places)).values(),
+        ),
+    }
+
+
+@pytest.mark.parametrize("name", ["product", "sampled", "conversion", "row sums", "attention", "gather"])
+def test_tensors_whose_memory_is_not_their_elements(device, name):
+    ours, dense = _operations(device)[name]
+    x = torch.randn(16, 16, device=device, requires_grad=True)
+    for negated in (torch.complex(x, x).conj().imag, torch._neg_view(x)):
+        torch.testing.assert_close(ours(negated), dense(negated), atol=1e-4, rtol=1e-4)
+    assert not torch.autograd.grad(ours(x).sgn().sum(), x)[0].any()  # `sgn` passes back zeros that have no memory.
+
+
+def test_a_vectorised_jacobian_is_right_or_refused(device):
+    operations, x = _operations(device), torch.randn(16, 16, device=device)
+    jacobians = (torch.autograd.functional.jacobian(run, x, vectorize=True) for run in operations["product"])
+    torch.testing.assert_close(*jacobians, atol=1e-4, rtol=1e-4)
+    with pytest.raises(NotImplementedError, match="vectorize=False"):
+        torch.autograd.functional.jacobian(operations["attention"][0], x, vectorize=True)

@@ -16,6 +16,7 @@ from sparsa.kernels.attention import passes
 from sparsa.kernels.attention.call import DIFFERENTIABLE, Operands, Settings
 from sparsa.runtime.autocast import without_autocast
 from sparsa.runtime.backend import forced_backend
+from sparsa.runtime.torch_private.interception import literal
 from sparsa.tensor.tracing import untraced
 
 _KEYS, _GRADIENTS = 0, 1  # tags
@@ -98,7 +99,7 @@ def _unpacked(packed: Tensor, k: Tensor) -> tuple[Tensor, ...]:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: _Ring) -> Tensor:
-        wide = passes.accumulator_dtype(q.dtype)
+        q, k, v, wide = literal(q), literal(k), literal(v), passes.accumulator_dtype(q.dtype)
         total, lse = q.new_zeros((*q.shape[:3], v.shape[3]), dtype=wide), q.new_full(q.shape[:3], -math.inf, dtype=wide)
         for step, keys, values in _circulate(k, v, ring, Exchange(ring.group)):
             if step.support is not None:
@@ -118,7 +119,7 @@ class _Attention(torch.autograd.Function):
         """A turn's gradients go back to the owner of its keys during the next turn."""
         (q, k, v, out, lse), ring = ctx.saved_tensors, ctx.ring
         grad_q, sums = torch.zeros_like(q, dtype=lse.dtype), lse.new_zeros(_packed_shape(k, v, k.shape[2]))
-        needed, results = [place < 3 for place in range(DIFFERENTIABLE)], (out, lse, grad_out, None)
+        needed, results = [place < 3 for place in range(DIFFERENTIABLE)], (out, lse, literal(grad_out), None)
         exchange, returning = Exchange(ring.group), list[tuple[Tensor, Tensor]]()
 
         def add_returned() -> None:

@@ -17,7 +17,7 @@ from sparsa.pattern.bitmaps import word_count
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.backend import choose_backend
 from sparsa.runtime.replay import may_replay, replayed
-from sparsa.runtime.torch_private.interception import forward_mode_is_active, is_eager
+from sparsa.runtime.torch_private.interception import forward_mode_is_active, is_eager, is_literal
 from sparsa.runtime.torch_private.subclass import unknown_size
 
 PATTERN_SCHEMA = (
@@ -88,9 +88,7 @@ def may_skip_dispatcher(tensors: Sequence[Tensor]) -> bool:
     """It costs more than a small kernel does."""
     if not is_eager(tensors[0]) or forward_mode_is_active():
         return False
-    return all(
-        type(x) in (Tensor, torch.nn.Parameter) and not (x.is_neg() or x.is_conj() or x.is_meta) for x in tensors
-    )
+    return all(type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta and is_literal(x) for x in tensors)
 
 
 def define_pattern_op(

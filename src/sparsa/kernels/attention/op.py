@@ -11,7 +11,7 @@ from sparsa.kernels.attention.call import DIFFERENTIABLE, Operands, Settings
 from sparsa.kernels.attention.mask_source import MaskSource
 from sparsa.pattern import Pattern
 from sparsa.pattern.support import Support
-from sparsa.runtime.torch_private.interception import forward_mode_is_active, is_eager
+from sparsa.runtime.torch_private.interception import forward_mode_is_active, is_eager, literal
 
 _OPERANDS = len(Operands._fields)
 
@@ -25,6 +25,7 @@ def attend(
     operands: Operands, support: Support, bias_pattern: Pattern | None, settings: Settings
 ) -> tuple[Tensor, Tensor]:
     """`out` and `lse` of an eager call."""
+    operands = Operands._make([x if x is None else literal(x) for x in operands])
     if torch.is_grad_enabled():
         for x in operands[:DIFFERENTIABLE]:
             if x is not None and x.requires_grad:
@@ -90,7 +91,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         *operands, out, lse = ctx.saved_tensors
         support, bias_pattern, settings = ctx.rest
-        results = out, lse, _incoming(out, incoming[0]), incoming[1]
+        results = out, lse, _incoming(out, literal(incoming[0])), literal(incoming[1])
 
         def compute() -> list[Tensor | None]:
             needed = ctx.needs_input_grad[:DIFFERENTIABLE]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sparsa.kernels.indexed.problem import MISSED, OUT_OF_RANGE, Lookup
 from sparsa.kernels.pattern_ops import KERNEL_DTYPES, backend_module, wide_dtype
+from sparsa.runtime.torch_private.interception import literal
 
 
 def check_range(index: Tensor, extent: int, dim: int) -> None:
@@ -63,7 +64,7 @@ class _Pick(torch.autograd.Function):
     def forward(ctx: Any, table: Tensor, lookup: Lookup, backend: str | None) -> tuple[Tensor, Tensor]:
         _remember(ctx, lookup, backend)
         if _is_fused("pick", table, lookup, backend):
-            return _module(lookup, backend).pick(lookup, table.contiguous())
+            return _module(lookup, backend).pick(lookup, literal(table).contiguous())
         positions, flags = _locate(lookup, backend)
         return torch.cat([table.flatten(), table.new_zeros(1)])[positions], flags
 
@@ -79,7 +80,7 @@ class _Add(torch.autograd.Function):
         size, count = lookup.table.block_size, lookup.table.nnz
         sums = values.new_zeros(count * size * size + 1, dtype=wide_dtype(values.dtype))
         if _is_fused("add", values, lookup, backend) and not torch.are_deterministic_algorithms_enabled():
-            flags = _module(lookup, backend).add(lookup, values.contiguous(), sums)
+            flags = _module(lookup, backend).add(lookup, literal(values).contiguous(), sums)
         else:
             positions, flags = _locate(lookup, backend)
             sums.index_add_(0, positions.flatten() % len(sums), values.flatten().to(sums.dtype))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sparsa.runtime.backend import forced_backend, unavailable
-from sparsa.runtime.torch_private.interception import forward_mode_is_active, is_eager
+from sparsa.runtime.torch_private.interception import forward_mode_is_active, is_eager, literal
 
 SMALLEST_TILE = 4
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -65,7 +65,7 @@ def _move(source: Tensor, moves: Moves, fill_value: Any) -> Tensor:
     if len(moves.targets) and target.numel():
         module = importlib.import_module(f"sparsa.kernels.moves.{'cpu' if _backend(source.device) == 'cpu' else 'gpu'}")
         bits = _BITS[source.element_size()]
-        module.move(source.resolve_conj().resolve_neg().view(bits), moves, target.view(bits))
+        module.move(literal(source).view(bits), moves, target.view(bits))
     return target
 
 

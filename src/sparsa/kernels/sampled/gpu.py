@@ -13,7 +13,7 @@ from sparsa.kernels.sampled.tiles import tiles_of
 from sparsa.pattern import Pattern
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.backend import is_hopper
-from sparsa.runtime.launch import launch
+from sparsa.runtime.launch import launch, multiprocessors
 from sparsa.runtime.tuning.trial import Candidate
 from sparsa.runtime.tuning.tuner import named, tunable
 
@@ -51,7 +51,10 @@ def choose_config(pattern: Pattern, left: Tensor) -> Config:
         return Config(members, max(1, 64 // size), 32 if inner <= 32 else 64, 8 if size == 128 else 4, 2)
     depth = 64 if is_hopper(left.device) else 32  # Other cards may have less than half of its shared memory.
     if size >= 64:
-        return Config(1, 256 // size, depth, size // 16, 4, 512 // size)
+        group, blocks = 256 // size, pattern.nnz * math.prod(left.shape[:2]) // max(1, math.prod(pattern.shape[:-2]))
+        while group > 1 and 3 * blocks < group * multiprocessors(left.device):  # Too few tiles to fill the GPU.
+            group //= 2
+        return Config(1, group, depth, size // 16, 4, 512 // size)
     return Config(members, (256 if size == 32 else 128) // size, depth, 4, 3, 256, True)
 
 
