@@ -17,6 +17,14 @@ class Watcher(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # Skipping it would import it, which takes seconds.
 
+    # The base class also sets flags of the whole process, which threads would restore in the wrong order.
+    def __enter__(self) -> Any:
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
     def __torch_dispatch__(self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = operator(*args, **(kwargs or {}))
         self.saw(operator, args, result)
