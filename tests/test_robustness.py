@@ -107,8 +107,8 @@ def test_a_new_mask_each_step_leaves_nothing_behind(device):
         gc.collect()
         return len(gc.get_objects()), len(pattern_module._live), torch.cuda.memory_allocated() if q.is_cuda else 0
 
-    before = live_after(range(100))
-    after = live_after(range(100, 100 + int(os.environ.get("SPARSA_SOAK_STEPS", "400"))))
+    before = live_after(range(600))  # by when every kernel that these masks need has been built
+    after = live_after(range(600, 600 + int(os.environ.get("SPARSA_SOAK_STEPS", "400"))))
     assert after[0] < before[0] + 300 and after[1] <= before[1] + 4 and after[2] <= before[2] + 10**5, (before, after)
 
 

@@ -84,6 +84,14 @@ def test_dense_bias(setup, dims):
 def test_a_bias_per_query_moves_only_lse(setup):
     q, k, v, mask = _case(setup)
     check(q, k, v, mask, bias=setup.randn(q.shape[2], 1), return_lse=True)
+    assert not check(q, k, v, mask, bias=setup.randn(q.shape[2], 1))["grad of bias"].any()
+
+
+def test_a_bias_per_query_beside_sinks_and_dropout(setup):
+    q, k, v, mask = _case(setup)
+    bias, sinks = setup.randn(q.shape[1], q.shape[2], 1), setup.randn(q.shape[1])
+    bias[:, 3] = -torch.inf
+    check(q, k, v, mask, bias=bias, sinks=sinks, dropout_p=0.2, softcap=5.0, return_lse=True)
 
 
 def test_a_transposed_bias_that_holds_minus_infinity(setup):

@@ -132,6 +132,8 @@ def _backward(
     if out.numel() and grad_k.numel():
         problem = _problem(operands, support, bias_pattern, settings)
         bias = problem.scoring.bias
+        if grad_bias is not None and bias is not None and _shifts_whole_rows(bias, settings):
+            grad_bias, bias = _shift_gradient(operands.sinks, *results).unsqueeze(3).sum_to_size(grad_bias.shape), None
         grads = Gradients(grad_q, grad_k, grad_v, None if bias is None else grad_bias, None, grad_slopes)
         if operands.table is not None:
             relative.backward(problem, operands, settings, results, grads, grad_table)
@@ -149,14 +151,26 @@ def _backward(
         for grad in (grad_q, grad_k, grad_v):
             grad.zero_()
     if grad_sinks is not None and operands.sinks is not None:
-        grad_sinks = _sink_gradient(operands.sinks, *results)
+        grad_sinks = _sink_gradient(operands.sinks, *results).sum((0, 2))
     if grad_bias is not None and operands.bias is not None:
         grad_bias = grad_bias.to(operands.bias.dtype)
     return [grad_q, grad_k, grad_v, grad_bias, grad_slopes, grad_sinks, grad_table]
 
 
 def _sink_gradient(sinks: Tensor, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None) -> Tensor:
-    """A sink is a key whose value is zero: it raises `lse` by its weight, and shrinks the output by as much."""
+    """For each row. A sink is a key of value zero: it raises `lse` by its weight, and shrinks the output by as much."""
     weights = torch.exp(sinks[:, None] - lse).masked_fill_(lse == -math.inf, 0)
     per_weight = -(out.to(lse.dtype) * grad_out).sum(-1)
-    return (weights * (per_weight if grad_lse is None else per_weight + grad_lse)).sum((0, 2))
+    return weights * (per_weight if grad_lse is None else per_weight + grad_lse)
+
+
+def _shifts_whole_rows(bias: Bias, settings: Settings) -> bool:
+    return settings.activation == "softmax" and bias.pattern is None and bias.values.shape[3] == 1
+
+
+def _shift_gradient(
+    sinks: Tensor | None, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None
+) -> Tensor:
+    """Of a number added to all of a row's scores. A kernel would sum terms that cancel, and keep their rounding."""
+    gradient = torch.zeros_like(lse) if grad_lse is None else grad_lse.masked_fill(lse == -math.inf, 0)
+    return gradient if sinks is None else gradient - _sink_gradient(sinks, out, lse, grad_out, grad_lse)

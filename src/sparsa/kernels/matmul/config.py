@@ -10,8 +10,12 @@ from sparsa.kernels.matmul.problem import Product
 # The density above which a large dense product wins, by block size.
 _BREAK_EVEN_HALF = {1: 0.01, 2: 0.015, 4: 0.025, 8: 0.05, 16: 0.11, 32: 0.3, 64: 0.7, 128: 0.85}
 _BREAK_EVEN_FLOAT = {1: 0.14, 2: 0.14, 4: 0.2, 8: 0.3, 16: 0.45, 32: 0.55, 64: 0.6, 128: 0.6}
+# A linear layer's tokens arrive as columns, which the portable kernels read more slowly.
+_BREAK_EVEN_HALF_COLUMNS = _BREAK_EVEN_HALF | {1: 0.0065, 2: 0.002, 4: 0.002, 8: 0.015}
+_BREAK_EVEN_FLOAT_COLUMNS = {1: 0.14, 2: 0.06, 4: 0.06, 8: 0.13, 16: 0.14, 32: 0.14, 64: 0.25, 128: 0.27}
 # Expanding the sparse operand costs as much as multiplying its dense form by this many more columns.
 _EXPANSION_COLUMNS_HALF, _EXPANSION_COLUMNS_FLOAT = 600, 80
+_MANY_COLUMNS = 256
 # Roughly how many programs keep a large GPU busy.
 _PROGRAMS = 512
 # Rows this dense name the same columns at about the same time, so one large program finds them in its L1 cache.
@@ -42,7 +46,10 @@ def prefers_dense(product: Product) -> bool:
     """Whether expanding the sparse operand and calling the dense library is the quicker route."""
     structure, dense = product.structure, product.dense
     tensor_cores = dense.element_size() == 2 or uses_tf32(dense.dtype)
-    break_even = (_BREAK_EVEN_HALF if tensor_cores else _BREAK_EVEN_FLOAT)[structure.block_size]
+    if dense.stride(-1) != 1 and dense.shape[-1] >= _MANY_COLUMNS:
+        break_even = (_BREAK_EVEN_HALF_COLUMNS if tensor_cores else _BREAK_EVEN_FLOAT_COLUMNS)[structure.block_size]
+    else:
+        break_even = (_BREAK_EVEN_HALF if tensor_cores else _BREAK_EVEN_FLOAT)[structure.block_size]
     expansion = _EXPANSION_COLUMNS_HALF if tensor_cores else _EXPANSION_COLUMNS_FLOAT
     return dense_route.pays(product, break_even, expansion)
 
@@ -61,10 +68,13 @@ def choose_row_config(product: Product, maximum: bool = False) -> Config:
     inner = 1 if maximum or threads_per_row >= 8 else (32 if long_rows else 8) // threads_per_row
     work = structure.nnz * batch * -(-features // width) * threads_per_row // 32
     limit = max(64 * inner, _power_of_two(work // (32 * _PROGRAMS)))
+    rows = max(1, 128 // (threads_per_row * inner))
+    if len(structure.offsets) * batch * -(-features // width) >= rows * _PROGRAMS:  # Ordinary rows need no splitting.
+        limit = max(limit, _power_of_two(2 * structure.nnz // len(structure.offsets)))
     repack = features > 1 and dense.stride(-1) != 1
     if structure.density > _SHARED_COLUMNS_DENSITY and features >= 16 * vector and work > _LARGE_WORK and not maximum:
         return Config(64, 16 * vector, 1, limit, warps=32, stages=4, registers=64, repack=repack)
-    return Config(max(1, 128 // (threads_per_row * inner)), width, inner, limit, stages=4, registers=64, repack=repack)
+    return Config(rows, width, inner, limit, stages=4, registers=64, repack=repack)
 
 
 def _choose_block_config(product: Product) -> Config:
@@ -73,7 +83,7 @@ def _choose_block_config(product: Product) -> Config:
     half = dense.element_size() == 2
     width = min(max(16, _power_of_two(features)), 128 if half or size <= 16 else 64)
     tiles = batch * -(-features // width)
-    rows, inner = min(size, 128 if half else 64), 64 if half else 32
+    rows, inner = min(size, 128 if half else 64), 64 if half and size not in (8, 16) else 32
     if width <= 32:  # Bound by reading the values: many small programs, each with much in flight.
         rows, inner = min(size, 32), 256 if half else 64
     limit = max(2048 // size, _power_of_two(structure.nnz * tiles * (size // rows) // _PROGRAMS))

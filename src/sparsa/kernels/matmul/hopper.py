@@ -97,6 +97,8 @@ def choose_config(product: Product, out: Tensor) -> Config | None:
     config = _CONFIGS.get(structure.block_size)
     if structure.block_size == 64 and structure.density > 0.2:
         config = _SHARING_CONFIG
+    if structure.block_size == 16 and structure.density < 0.07:  # Too little work to repay repacking the operand.
+        config = None
     if config is None or out.shape[3] < config.features or not _can_serve(product, out) or prefers_dense(product):
         return None
     # Rows are never split here, so the longest must be no more than about one multiprocessor's share.
