@@ -142,10 +142,12 @@ def _repeat(input: Tensor, *args: Any, repeats: Any = None) -> Any:
     for dim in (-2, -1):
         if counts[dim] * input.shape[dim] > INDEX_LIMIT:
             raise ValueError(f"{counts[dim]} repeats of {input.shape[dim]} pass the limit of {INDEX_LIMIT}")
-        if counts[dim] != 1:
-            require_indices(input, "repeating rows and columns")
-            lengths = torch.full((counts[dim],), input.shape[dim], device="cpu")
-            result = _take_runs(result, dim, torch.zeros_like(lengths), lengths)
+    if counts[-2:] != [1, 1]:
+        require_indices(input, "repeating rows and columns")
+        values, pattern = unwrap(input, clean_gradient=True)
+        grain = math.gcd(pattern.block_size, *(input.shape[dim] for dim in (-2, -1) if counts[dim] > 1))
+        key = ("repeat", *counts[-2:])
+        result = _relocated(values, pattern, grain, key, lambda fine: relocation.tile(fine, *counts[-2:]))
     if counts[:-2] != [1] * (input.dim() - 2):
         result = rearrange(result, lambda grid: grid.repeat(counts[:-2]))
     return result.clone() if math.prod(counts) == 1 else result

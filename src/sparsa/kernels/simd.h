@@ -219,16 +219,22 @@ template <class V> SPARSA_INLINE V in_register(V value) {
 
 // Lane i is source[indices[i]].
 template <class T> SPARSA_INLINE VecOf<T> gather(const T* source, const int32_t* indices) {
-#if SPARSA_AVX512
-  if constexpr (sizeof(T) == 4) return _mm512_i32gather_ps(_mm512_loadu_si512(indices), source, 4);
-#elif SPARSA_AVX2
-  if constexpr (sizeof(T) == 4) {  // Loads and blends beat the gather instruction on AMD, and match it on Intel.
+#if SPARSA_AVX512 || SPARSA_AVX2
+  if constexpr (sizeof(T) == 4) {  // Loads and blends beat the gather instruction on AMD.
     const auto two = [&](int at) __attribute__((always_inline)) {
       uint64_t pair;
       std::memcpy(&pair, indices + at, sizeof pair);
       return _mm256_blend_ps(_mm256_set1_ps(source[uint32_t(pair)]), _mm256_set1_ps(source[pair >> 32]), 0xAA);
     };
-    return _mm256_blend_ps(_mm256_blend_ps(two(0), two(2), 0xCC), _mm256_blend_ps(two(4), two(6), 0xCC), 0xF0);
+    const auto eight = [&](int at) __attribute__((always_inline)) {
+      const __m256 low = _mm256_blend_ps(two(at), two(at + 2), 0xCC);
+      return _mm256_blend_ps(low, _mm256_blend_ps(two(at + 4), two(at + 6), 0xCC), 0xF0);
+    };
+#if SPARSA_AVX512
+    return _mm512_insertf32x8(_mm512_castps256_ps512(eight(0)), eight(8), 1);
+#else
+    return eight(0);
+#endif
   }
 #endif
   VecOf<T> lanes = {};

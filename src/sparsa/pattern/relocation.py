@@ -75,6 +75,19 @@ def take_runs(pattern: Pattern, dim: int, starts: Tensor, lengths: Tensor) -> Re
     return relocate([pattern], [Placed(*fields)], shape)
 
 
+def tile(pattern: Pattern, down: int, across: int) -> Relocation:
+    """Copies of each matrix in a grid. The block size divides each extent that is repeated."""
+    shape = checked_shape(
+        (*pattern.shape[:-2], pattern.shape[-2] * down, pattern.shape[-1] * across), pattern.block_size
+    )
+    check_block_count(pattern.nnz * down * across)
+    (blocks, lead, rows, columns), (height, width) = in_place(pattern), pattern._grid
+    rows = rows + height * torch.arange(down, device=pattern.device)[:, None, None]
+    columns = columns + width * torch.arange(across, device=pattern.device)[:, None]
+    fields = torch.broadcast_tensors(blocks, lead, rows, columns)
+    return relocate([pattern], [Placed(*(field.flatten() for field in fields))], shape)
+
+
 def concatenate(patterns: Sequence[Pattern], dim: int) -> Relocation:
     """Along `dim`, counted from the end. Along the last two, the block size divides all but the last extent."""
     shape, parts, done = list(patterns[0].shape), [], 0

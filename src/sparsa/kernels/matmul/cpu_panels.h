@@ -112,6 +112,13 @@ void sum_tile(const Call& call, const Matrix& matrix, Panel panel, int64_t top, 
   }
 }
 
+// No hardware prefetcher follows a tile's columns, which lie pages apart. They arrive while it is summed.
+inline void prefetch_columns(const Call& call, int64_t offset, int64_t rows, int64_t count) {
+  for (int64_t column = 0; column < count; ++column)
+    for (int64_t row = 0; row < rows; row += 64 / sizeof(Element))
+      __builtin_prefetch(call.out + offset + column * call.out_feature + row, 0, 2);
+}
+
 inline void store_tile(const Call& call, const Tile& tile, int64_t offset, int64_t top, int64_t rows, int64_t count) {
   if (call.out_feature == 1) {
     for (int64_t row = 0; row < rows; ++row) {
@@ -206,6 +213,7 @@ inline void multiply_panels(const Call& call, Element* packed) {
         vectors = whole >= 8 ? 8 : std::clamp<int64_t>(whole, 1, 4);
         const int64_t offset = matrix.out + top * call.out_row + (first + at) * call.out_feature;
         const int64_t features = std::min(vectors * kWidth, count - at);
+        if (call.out_feature != 1) prefetch_columns(call, offset, rows, features);
         (whole >= 8 ? sum_tile<8> : kSums[std::min<int64_t>(whole, 4)])(call, matrix, part, top, rows, tile);
         store_tile(call, tile, offset, top, rows, features);
       }

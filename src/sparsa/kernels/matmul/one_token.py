@@ -9,7 +9,7 @@ from sparsa.kernels.pattern_ops import KERNEL_DTYPES
 from sparsa.pattern import Pattern
 from sparsa.runtime.backend import forced_backend
 from sparsa.runtime.cpp import compiler_available
-from sparsa.runtime.torch_private.interception import forward_mode_is_active, is_eager
+from sparsa.runtime.torch_private.interception import forward_mode_is_active, is_eager, is_literal
 
 
 def try_one_token(x: Tensor, values: Tensor, pattern: Pattern, bias: Tensor | None, transposed: bool) -> Tensor | None:
@@ -25,7 +25,7 @@ def try_one_token(x: Tensor, values: Tensor, pattern: Pattern, bias: Tensor | No
     for tensor in (x, values) if bias is None else (x, values, bias):
         if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
             return None
-        if not (tensor.dtype is dtype and tensor.is_cpu and tensor.is_contiguous()) or tensor.is_neg():
+        if not (tensor.dtype is dtype and tensor.is_cpu and tensor.is_contiguous() and is_literal(tensor)):
             return None
         if records and tensor.requires_grad:
             return None
