@@ -5,11 +5,11 @@ from torch import Tensor
 
 from sparsa.kernels.matmul import cpu
 from sparsa.kernels.matmul.problem import structure_of
-from sparsa.kernels.pattern_ops import KERNEL_DTYPES
+from sparsa.kernels.pattern_ops import KERNEL_DTYPES, may_skip_dispatcher
 from sparsa.pattern import Pattern
 from sparsa.runtime.backend import forced_backend
 from sparsa.runtime.cpp import compiler_available
-from sparsa.runtime.torch_private.interception import forward_mode_is_active, is_eager, is_literal
+from sparsa.runtime.torch_private.interception import is_eager
 
 
 def try_one_token(x: Tensor, values: Tensor, pattern: Pattern, bias: Tensor | None, transposed: bool) -> Tensor | None:
@@ -19,13 +19,13 @@ def try_one_token(x: Tensor, values: Tensor, pattern: Pattern, bias: Tensor | No
     shape, dtype, size = x.shape, x.dtype, pattern.block_size
     if not shape or shape.numel() != shape[-1] or dtype not in KERNEL_DTYPES or len(pattern.shape) != 2:
         return None
-    if torch.is_autocast_enabled("cpu") or forward_mode_is_active() or forced_backend() or not compiler_available():
+    if torch.is_autocast_enabled("cpu") or forced_backend() or not compiler_available():
         return None
-    records = torch.is_grad_enabled()
-    for tensor in (x, values) if bias is None else (x, values, bias):
-        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
-            return None
-        if not (tensor.dtype is dtype and tensor.is_cpu and tensor.is_contiguous() and is_literal(tensor)):
+    tensors, records = (x, values) if bias is None else (x, values, bias), torch.is_grad_enabled()
+    if not may_skip_dispatcher(tensors):
+        return None
+    for tensor in tensors:
+        if not (tensor.layout is torch.strided and tensor.dtype is dtype and tensor.is_cpu and tensor.is_contiguous()):
             return None
         if records and tensor.requires_grad:
             return None

@@ -51,6 +51,10 @@ class _State:
             log.addHandler(logging.StreamHandler(sys.stderr))
             log.setLevel(logging.INFO)
 
+    @property
+    def sees_every_call(self) -> bool:
+        return bool(self.sessions) or self.requires_hits or self.logs
+
 
 state = functools.cache(_State)
 
@@ -81,7 +85,7 @@ def tune(*, force: bool = False, progress: bool = True) -> Iterator[None]:
 def standing_choices() -> Hashable | None:
     """Changes whenever a choice may have. None while the tuner must see every call."""
     now = state()
-    if now.sessions or now.requires_hits or now.logs or now.memory.is_recording:
+    if now.sees_every_call or now.memory.is_recording:
         return None
     return now.memory, now.memory.revision
 
@@ -145,11 +149,7 @@ def tunable(
         @functools.wraps(rule)
         def call(*arguments: Any, **keywords: Any) -> None:
             now = state()
-            if (
-                keywords
-                or not (now.memory.may_have_any or now.sessions or now.requires_hits or now.logs)
-                or _thread.is_choosing
-            ):
+            if keywords or not (now.memory.may_have_any or now.sees_every_call) or _thread.is_choosing:
                 return rule(*arguments, **keywords)
             _thread.is_choosing = True
             try:
