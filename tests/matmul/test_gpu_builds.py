@@ -33,7 +33,7 @@ def build(capability, sizes):
             sampled.sampled_product(x, x, pattern, values, config=sampled.choose_config(pattern, x))
             softmax.forward(values, pattern, False, False, values)
             paired.multiply(Factor(values, pattern, False), Factor(values, pattern, True), pattern, values)
-            indexed.pick(Lookup(values[0].int(), pattern, -1, pattern), values)
+            indexed.pick(Lookup(values[0].int(), pattern, -1, pattern), values, torch.zeros(2, dtype=torch.int32))
             if size > 1:
                 moves.move(values.view(torch.int16), entries._to_dense_moves(pattern), x.view(torch.int16))
             if capability == 90 and size > 1:

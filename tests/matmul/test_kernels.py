@@ -63,6 +63,18 @@ def test_fused_epilogue(target, block_size, activation):
     )  # fmt: skip
 
 
+@pytest.mark.filterwarnings("ignore:overflow")  # NumPy's, in the interpreter
+def test_gelu_is_accurate_at_every_magnitude(target):
+    extremes = torch.tensor([0, 1e-30, 1e-6, 20, 1e3, 1e10, 1e38])
+    x = torch.cat([torch.linspace(-9, 9, 2034), extremes, -extremes]).view(-1, 16).to(target.device)
+    identity = sparsa.BlockSparseTensor.from_dense(torch.eye(16, device=target.device), 16)
+    error = sparsa.linear(x, identity, activation="gelu") - F.gelu(x.double())
+    assert (error.abs() <= 2 * torch.finfo(x.dtype).eps * x.abs()).all()
+    for bias in (torch.inf, torch.nan):
+        found = sparsa.linear(x[:1], identity, x.new_full((16,), bias), activation="gelu")
+        torch.testing.assert_close(found, torch.full_like(found, bias), equal_nan=True)
+
+
 @pytest.mark.parametrize("block_size", [1, 16])
 def test_one_very_long_row(target, block_size):
     sparse, dense = operands(

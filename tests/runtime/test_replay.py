@@ -147,6 +147,26 @@ def test_a_recording_keeps_no_tensor_of_its_call(target, plays):
 
 
 @pytest.mark.gpu
+def test_bound_launches_follow_each_call_to_its_own_memory(target, plays):
+    mask, pattern = masks.sliding_window(1024, 99, device=target.device), _pattern(target, 64)
+    weight = pattern.sample(_randn(target, *pattern.shape))
+
+    def layer(q):
+        return F.linear(sparsa.attention(q, q, q, mask).view(1024, 1024), weight)
+
+    inputs = [_randn(target, 1, 16, 1024, 64) for _ in range(2)]
+    expected = [layer(q) for q in inputs]
+    for step in range(16):
+        assert torch.equal(layer(inputs[step % 2]), expected[step % 2])
+        if step % 3 == 0:  # the same addresses, with other contents
+            first = inputs[0].clone()
+            inputs[0].copy_(inputs[1]), inputs[1].copy_(first), expected.reverse()
+            del first
+    assert len(plays) == 30
+    assert all(play.bindings is None or any(play.bindings.values()) for play in plays)
+
+
+@pytest.mark.gpu
 def test_threads_replay_on_their_own_streams(target, plays):
     mask = masks.sliding_window(1000, 99, device=target.device)
     inputs = [_randn(target, 1, 4, 1000, 64) for _ in range(3)]

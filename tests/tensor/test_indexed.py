@@ -71,6 +71,23 @@ def test_kernels(target, block_size, dim):
             s.gather(dim, index.masked_fill(index == 1, wrong))
 
 
+def test_every_repeat_of_a_call_checks_its_index(target):
+    values = torch.randn(2, 16, 16, device=target.device)
+    s = sparsa.BlockSparseTensor(values, [[1, 0, 1]])
+    index = sparsa.BlockSparseTensor(torch.zeros_like(values, dtype=torch.int32), s.pattern)
+    dense, stored = s.to_dense(), s.pattern.to_dense()
+    for named in (0, 1, 2, 3, 48, 20, 47, -1, 5):
+        index.values()[1, 3, 3] = named
+        if not 0 <= named < 48:
+            for call in (lambda: s.gather(1, index), lambda: s.scatter_add(1, index, s)):
+                with pytest.raises(ValueError, match=f"index {named} is out of range"):
+                    call()
+            continue
+        plain = index.to_dense().long()
+        assert torch.equal(s.gather(1, index).to_dense(), dense.gather(1, plain) * stored)
+        torch.testing.assert_close(s.scatter_add(1, index, s).to_dense(), dense.scatter_add(1, plain, dense))
+
+
 def test_writes_within_whole_blocks_keep_the_pattern():
     s = sparsa.BlockSparseTensor(torch.ones(1, 4, 4), [[1, 0]])
     index = s.pattern.sample(torch.tensor(2))

@@ -12,6 +12,7 @@ from sparsa.kernels.indexed.reference import named_entries
 from sparsa.pattern import Pattern
 from sparsa.runtime.backend import forced_backend
 from sparsa.runtime.dispatch import implements, unsupported
+from sparsa.runtime.torch_private.subclass import plain_calls
 from sparsa.tensor import SparseTensor, entries, unwrap, wrap
 from sparsa.tensor.base import values_on
 from sparsa.tensor.tracing import require_indices
@@ -21,7 +22,9 @@ __all__: list[str] = []
 
 def unshared(sparse: SparseTensor) -> tuple[Tensor, Pattern]:
     """Blocks ``(nnz, b, b)`` on a pattern that spans every leading dimension."""
-    values, pattern = entries.broadcast(*unwrap(sparse, clean_gradient=True), sparse.shape[:-2], sparse.dim() - 2)
+    values, pattern = unwrap(sparse, clean_gradient=True)
+    if entries.batch_shape(values, pattern):
+        values, pattern = entries.broadcast(values, pattern, sparse.shape[:-2], sparse.dim() - 2)
     return entries.to_blocks(values, pattern), pattern
 
 
@@ -30,15 +33,19 @@ def _checked_index(name: str, input: Tensor | Pattern, dim: Any, index: Tensor) 
     if not isinstance(index, SparseTensor):
         raise unsupported(f"{name} with a dense index")
     require_indices(index, name)
-    count = len(input.shape)
+    with plain_calls():
+        shape, device, own_shape, own_device, dtype = input.shape, input.device, index.shape, index.device, index.dtype
+    count = len(shape)
     dim = checked_dimension(dim, count)
-    if index.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"the index of {name} must be int32 or int64, got {index.dtype}")
-    fits = index.dim() == count and all(index.shape[at] <= input.shape[at] or at == dim for at in range(-count, 0))
-    if not fits or index.device != input.device:
+    if dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"the index of {name} must be int32 or int64, got {dtype}")
+    fits = own_shape == shape or (
+        len(own_shape) == count and all(own_shape[at] <= shape[at] or at == dim for at in range(-count, 0))
+    )
+    if not fits or own_device != device:
         raise ValueError(
-            f"an index of shape {tuple(index.shape)} on {index.device} does not fit a tensor of shape "
-            f"{tuple(input.shape)} on {input.device} for {name} along dimension {dim}"
+            f"an index of shape {tuple(own_shape)} on {own_device} does not fit a tensor of shape "
+            f"{tuple(shape)} on {device} for {name} along dimension {dim}"
         )
     blocks, pattern = unshared(index)
     return blocks.contiguous(), pattern, dim
@@ -72,7 +79,8 @@ def _gather(input: Tensor, dim: Any, index: Tensor, *, sparse_grad: bool = False
     blocks, pattern, dim = _checked_index("gather", input, dim, index)
     if isinstance(input, SparseTensor):
         table, own = unshared(input)
-        return _wrap_blocks(op.pick(table, Lookup(blocks, pattern, dim, own), forced_backend()), pattern)
+        with op.Checked(Lookup(blocks, pattern, dim, own), forced_backend()) as lookup:
+            return _wrap_blocks(lookup.pick(table), pattern)
     stored, names = _stored_names(blocks, pattern, dim, input.shape)
     picked = input.reshape(input.shape[:-2].numel(), *input.shape[-2:])[names]
     return _wrap_blocks(picked.new_zeros(blocks.numel()).index_put((stored,), picked).view(blocks.shape), pattern)
@@ -83,14 +91,15 @@ def _source_blocks(name: str, src: Any, input: Tensor, index_pattern: Pattern) -
     shape, size = index_pattern.shape, index_pattern.block_size
     if not isinstance(src, Tensor):
         return torch.full((index_pattern.nnz, size, size), src, dtype=input.dtype, device=input.device)
-    if src.dtype != input.dtype:
-        raise TypeError(f"the source of {name} must have the target's dtype, {input.dtype}, got {src.dtype}")
-    if src.dim() != len(shape) or any(map(int.__lt__, src.shape, shape)) or src.device != input.device:
-        raise ValueError(
-            f"the source of {name} must be on {input.device} and at least as large as the index, {tuple(shape)}; "
-            f"got {tuple(src.shape)} on {src.device}"
-        )
-    if src.shape != shape:
+    with plain_calls():
+        if src.dtype != input.dtype:
+            raise TypeError(f"the source of {name} must have the target's dtype, {input.dtype}, got {src.dtype}")
+        if len(given := src.shape) != len(shape) or any(map(int.__lt__, given, shape)) or src.device != input.device:
+            raise ValueError(
+                f"the source of {name} must be on {input.device} and at least as large as the index, {tuple(shape)}; "
+                f"got {tuple(given)} on {src.device}"
+            )
+    if given != shape:
         src = src[tuple(map(slice, shape))]
     return entries.to_blocks(values_on(src, index_pattern), index_pattern)
 
@@ -110,11 +119,9 @@ def _scatter(name: str, input: Tensor, dim: Any, index: Tensor, src: Any, adds: 
         return matrices.index_put(names, written.flatten()[stored], accumulate=adds).view(input.shape)
 
     def write(table: Tensor, target: Pattern) -> tuple[Tensor, bool]:
-        if adds:
-            sums, missed = op.add(written, Lookup(blocks, pattern, dim, target), backend)
-            return table + sums, missed
-        positions, missed = op.locate(Lookup(blocks, pattern, dim, target), backend)
-        return _overwrite(table, positions, written), missed
+        with op.Checked(Lookup(blocks, pattern, dim, target), backend) as lookup:
+            result = table + lookup.add(written) if adds else _overwrite(table, lookup.locate(), written)
+        return result, lookup.missed
 
     table, own = unshared(input)
     if not len(own._bitmaps):  # Writes often stay within whole blocks, and then need no sorting.
@@ -129,11 +136,12 @@ def _scatter(name: str, input: Tensor, dim: Any, index: Tensor, src: Any, adds: 
 def scatter_within(target: Pattern, dim: int, index: Tensor, src: Tensor, adds: bool) -> SparseTensor:
     """Scatters into zeros on a pattern of whole blocks, and drops what falls outside it."""
     blocks, pattern, dim = _checked_index("scatter", target, dim, index)
-    written, lookup = _source_blocks("scatter", src, src, pattern), Lookup(blocks, pattern, dim, target)
-    if adds:
-        return _wrap_blocks(op.add(written, lookup, forced_backend())[0], target)
-    zeros = written.new_zeros(target.nnz, target.block_size, target.block_size)
-    return _wrap_blocks(_overwrite(zeros, op.locate(lookup, forced_backend())[0], written), target)
+    written = _source_blocks("scatter", src, src, pattern)
+    with op.Checked(Lookup(blocks, pattern, dim, target), forced_backend()) as lookup:
+        if adds:
+            return _wrap_blocks(lookup.add(written), target)
+        zeros = written.new_zeros(target.nnz, target.block_size, target.block_size)
+        return _wrap_blocks(_overwrite(zeros, lookup.locate(), written), target)
 
 
 def _register(name: str, adds: bool) -> None:

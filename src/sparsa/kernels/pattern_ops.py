@@ -17,7 +17,7 @@ from sparsa.pattern.bitmaps import word_count
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.backend import choose_backend
 from sparsa.runtime.replay import may_replay, replayed
-from sparsa.runtime.torch_private.interception import forward_mode_is_active, is_eager, is_literal
+from sparsa.runtime.torch_private.shortcuts import may_skip_dispatcher, needs_gradient, shorten
 from sparsa.runtime.torch_private.subclass import unknown_size
 
 PATTERN_SCHEMA = (
@@ -63,6 +63,7 @@ def define(
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=_library)
     torch.library.register_autograd(op, backward, setup_context=save, lib=_library)
+    shorten(op, run)
 
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         save(ctx, arguments, output := run(*arguments))
@@ -78,17 +79,9 @@ def define(
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
         if not may_skip_dispatcher(tensors):
             return op(*arguments)
-        records = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        return (direct.apply if records else run)(*arguments)
+        return (direct.apply if needs_gradient(tensors) else run)(*arguments)
 
     return call
-
-
-def may_skip_dispatcher(tensors: Sequence[Tensor]) -> bool:
-    """It costs more than a small kernel does."""
-    if not is_eager(tensors[0]) or forward_mode_is_active():
-        return False
-    return all(type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta and is_literal(x) for x in tensors)
 
 
 def define_pattern_op(

@@ -260,11 +260,15 @@ class Pattern:
         self, others: Pattern | tuple[Pattern, ...], key: Hashable, build: Callable[[], Derived]
     ) -> Derived:
         """A table derived from several patterns, kept while all live. It must refer to none of them."""
+        return self._remembered(self._tables_with(others), key, build)
+
+    def _tables_with(self, others: Pattern | tuple[Pattern, ...]) -> dict[Hashable, Any]:
         tables = self._derived
         for other in others if isinstance(others, tuple) else (others,):
-            partners = tables.setdefault("partners", weakref.WeakKeyDictionary())
-            tables = partners.setdefault(other._derived.setdefault("token", _Token()), {})
-        return self._remembered(tables, key, build)
+            if "partners" not in tables:
+                tables.setdefault("partners", weakref.WeakKeyDictionary())
+            tables = tables["partners"].setdefault(other._derived.setdefault("token", _Token()), {})
+        return tables
 
     def _recent(self, key: Hashable, build: Callable[[], Derived]) -> Derived:
         """`_cached` for keys that a program can vary without end, such as slices: only the last few are kept."""

@@ -126,9 +126,9 @@ class Support:
         """Where `runtime.replay` keeps the calls with this support."""
         return self._tables.setdefault("replays", {})
 
-    def cached(self, key: Hashable, build: Callable[[], Derived]) -> Derived:
-        """A derived table, built once for all equal supports."""
-        return remembered(self._tables, key, build, None if self.explicit is None else self.explicit.device)
+    def cached(self, key: Hashable, build: Callable[[], Derived], device: torch.device | None = None) -> Derived:
+        """A derived table, built once for all equal supports. It lies on `device`, or else beside the pattern."""
+        return remembered(self._tables, key, build, device or (None if self.explicit is None else self.explicit.device))
 
     @property
     def entries(self) -> int:

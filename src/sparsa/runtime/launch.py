@@ -4,10 +4,11 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from sparsa.runtime.bound_launch import Binder, binder_of
 from sparsa.runtime.torch_private.streams import stream_handle
 from sparsa.runtime.torch_private.subclass import outside_tracing
 
@@ -21,7 +22,14 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
 
 
-Report = Callable[[Callable[..., object], tuple[Any, ...]], None]
+class Repeater(NamedTuple):
+    """Two ways to repeat a launch on the same stream, with other arguments."""
+
+    start: Callable[..., object]
+    bind: Binder | None = None
+
+
+Report = Callable[[Repeater, tuple[Any, ...]], None]
 
 
 class _Thread(threading.local):
@@ -33,7 +41,7 @@ _thread = _Thread()
 
 @contextlib.contextmanager
 def reporting_to(report: Report) -> Iterator[None]:
-    """Tells of each launch on this thread: a function that repeats it on the same stream, and its arguments."""
+    """Tells of each launch on this thread: how to repeat it, and its arguments."""
     previous, _thread.report = _thread.report, report
     try:
         yield
@@ -41,9 +49,9 @@ def reporting_to(report: Report) -> Iterator[None]:
         _thread.report = previous
 
 
-def _starter(compiled: Any, grid: tuple[int, ...]) -> Callable[..., object]:
-    stream = stream_handle(torch.device("cuda", torch.cuda.current_device()))
-    return functools.partial(compiled[(*grid, 1, 1)[:3]], stream=stream)
+def _repeater(compiled: Any, grid: tuple[int, ...]) -> Repeater:
+    grid, stream = (*grid, 1, 1)[:3], stream_handle(torch.device("cuda", torch.cuda.current_device()))
+    return Repeater(functools.partial(compiled[grid], stream=stream), binder_of(compiled, grid, stream))
 
 
 def _run(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -52,10 +60,10 @@ def _run(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dic
     with outside_tracing():  # The interpreter copies tensors.
         compiled = kernel.run(*args, grid=grid, warmup=False, **options)
     if compiled is None:  # in the interpreter
-        _thread.report(functools.partial(kernel.run, grid=grid, warmup=False, **options), args)
+        _thread.report(Repeater(functools.partial(kernel.run, grid=grid, warmup=False, **options)), args)
     else:
         constants = (options.get(parameter.name, parameter.default) for parameter in kernel.params[len(args) :])
-        _thread.report(_starter(compiled, grid), (*args, *constants))
+        _thread.report(_repeater(compiled, grid), (*args, *constants))
     return compiled
 
 
@@ -90,7 +98,7 @@ def launch_known(kernel: Any, key: Hashable, device: torch.device, programs: int
     elif (compiled := _compiled.get((id(kernel), device.index, key))) is not None:
         compiled[programs, 1, 1](*args, stream=stream_handle(device))
         if _thread.report is not None:
-            _thread.report(_starter(compiled, (programs,)), args)
+            _thread.report(_repeater(compiled, (programs,)), args)
     else:
         compiled = _run(kernel, (programs,), args, options)
         if key is not None:

@@ -17,6 +17,7 @@ import torch
 
 from sparsa.runtime import cache
 from sparsa.runtime.sources import INCLUDE_ROOT, BuildError, define_flags, source_label, source_texts
+from sparsa.runtime.torch_private.streams import stream_handle
 
 _BASE_FLAGS = ("--std=c++17", "--device-as-default-execution-space")
 
@@ -45,7 +46,7 @@ class Kernel:
         words = (ctypes.c_int64 * len(args))(*(a.data_ptr() if isinstance(a, torch.Tensor) else a or 0 for a in args))
         first = ctypes.addressof(words)
         addresses = (ctypes.c_void_p * len(args))(*range(first, first + ctypes.sizeof(words), 8))
-        stream = torch.cuda.current_stream(self._device).cuda_stream
+        stream = stream_handle(self._device)
         shape = (blocks, 1, 1, threads, 1, 1, shared_bytes)
         with self._in_context():
             _checked(_bindings("driver").cuLaunchKernel(self._function, *shape, stream, ctypes.addressof(addresses), 0))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from sparsa.runtime import launch
+from sparsa.runtime.bound_launch import Bound
 from sparsa.runtime.lifetime import is_capturing
 from sparsa.runtime.torch_private.interception import Watcher, dispatch_is_intercepted
 from sparsa.runtime.torch_private.streams import stream_handle
@@ -23,6 +24,7 @@ Filler = Callable[[list[Any]], Any]  # makes an argument from a call's inputs an
 
 _CALLS_BEFORE_WATCHING = 2  # Watching costs as much as several calls, and the first builds tables.
 _MOST_KEYS = 64
+_MOST_BINDINGS = 256  # The layers of a model may share a recording, each with addresses of its own.
 _aten = torch.ops.aten
 _EMPTY = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided}
 _ZEROS = {_aten.zeros, _aten.new_zeros}
@@ -39,17 +41,37 @@ class _Recording(NamedTuple):
     """It holds the tables that the kernels read, and none of the watched call's own tensors."""
 
     allocations: list[_Allocation]
-    launches: list[tuple[Callable[..., object], Filler]]
+    launches: list[tuple[launch.Repeater, Filler]]
     results: list[int | None]
+    # By the addresses of a call's tensors, which PyTorch's allocator repeats from step to step.
+    bindings: dict[Hashable, list[Bound] | None] | None = None
 
     def play(self, inputs: Tensors, device: torch.device) -> Tensors:
         tensors = list(inputs)
         for shape, strides, dtype, fill in self.allocations:
             tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
             tensors.append(tensor if fill is None else tensor.fill_(fill))
-        for start, arguments in self.launches:
-            start(*arguments(tensors))
+        if (bound := self._bound(tensors)) is None:
+            for repeater, arguments in self.launches:
+                repeater.start(*arguments(tensors))
+        else:
+            for start in bound:
+                start()
         return [None if slot is None else tensors[slot] for slot in self.results]
+
+    def _bound(self, tensors: list[Tensor | None]) -> list[Bound] | None:
+        """None for addresses that are new. Binding takes longer than launching does."""
+        if self.bindings is None:
+            return None
+        addresses = tuple([x.data_ptr() for x in tensors if x is not None])
+        if (bound := self.bindings.get(addresses)) is not None:
+            return bound
+        if addresses in self.bindings:
+            bound = [bind(arguments(tensors)) for (_, bind), arguments in self.launches if bind]
+        elif len(self.bindings) >= _MOST_BINDINGS:
+            self.bindings.clear()
+        self.bindings[addresses] = bound
+        return bound
 
 
 def _place_of(tensor: Tensor) -> Hashable:
@@ -96,12 +118,12 @@ class _Recorder(Watcher):
         elif not (operator.is_view and isinstance(result, Tensor) and result.data_ptr() == args[0].data_ptr()):
             self.repeatable = False
 
-    def launched(self, start: Callable[..., object], arguments: tuple[Any, ...]) -> None:
+    def launched(self, repeater: launch.Repeater, arguments: tuple[Any, ...]) -> None:
         self.unused = None
         if (filler := self._filler(arguments)) is None:
             self.repeatable = False
         else:
-            self.recording.launches.append((start, filler))
+            self.recording.launches.append((repeater, filler))
 
     def _filler(self, argument: Any) -> Filler | None:
         """None for an argument that is the same in every call. A kernel reads only the address of a tensor."""
@@ -127,7 +149,8 @@ class _Recorder(Watcher):
         places = [None if x is None else _place_of(x) for x in results]
         if not (self.repeatable and self.recording.launches and set(places) <= {None, *slots}):
             return None
-        return self.recording._replace(results=[slots.get(place) for place in places])
+        binds = all(repeater.bind for repeater, _ in self.recording.launches)
+        return self.recording._replace(results=[slots.get(place) for place in places], bindings={} if binds else None)
 
 
 def may_replay(device: torch.device, backend: str | None) -> bool:

@@ -12,6 +12,7 @@ from sparsa.kernels.attention.mask_source import MaskSource
 from sparsa.pattern import Pattern
 from sparsa.pattern.support import Support
 from sparsa.runtime.torch_private.interception import forward_mode_is_active, is_eager, literal
+from sparsa.runtime.torch_private.shortcuts import shorten
 
 _OPERANDS = len(Operands._fields)
 
@@ -132,7 +133,6 @@ def parse(arguments: Sequence[Any]) -> tuple[Operands, Support, Pattern | None, 
     return operands, support, bias_pattern, Settings(tuple(mask_lead), tuple(bias_lead), tuple(bounds), *rest)
 
 
-@torch.library.impl("sparsa::attention", "default")
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     return passes.forward(*parse(arguments))
 
@@ -152,7 +152,6 @@ def _fake_forward_into(out: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) ->
     return passes.allocate_results(q, v)[1]
 
 
-@torch.library.impl("sparsa::attention_backward", "default")
 def _backward(
     out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, needed: list[bool], *arguments: Any
 ) -> list[Tensor]:
@@ -188,5 +187,9 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -
     return *(next(grads) if wanted else None for wanted in needed), *others
 
 
+torch.library.impl("sparsa::attention", "default", _forward)
+torch.library.impl("sparsa::attention_backward", "default", _backward)
+shorten(torch.ops.sparsa.attention.default, _forward)
+shorten(torch.ops.sparsa.attention_backward.default, _backward)
 torch.library.register_autograd("sparsa::attention", _differentiate, setup_context=_save)
 torch.library.register_autograd("sparsa::attention_backward", _refuse_second_derivative)

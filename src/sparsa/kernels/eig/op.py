@@ -1,6 +1,8 @@
 """The ``sparsa::eig`` op, its back ends, and its place in autograd and vmap."""
 
+import functools
 import importlib
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from sparsa.kernels.eig.gradients import pull_back, push_forward
 from sparsa.kernels.eig.problem import LARGEST_KERNEL_SIZE, NOT_FINITE, Problem
 from sparsa.runtime import nvrtc
 from sparsa.runtime.backend import choose_backend
+from sparsa.runtime.torch_private.shortcuts import may_skip_dispatcher, needs_gradient
 
 _DTYPES = {
     torch.float32: torch.complex64,
@@ -37,6 +40,8 @@ def eig(
     if torch.compiler.is_compiling():
         needs_vectors = torch.is_grad_enabled() and matrices.requires_grad
         return _Eig.apply(matrices, with_vectors or needs_vectors, check_errors, backend, first_index)
+    if may_skip_dispatcher([matrices]) and not needs_gradient([matrices]):
+        return _run(matrices, with_vectors, check_errors, backend, first_index)
     needs_vectors = not with_vectors and _may_be_differentiated(matrices)
     return _EigWithTangents.apply(matrices, with_vectors or needs_vectors, check_errors, backend, first_index)
 
@@ -78,6 +83,11 @@ def _choose_backend(matrices: Tensor, forced: str | None) -> str:
     return choose_backend("eig", matrices.device, forced, {"cuda": obstacle, "cpu": obstacle, "reference": None})
 
 
+@functools.cache
+def _import(backend: str) -> ModuleType:
+    return importlib.import_module(f"sparsa.kernels.eig.{_MODULES[backend]}")
+
+
 def _run(
     matrices: Tensor, with_vectors: bool, check_errors: bool, backend: str | None, first_index: int
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -88,7 +98,7 @@ def _run(
     n = matrices.shape[-1]
     flat = matrices.contiguous().view(-1, n, n)
     problem = Problem(flat, values.view(-1, n), vectors.view(-1, n, n) if with_vectors else None, info.view(-1))
-    importlib.import_module(f"sparsa.kernels.eig.{_MODULES[name]}").solve(problem)
+    _import(name).solve(problem)
     if check_errors and info.any():
         _raise_first_failure(info, first_index)
     return values, vectors, info

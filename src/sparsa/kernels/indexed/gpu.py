@@ -13,33 +13,35 @@ from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.launch import launch
 
 OUT_OF_RANGE, MISSED = tl.constexpr(problem.OUT_OF_RANGE), tl.constexpr(problem.MISSED)
-_ELEMENTS = 1024  # for each program
+_ELEMENTS, _WARPS = 1024, 4  # for each program
 
 
-def locate(lookup: Lookup) -> tuple[Tensor, Tensor]:
+def locate(lookup: Lookup, flags: Tensor | None) -> Tensor:
     positions = torch.empty_like(lookup.indices, dtype=torch.int64)
-    return positions, _launch(lookup, positions, None, adds=False)
+    _launch(lookup, positions, None, flags, adds=False)
+    return positions
 
 
-def pick(lookup: Lookup, table: Tensor) -> tuple[Tensor, Tensor]:
+def pick(lookup: Lookup, table: Tensor, flags: Tensor | None) -> Tensor:
     values = table.new_empty(lookup.indices.shape)
-    return values, _launch(lookup, values, table, adds=False)
+    _launch(lookup, values, table, flags, adds=False)
+    return values
 
 
-def add(lookup: Lookup, values: Tensor, table: Tensor) -> Tensor:
-    return _launch(lookup, values, table, adds=True)
+def add(lookup: Lookup, values: Tensor, table: Tensor, flags: Tensor | None) -> None:
+    _launch(lookup, values, table, flags, adds=True)
 
 
-def _launch(lookup: Lookup, values: Tensor, table_values: Tensor | None, adds: bool) -> Tensor:
+def _launch(lookup: Lookup, values: Tensor, table_values: Tensor | None, flags: Tensor | None, adds: bool) -> None:
     index, pattern, dim, table = lookup
-    flags, lines = index.new_zeros((), dtype=torch.int32), lines_of(pattern, columns=False)
+    lines = lines_of(pattern, columns=False)
     launch(
         _follow, (ceil_div(index.numel(), _ELEMENTS),), index, values, table_values, flags, lookup.corners(),
         lines.bitmap_ids, lines.bitmaps, table.row_offsets, table.column_indices, lookup.layout(), pattern.nnz,
         lookup.lead_stride, table.shape[dim], *table._grid, min(table._grid[1], table.nnz).bit_length(),
         BLOCK=pattern.block_size, TABLE_BLOCK=table.block_size, AXIS=lookup.axis, ADDS=adds, ELEMENTS=_ELEMENTS,
+        num_warps=_WARPS,
     )  # fmt: skip
-    return flags
 
 
 @triton.jit(do_not_specialize=["nnz", "lead_stride", "extent", "block_rows", "block_columns", "halvings"])
@@ -92,6 +94,7 @@ def _follow(
         )
     else:
         tl.store(values + start + lanes, tl.load(table + position, found >= 0, 0.0), exists)
-    seen = tl.max(tl.where(stored & (found < 0), tl.where(inside, MISSED, MISSED + OUT_OF_RANGE), 0))
-    if seen & ~tl.load(flags) != 0:
-        tl.atomic_or(flags, seen, sem="relaxed")
+    if flags is not None:
+        worst = tl.max(tl.where(stored & (found < 0), tl.where(inside, 1, 2), 0))
+        tl.store(flags + MISSED, 1, worst > 0)
+        tl.store(flags + OUT_OF_RANGE, 1, worst > 1)

@@ -1,12 +1,13 @@
 """What every back end of gather and scatter is given.
 
-A back end is a module with these functions. Each also returns an integer tensor of the flags below.
+A back end is a module with these functions.
 
-    locate(lookup) -> positions          # int64, shaped like the index: an offset into the table's values, or -1
-    pick(lookup, table) -> values        # 0 where the table has no block
-    add(lookup, values, table) -> None   # `table` is of the accumulating type
+    locate(lookup, flags) -> positions          # int64, like the index: an offset into the table's values, or -1
+    pick(lookup, table, flags) -> values        # 0 where the table has no block
+    add(lookup, values, table, flags) -> None   # `table` is of the accumulating type
 
-The last two are optional. All tensors are contiguous, and no size is zero.
+The last two are optional. All tensors are contiguous, and no size is zero. `flags` is None, or int32 zeros in host
+memory that the device can write to. By the time that its stream is done, the places below hold 1 if they apply.
 """
 
 import math
@@ -17,8 +18,8 @@ from torch import Tensor
 
 from sparsa.pattern import Pattern
 
-OUT_OF_RANGE = 1
-MISSED = 2  # Some stored entry of the index names a place where the table has no block.
+OUT_OF_RANGE = 0
+MISSED = 1  # Some stored entry of the index names a place where the table has no block.
 
 
 class Lookup(NamedTuple):

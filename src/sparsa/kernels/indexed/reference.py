@@ -21,7 +21,7 @@ def named_entries(index: Tensor, pattern: Pattern, dim: int, shape: torch.Size) 
     return lead, rows.long(), columns.long()
 
 
-def locate(lookup: Lookup) -> tuple[Tensor, Tensor]:
+def locate(lookup: Lookup, flags: Tensor | None) -> Tensor:
     index, pattern, dim, table = lookup
     size, (block_rows, block_columns), present = table.block_size, table._grid, pattern._present()
     lead, rows, columns = named_entries(index, pattern, dim, table.shape)
@@ -29,4 +29,6 @@ def locate(lookup: Lookup) -> tuple[Tensor, Tensor]:
     inside = (index >= 0) & (index < table.shape[dim])
     stored = torch.ones_like(inside) if present is None else present
     positions = torch.where(stored & inside & (blocks >= 0), (blocks * size + rows % size) * size + columns % size, -1)
-    return positions, (stored & ~inside).any() * OUT_OF_RANGE + (stored & (positions < 0)).any() * MISSED
+    if flags is not None:
+        flags[OUT_OF_RANGE], flags[MISSED] = (stored & ~inside).any(), (stored & (positions < 0)).any()
+    return positions

@@ -24,11 +24,28 @@ def place_tile(index: tl.tensor, row_tiles: tl.tensor, feature_tiles: tl.tensor,
 
 
 @triton.jit
+def _normal_tail(x: tl.tensor) -> tl.tensor:
+    """The chance that a standard normal exceeds x >= 0, in a third of `erf`'s instructions.
+
+    A minimax fit of its logarithm, which falls without end. It adds at most 2e-8 to GELU's error.
+    """
+    power = -2.3087286535883322e-06 * x + 3.3182539482368156e-05
+    power = power * x - 0.00015741736569907516
+    power = power * x - 0.00020424947433639318
+    power = power * x + 0.007147534284740686
+    power = power * x - 0.05255073681473732
+    power = power * x - 0.4591919183731079
+    power = power * x - 1.151106834411621
+    return tl.exp2(power * x - 1.0)
+
+
+@triton.jit
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == 1:
         x = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
     elif ACTIVATION == 2:
-        x = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+        tail = _normal_tail(tl.abs(x))
+        x *= tl.where(x < 0, tail, 1.0 - tail)
     elif ACTIVATION == 3:
         x = x / (1.0 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
     elif ACTIVATION == 4:

@@ -13,6 +13,7 @@ from sparsa.kernels.matmul.problem import Product, describe_product
 from sparsa.kernels.matmul.row_groups import row_groups_of
 from sparsa.pattern.validate import INDEX_LIMIT, ceil_div
 from sparsa.runtime.backend import disable_hopper
+from sparsa.runtime.counters import counter_for
 from sparsa.runtime.launch import launch, multiprocessors
 from sparsa.runtime.tuning.trial import Candidate
 from sparsa.runtime.tuning.tuner import named, tunable
@@ -123,7 +124,7 @@ def multiply_groups(product: Product, out: Tensor, config: Config) -> None:
         hopper_kernel.multiply_groups, (min(len(groups) * feature_tiles, multiprocessors(out.device)),),
         _describe(values.view(-1, size), unit, unit), _describe(dense, unit, config.features),
         _describe(out, unit, config.stored), residual, epilogue.bias,
-        groups, steps, groups.new_zeros(1), len(groups), feature_tiles, structure.height,
+        groups, steps, counter_for(out.device), len(groups), feature_tiles, structure.height,
         form,
     )  # fmt: skip
 

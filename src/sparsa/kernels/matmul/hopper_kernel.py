@@ -110,7 +110,9 @@ def _load(loads: gl.tuple, F: gl.constexpr) -> None:
                 phase ^= (slot == STAGES - 1).to(gl.int32)
                 slot = gl.where(slot == STAGES - 1, 0, slot + 1)
             record = upcoming
-        tile = gl.atomic_add(counter, 1, sem="relaxed") + gl.num_programs(0)
+        drawn = gl.atomic_add(counter, 1, sem="relaxed")
+        gl.store(counter, 0, drawn == group_count * feature_tiles - 1)
+        tile = drawn + gl.num_programs(0)
         tiles_done += 1
     _announce(mail, tiles_done, tile)
 
@@ -203,13 +205,13 @@ def _compute(work: gl.tuple, CONSUMER: gl.constexpr, F: gl.constexpr) -> None:
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["group_count", "feature_tiles", "height"])
+@gluon.jit(do_not_specialize=["group_count", "feature_tiles", "height"], do_not_specialize_on_alignment=["counter"])
 def multiply_groups(
     Values: tma.tensor_descriptor, Dense: tma.tensor_descriptor, Out: tma.tensor_descriptor,
     Residual: tma.tensor_descriptor, bias: gl.tensor, groups: gl.tensor, steps: gl.tensor, counter: gl.tensor,
     group_count: gl.tensor, feature_tiles: gl.tensor, height: gl.tensor, F: gl.constexpr,
 ) -> None:  # fmt: skip
-    """`F` is a `Form`, and `counter` starts at 0."""
+    """`F` is a `Form`, and `counter` starts and ends at 0."""
     CONSUMERS: gl.constexpr = F.consumers
     STAGES: gl.constexpr = F.stages
     ring = (

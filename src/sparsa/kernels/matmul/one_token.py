@@ -5,11 +5,12 @@ from torch import Tensor
 
 from sparsa.kernels.matmul import cpu
 from sparsa.kernels.matmul.problem import structure_of
-from sparsa.kernels.pattern_ops import KERNEL_DTYPES, may_skip_dispatcher
+from sparsa.kernels.pattern_ops import KERNEL_DTYPES
 from sparsa.pattern import Pattern
 from sparsa.runtime.backend import forced_backend
 from sparsa.runtime.cpp import compiler_available
 from sparsa.runtime.torch_private.interception import is_eager
+from sparsa.runtime.torch_private.shortcuts import may_skip_dispatcher
 
 
 def try_one_token(x: Tensor, values: Tensor, pattern: Pattern, bias: Tensor | None, transposed: bool) -> Tensor | None:

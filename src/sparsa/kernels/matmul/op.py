@@ -16,7 +16,6 @@ from sparsa.kernels.pattern_ops import (
     PATTERN_SCHEMA,
     check_values,
     define,
-    may_skip_dispatcher,
     on_pattern,
     pattern_arguments,
     pattern_from,
@@ -24,6 +23,7 @@ from sparsa.kernels.pattern_ops import (
 from sparsa.pattern import Pattern
 from sparsa.runtime.backend import choose_backend
 from sparsa.runtime.torch_private.interception import forward_mode_is_active
+from sparsa.runtime.torch_private.shortcuts import may_skip_dispatcher
 
 _MODULES = {"reference": "reference", "cpu": "cpu", "triton": "gpu", "hopper": "hopper"}
 

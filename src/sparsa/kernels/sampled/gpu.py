@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsa.kernels.reduce.lines import stacked_rows
 from sparsa.kernels.sampled import dense
-from sparsa.kernels.sampled.gpu_kernels import entries_kernel, tiles_kernel
+from sparsa.kernels.sampled.gpu_kernels import entries_kernel, sum_parts, tiles_kernel
 from sparsa.kernels.sampled.tiles import tiles_of
 from sparsa.pattern import Pattern
 from sparsa.pattern.validate import ceil_div
@@ -22,6 +22,7 @@ _SLOWDOWN = (
     {1: 150.0, 2: 150.0, 4: 100.0, 8: 50.0, 16: 30.0, 32: 4.5, 64: 1.8, 128: 1.3},
     {1: 20.0, 2: 12.0, 4: 7.0, 8: 4.0, 16: 3.0, 32: 2.0, 64: 1.6, 128: 1.5},
 )
+_SUMMED = 512  # elements for each program
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ def sampled_product(
         TRANSPOSED=config.transposed, PRECISION=dot_precision(out.dtype), **options,
     )  # fmt: skip
     if parts > 1:
-        out.copy_(target.sum(0))
+        launch(sum_parts, (ceil_div(out.numel(), _SUMMED),), target, out, out.numel(), parts, ELEMENTS=_SUMMED)
 
 
 def dot_precision(dtype: torch.dtype) -> str:

@@ -8,6 +8,7 @@ divides the strides and the length of the contiguous dimension.
 import triton
 import triton.language as tl
 
+from sparsa.kernels.matmul.gpu_epilogue import aligned
 from sparsa.kernels.reduce.gpu_lines import bitmap_has
 
 _SIZES = [
@@ -17,17 +18,11 @@ _SIZES = [
 
 
 @triton.jit
-def _aligned(size: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
-    """The same number, in a form from which the compiler can tell that loads may be wide."""
-    return size // ALIGN * ALIGN
-
-
-@triton.jit
 def _matrix(
     base: tl.tensor, major: tl.tensor, minor: tl.tensor, index: tl.tensor, minor_count: tl.tensor, ALIGN: tl.constexpr
 ) -> tl.tensor:
     outer, rest = (index // minor_count).to(tl.int64), (index % minor_count).to(tl.int64)
-    return base + outer * _aligned(major, ALIGN) + rest * _aligned(minor, ALIGN)
+    return base + outer * aligned(major, ALIGN) + rest * aligned(minor, ALIGN)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -48,13 +43,13 @@ def entries_kernel(
         matrix, rows = batch * leads + rows // height, rows % height
     left = _matrix(left, left_major, left_minor, matrix, minor_count, ALIGN)
     right = _matrix(right, right_major, right_minor, matrix, minor_count, ALIGN)
-    left += rows.to(tl.int64) * _aligned(left_pitch, ALIGN)
-    right += columns.to(tl.int64) * _aligned(right_pitch, ALIGN)
+    left += rows.to(tl.int64) * aligned(left_pitch, ALIGN)
+    right += columns.to(tl.int64) * aligned(right_pitch, ALIGN)
     total = tl.zeros((GROUP,), tl.float32)
     for start in range(0, inner, DEPTH):
         steps = (start + tl.arange(0, DEPTH))[None, :]
-        x = tl.load(left[:, None] + steps, steps < _aligned(inner, ALIGN), other=0.0)
-        y = tl.load(right[:, None] + steps, steps < _aligned(inner, ALIGN), other=0.0)
+        x = tl.load(left[:, None] + steps, steps < aligned(inner, ALIGN), other=0.0)
+        y = tl.load(right[:, None] + steps, steps < aligned(inner, ALIGN), other=0.0)
         total += tl.sum(x.to(tl.float32) * y.to(tl.float32), 1)
     tl.store(out + batch.to(tl.int64) * nnz + entries, total.to(out.dtype.element_ty), entries < nnz)
 
@@ -64,9 +59,9 @@ def _rows(
     base: tl.tensor, pitch: tl.tensor, rows: tl.tensor, extent: tl.tensor, ACROSS: tl.constexpr, ALIGN: tl.constexpr
 ) -> tl.tuple:
     """Pointers to some rows of an operand, which of them exist, and the stride along the inner dimension."""
-    pitch = _aligned(pitch, ALIGN).to(tl.int64)
+    pitch = aligned(pitch, ALIGN).to(tl.int64)
     if ACROSS:
-        return base + rows, rows < _aligned(extent, ALIGN), pitch
+        return base + rows, rows < aligned(extent, ALIGN), pitch
     else:
         return base + rows * pitch, rows < extent, 1
 
@@ -118,7 +113,7 @@ def tiles_kernel(
     y = _rows(right, right_pitch, columns, width, RIGHT_ACROSS, ALIGN)
     start = layer // batches * share * DEPTH
     length = tl.minimum(share * DEPTH, inner - start)
-    stop = start + (length if LEFT_ACROSS and RIGHT_ACROSS else _aligned(length, ALIGN))
+    stop = start + (length if LEFT_ACROSS and RIGHT_ACROSS else aligned(length, ALIGN))
     if TRANSPOSED:
         tile = _product(y, x, start, stop, DEPTH, PRECISION).T
     else:
@@ -137,3 +132,14 @@ def tiles_kernel(
                 kept = tl.where(bitmap_has(bitmaps, ids, i % BLOCK, places, BLOCK), tile, tl.zeros_like(tile))
         target = out + blocks.to(tl.int64) * (BLOCK * BLOCK) + places + i % BLOCK * BLOCK
         tl.store(target, kept, (blocks >= 0) & (i // BLOCK == member))
+
+
+@triton.jit(do_not_specialize=["count"])
+def sum_parts(parts: tl.tensor, out: tl.tensor, size: tl.tensor, count: tl.tensor, ELEMENTS: tl.constexpr) -> None:
+    """`parts` is float32 (count, size)."""
+    places = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
+    total, parts = tl.zeros((ELEMENTS,), tl.float32), parts + places
+    for _ in tl.range(count, loop_unroll_factor=4):
+        total += tl.load(parts, places < size)
+        parts += size
+    tl.store(out + places, total.to(out.dtype.element_ty), places < size)

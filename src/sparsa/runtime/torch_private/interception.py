@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
 
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # Its modes have a stack of their own.
+
 
 class Watcher(TorchDispatchMode):
     """A context that lets each operator run, and is then told of it."""
@@ -36,7 +38,11 @@ class Watcher(TorchDispatchMode):
 
 def dispatch_is_intercepted() -> bool:
     """True under a dispatch mode (fake tensors, tracing, selective checkpointing) or a `torch.func` transform."""
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._are_functorch_transforms_active()
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    )
 
 
 def is_eager(tensor: torch.Tensor) -> bool:

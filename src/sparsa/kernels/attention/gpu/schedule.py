@@ -71,19 +71,16 @@ class Schedule(NamedTuple):
     slots: int  # over all repeats
     merges: int  # over all repeats
     plain: bool  # whether every entry of every tile takes part, up to the last column
-    streams: dict[int, torch.cuda.Event | None]  # that have waited for the table, and the event of its upload
+    streams: set[int]  # that the allocator knows to read the table, which may be dropped while they still do
 
 
 def schedule_for(support: Support, demand: Demand, device: torch.device) -> Schedule:
     """The schedule, built once for each mask and safe to read on the current stream."""
-    schedule = support.cached((demand, device), lambda: _build(support, demand, device))
+    schedule = support.cached((demand, device), lambda: _build(support, demand, device), device)
     stream = stream_handle(device)
     if stream not in schedule.streams and not is_capturing():
-        uploaded, current = next(iter(schedule.streams.values())), torch.cuda.current_stream(device)
-        if uploaded is not None:
-            current.wait_event(uploaded)
-        schedule.walk.table.record_stream(current)
-        schedule.streams[stream] = uploaded
+        schedule.walk.table.record_stream(torch.cuda.current_stream(device))
+        schedule.streams.add(stream)
     return schedule
 
 
@@ -113,8 +110,7 @@ def _build(support: Support, demand: Demand, device: torch.device) -> Schedule:
     )  # fmt: skip
     banded = tiles.band[0] > 1 - rows or tiles.band[1] < columns - 1
     plain = not banded and tiles.spans is None and tiles.bitmaps.shape[0] == 0
-    uploaded = torch.cuda.current_stream(device).record_event() if table.is_cuda and not is_capturing() else None
-    streams = {stream_handle(device): uploaded}
+    streams = {stream_handle(device)}
     return Schedule(Walk(table, *numbers), len(items) * repeats, slots * repeats, len(merges) * repeats, plain, streams)
 
 

@@ -13,10 +13,10 @@ from sparsa.kernels.attention.gpu.merge import merge, scratch_for
 from sparsa.kernels.attention.hopper import query_sums
 from sparsa.kernels.attention.hopper.backward_kernel import differentiate
 from sparsa.kernels.attention.hopper.config import Config
-from sparsa.kernels.attention.hopper.counters import counter_for
 from sparsa.kernels.attention.hopper.forward_kernel import attend
 from sparsa.kernels.attention.problem import Gradients, Problem
 from sparsa.pattern.validate import ceil_div
+from sparsa.runtime.counters import counter_for
 from sparsa.runtime.launch import launch_known, multiprocessors
 
 _HALF_TILES, _FLOAT_TILES = NVMMASharedLayout(128, 16, rank=4), NVMMASharedLayout(128, 32, rank=4)

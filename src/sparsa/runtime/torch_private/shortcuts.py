@@ -1,0 +1,55 @@
+"""Calling an operator's body without the dispatcher, which costs more than a small kernel does."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsa.runtime.torch_private.interception import forward_mode_is_active, is_eager, is_literal
+from sparsa.runtime.torch_private.subclass import eager_after_breaks
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def may_skip_dispatcher(tensors: Sequence[Tensor]) -> bool:
+    """Whether it would do nothing with these operands but autograd's work."""
+    if not is_eager(tensors[0]) or forward_mode_is_active():
+        return False
+    for x in tensors:  # noqa: SIM110  (a generator takes twice as long)
+        if type(x) not in _PLAIN or x.is_meta or not is_literal(x):
+            return False
+    return True
+
+
+def needs_gradient(tensors: Sequence[Tensor]) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+
+
+class _Shortcut:
+    def __init__(self, op: Any, body: Callable[..., Any]) -> None:
+        self.dispatched, self.body = op._op, body
+        kinds = [str(argument.type) for argument in op._schema.arguments]
+        self.count = len(kinds)
+        self.singles = [place for place, kind in enumerate(kinds) if kind in ("Tensor", "Optional[Tensor]")]
+        self.lists = [place for place, kind in enumerate(kinds) if kind == "List[Tensor]"]
+
+    def __hash__(self) -> int:
+        return hash(self.dispatched)  # which is the operator's hash too
+
+    @eager_after_breaks
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_watched = torch._C._is_torch_function_mode_enabled() or torch._C._autograd._profiler_enabled()
+        if len(args) == self.count and not (kwargs or is_watched):
+            tensors = [x for place in self.singles if (x := args[place]) is not None]
+            for place in self.lists:
+                tensors += args[place]
+            if may_skip_dispatcher(tensors) and not needs_gradient(tensors):
+                return self.body(*args)
+        return self.dispatched(*args, **kwargs)
+
+
+def shorten(op: Any, body: Callable[..., Any]) -> None:
+    """Lets compiled and exported graphs, which call the overload `op` by name, reach its `body` directly."""
+    if hasattr(op, "_op"):
+        op._op = _Shortcut(op, body)
