@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import sparsa
 from sparsa import masked_matmul, masks
 from sparsa.compiler.passes import run_passes
+from sparsa.kernels.matmul.problem import ACTIVATIONS
 from sparsa.nn import SparseLinear
 
 
@@ -164,6 +165,38 @@ def test_layers_that_must_compile_as_they_are(function, reason):
     assert_same(_quickly_compiled(function), function, inputs, list(layers.parameters()))
 
 
+@pytest.mark.parametrize(("activation", "block_size"), list(zip(ACTIVATIONS, [1, 8, 8, 16], strict=True)))
+def test_two_layers_compile_around_their_activation_in_training(activation, block_size, device):
+    def both(x, a, b):
+        hidden = sparsa.linear(x, a.weight, a.bias, activation=activation)
+        return F.linear(hidden, a.weight.mT).mul_(2) if block_size == 16 else x + b(hidden)
+
+    layers = _layers(device, 32, 32, block_size=block_size)
+    compiled = _quickly_compiled(both)
+    for shape in ((2, 9, 32), (1, 32)):
+        inputs = torch.randn(shape, device=device, requires_grad=len(shape) == 3), *layers
+        assert_same(compiled, both, inputs, list(layers.parameters()))
+    ran = operators_run(lambda *inputs: compiled(*inputs).sum().backward(), *inputs)
+    assert (ran["activated_matmul"], ran["gated_matmul"]) == (1, 1)
+    with torch.no_grad():
+        assert operators_run(compiled, *inputs) == {"sparse_matmul": 2}
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x, a, b: (b(y := F.gelu(a(x))), y), "another user"),
+        (lambda x, a, b: b(y := F.gelu(a(x))) + y, "another user"),
+        (lambda x, a, b: F.relu(b(F.gelu(a(x)))), "an activation of its own"),
+    ],
+)
+def test_two_layers_that_must_compile_apart(function, reason):
+    layers = _layers("cpu", 32, 32)
+    inputs = torch.randn(2, 9, 32, requires_grad=True), *layers
+    assert re.search(f"linear pair: left .*{reason}", str(sparsa.explain(function, *inputs)))
+    assert_same(_quickly_compiled(function), function, inputs, list(layers.parameters()))
+
+
 def test_attention_heads_compile_into_one_tensor(device):
     def heads(q, k, v, m, b):
         return torch.cat(
@@ -204,8 +237,14 @@ def test_a_block_compiles_once_for_every_length(device):
         "attention",
         "parallel linears",
         *["linear epilogue"] * 2,
+        "linear pair",
     ]
-    assert operators_run(compiled, *inputs) == {"stacked_matmul": 1, "attention": 1, "sparse_matmul": 2}
+    assert operators_run(compiled, *inputs) == {
+        "stacked_matmul": 1,
+        "attention": 1,
+        "activated_matmul": 1,
+        "sparse_matmul": 1,
+    }
 
 
 def test_it_compiles_under_autocast_and_checkpointing(device):
@@ -220,4 +259,4 @@ def test_it_compiles_under_autocast_and_checkpointing(device):
         out = run(*inputs)
         results.append([out, *torch.autograd.grad(out.square().mean(), list(block.parameters()))])
     torch.testing.assert_close(*results, rtol=0.03, atol=0.03)
-    assert len(sparsa.explain(step, *inputs).fused) == 4
+    assert len(sparsa.explain(step, *inputs).fused) == 5

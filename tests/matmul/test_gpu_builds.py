@@ -38,6 +38,10 @@ def build(capability, sizes):
                 moves.move(values.view(torch.int16), entries._to_dense_moves(pattern), x.view(torch.int16))
             if capability == 90 and size > 1:
                 hopper.multiply_groups(product, x, hopper._CONFIGS[size])
+            if capability == 90 and size == 64:
+                hopper.multiply_groups(product, x, hopper._SHORT_ROWS_CONFIG, gates=True)
+                plain = product._replace(epilogue=Epilogue(None, "silu"))
+                hopper.multiply_groups(plain, x, hopper._SHORT_ROWS_CONFIG, kept=x)
         assert len(kernels) >= 5
         assert re.search(r"cp\.async\.cg|ld\.global\.v4", kernels[0].asm["ptx"]), f"narrow loads at block size {size}"
         for kernel in kernels:

@@ -126,6 +126,18 @@ def test_the_steps_of_attention(target, plays):
     assert len(plays) >= 12
 
 
+def test_gather_and_its_gradient(target, plays):
+    pattern = _pattern(target, 32)
+    side, kept = pattern.shape[0], pattern.to_dense()
+    for _ in range(5):
+        x, grad = (torch.randn(side, side, device=target.device, requires_grad=True) for _ in range(2))
+        index = torch.randint(side, (side, side), device=target.device)
+        found, expected = pattern.sample(x).gather(1, pattern.sample(index)), (x * kept).gather(1, index) * kept
+        results = [(out, *torch.autograd.grad(out, x, grad)) for out in (found.to_dense(), expected)]
+        torch.testing.assert_close(*results)
+    assert len(plays) == 4
+
+
 def test_a_call_that_does_more_than_launch_is_never_replayed(target, plays):
     mask = masks.causal(40, device=target.device)
     for _ in range(5):

@@ -9,6 +9,7 @@ from torch import Tensor
 from sparsa.functional.attention import Options, run_attention
 from sparsa.functional.linear import linear_from_values
 from sparsa.functional.matmul import cast_operands
+from sparsa.kernels.matmul.activation_ops import activated_matmul, gated_matmul
 from sparsa.kernels.matmul.op import sparse_matmul
 from sparsa.kernels.matmul.stacked_op import stacked_matmul
 from sparsa.pattern import Pattern
@@ -107,6 +108,44 @@ def parallel_linears(x: Tensor, weights: list[Weight], biases: list[Tensor | Non
         joint = stacked_matmul(blocks, [pattern for _, pattern, _ in stored], tokens, bias, forced_backend())
     flat = _standing_for(joint, 1, [part.reshape(tokens.shape[0], part.shape[-1]) for part in parts])
     return flat.view(*x.shape[:-1], sum(widths)).split(widths, -1)
+
+
+class _Gate(torch.autograd.Function):
+    """`out` is a layer's result on the activation of `inputs`, which get their gradient from here."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, inputs: Tensor, blocks: Tensor, *rest: Any) -> Tensor:
+        ctx.save_for_backward(inputs, blocks)
+        ctx.rest = rest
+        ctx.mark_dirty(out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, blocks), (pattern, transposed, *options) = ctx.saved_tensors, ctx.rest
+        by_token = grad.to(blocks.dtype).reshape(inputs.shape[0], grad.shape[-1])
+        gated = gated_matmul(blocks, pattern, by_token.t(), not transposed, inputs.t(), *options)
+        return grad, gated.t(), None, *[None] * len(ctx.rest)
+
+
+@traced
+def linear_pair(x: Tensor, first: tuple[Weight, Tensor | None, str], second: tuple[Weight, Any, Any]) -> Tensor:
+    """Two layers in training: a weight, a bias and an activation, then a weight, a bias and a residual."""
+    (weight, bias, activation), backend = first, forced_backend()
+    unfused, tokens = fused_linear(x, weight, bias, None, None), math.prod(x.shape[:-1])
+    dtype, width = unfused.dtype, unfused.shape[-1]
+
+    def operands(weight: Weight) -> tuple[Tensor, Pattern, bool]:
+        values, pattern, transposed = _stored(weight)
+        return entries.to_blocks(values.detach().to(dtype), pattern), pattern, transposed
+
+    with torch.no_grad():
+        (blocks, pattern, transposed), dense = operands(weight), x.to(dtype).reshape(tokens, x.shape[-1]).t()
+        bias = None if bias is None else bias.to(dtype).expand(width)
+        sums, hidden = activated_matmul(blocks, pattern, dense, transposed, bias, activation, backend)
+    out = fused_linear(hidden.t().view(unfused.shape), *second[:2], None, second[2])
+    inputs = _standing_for(sums.t().detach(), 0, [unfused.reshape(tokens, width)])
+    return _Gate.apply(out, inputs, *operands(second[0]), activation, backend)
 
 
 @traced

@@ -6,7 +6,7 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -17,8 +17,10 @@ from sparsa.pattern.bitmaps import word_count
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.backend import choose_backend
 from sparsa.runtime.replay import may_replay, replayed
-from sparsa.runtime.torch_private.shortcuts import may_skip_dispatcher, needs_gradient, shorten
+from sparsa.runtime.torch_private.shortcuts import may_skip_dispatcher, needs_gradient, operand_places, shorten
 from sparsa.runtime.torch_private.subclass import unknown_size
+
+Results = TypeVar("Results", Tensor, tuple[Tensor, Tensor])
 
 PATTERN_SCHEMA = (
     "Tensor row_offsets, Tensor column_indices, Tensor bitmap_ids, Tensor bitmaps, SymInt[] shape, int block_size"
@@ -64,6 +66,7 @@ def define(
     torch.library.register_fake(op, fake, lib=_library)
     torch.library.register_autograd(op, backward, setup_context=save, lib=_library)
     shorten(op, run)
+    operands = operand_places(op)
 
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         save(ctx, arguments, output := run(*arguments))
@@ -76,7 +79,7 @@ def define(
     direct: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
 
     def call(*arguments: Any) -> Tensor:
-        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        tensors = [x for place in operands if (x := arguments[place]) is not None]
         if not may_skip_dispatcher(tensors):
             return op(*arguments)
         return (direct.apply if needs_gradient(tensors) else run)(*arguments)
@@ -112,22 +115,26 @@ def define_pattern_op(
     return lambda *arguments: Pattern._wrap(op(*arguments), *outline(*arguments)[:2])
 
 
-def on_pattern(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def on_pattern(function: Callable[..., Results]) -> Callable[..., Results]:
     """The body of an op, from a function that takes `pattern` in place of `PATTERN_SCHEMA`, and the back end last.
 
-    Calls that recur on a GPU are replayed, so the function must return a new tensor and change nothing else.
+    Calls that recur on a GPU are replayed, so the function must return new tensors and change nothing else.
     """
-    at = list(inspect.signature(function).parameters).index("pattern")
+    at: int = list(inspect.signature(function).parameters).index("pattern")
 
-    def run(*arguments: Any) -> Tensor:
+    def listed(arguments: tuple[Any, ...]) -> Sequence[Tensor]:
+        results = function(*arguments)
+        return [results] if isinstance(results, Tensor) else results
+
+    def run(*arguments: Any) -> Any:
         pattern = pattern_from(*arguments[at : at + 6])
         arguments = (*arguments[:at], pattern, *arguments[at + 6 :])
         if not may_replay(pattern.device, arguments[-1]):
             return function(*arguments)
         key = function, *[Tensor if isinstance(x, Tensor) else x for x in arguments[at + 1 :]]
         inputs = [x for x in arguments if isinstance(x, Tensor)]
-        results: Any = replayed(pattern._derived.setdefault("replays", {}), key, inputs, lambda: [function(*arguments)])
-        return results[0]
+        results = replayed(pattern._derived.setdefault("replays", {}), key, inputs, lambda: listed(arguments))
+        return results[0] if len(results) == 1 else tuple(results)
 
     return run
 

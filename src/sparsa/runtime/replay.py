@@ -115,6 +115,8 @@ class _Recorder(Watcher):
             allocations.append(_Allocation(result.shape, result.stride(), result.dtype, 0 if kind in _ZEROS else None))
         elif operator is _aten.fill_.Scalar and _place_of(args[0]) == self.unused:
             allocations[-1] = allocations[-1]._replace(fill=args[1])
+        elif kind is _aten.promote_types:
+            pass
         elif not (operator.is_view and isinstance(result, Tensor) and result.data_ptr() == args[0].data_ptr()):
             self.repeatable = False
 

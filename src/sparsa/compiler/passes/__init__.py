@@ -7,13 +7,14 @@ from torch.fx import Graph, GraphModule
 from sparsa.compiler.graph import Decision
 from sparsa.compiler.passes.attention import fuse_attention
 from sparsa.compiler.passes.concatenation import write_in_place
-from sparsa.compiler.passes.linears import fuse_epilogues, merge_parallel_linears
+from sparsa.compiler.passes.linears import fuse_epilogues, merge_parallel_linears, pair_linears
 
 PASSES: tuple[Callable[[Graph], Iterator[Decision]], ...] = (
     fuse_attention,
     merge_parallel_linears,
     fuse_epilogues,
     write_in_place,
+    pair_linears,
 )
 
 

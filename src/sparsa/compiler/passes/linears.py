@@ -96,6 +96,22 @@ def fuse_epilogues(graph: Graph) -> Iterator[Decision]:
             replace(chain[-1], insert_call(chain[-1], fused.fused_linear, *linear), chain[:-1])
 
 
+def pair_linears(graph: Graph) -> Iterator[Decision]:
+    """In training an activation cannot hide in an epilogue, unless the next layer's gradient takes it in too."""
+    for second in list(graph.nodes):
+        if not ((late := linear_of(second)) and (early := linear_of(first := late.x))):
+            continue
+        if early.activation is None or early.residual is not None or not example_value(first).requires_grad:
+            continue
+        arguments = early.x, early[1:4], (late.weight, late.bias, late.residual)
+        reason = obstacle_to_dropping([first], second, arguments)
+        if reason is None and late.activation is not None:
+            reason = "the second layer has an activation of its own"
+        yield decided("linear pair", [first, second], reason)
+        if reason is None:
+            replace(second, insert_call(second, fused.linear_pair, *arguments), [first])
+
+
 def _block_size(weight: Any) -> int | None:
     """None for a transposed weight, whose blocks lie in another order."""
     if isinstance(weight, tuple):

@@ -14,6 +14,7 @@ from sparsa.runtime.launch import launch
 
 OUT_OF_RANGE, MISSED = tl.constexpr(problem.OUT_OF_RANGE), tl.constexpr(problem.MISSED)
 _ELEMENTS, _WARPS = 1024, 4  # for each program
+_SLAB = 128
 
 
 def locate(lookup: Lookup, flags: Tensor | None) -> Tensor:
@@ -34,13 +35,14 @@ def add(lookup: Lookup, values: Tensor, table: Tensor, flags: Tensor | None) -> 
 
 def _launch(lookup: Lookup, values: Tensor, table_values: Tensor | None, flags: Tensor | None, adds: bool) -> None:
     index, pattern, dim, table = lookup
-    lines = lines_of(pattern, columns=False)
+    lines, slab = lines_of(pattern, columns=False), min(pattern.block_size**2, _SLAB)
+    programs = ceil_div(pattern.nnz, _ELEMENTS // slab) * (pattern.block_size**2 // slab)
     launch(
-        _follow, (ceil_div(index.numel(), _ELEMENTS),), index, values, table_values, flags, lookup.corners(),
+        _follow, (programs,), index, values, table_values, flags, lookup.corners(),
         lines.bitmap_ids, lines.bitmaps, table.row_offsets, table.column_indices, lookup.layout(), pattern.nnz,
         lookup.lead_stride, table.shape[dim], *table._grid, min(table._grid[1], table.nnz).bit_length(),
         BLOCK=pattern.block_size, TABLE_BLOCK=table.block_size, AXIS=lookup.axis, ADDS=adds, ELEMENTS=_ELEMENTS,
-        num_warps=_WARPS,
+        SLAB=slab, num_warps=_WARPS,
     )  # fmt: skip
 
 
@@ -50,16 +52,20 @@ def _follow(
     bitmaps: tl.tensor, offsets: tl.tensor, columns: tl.tensor, layout: tl.tensor, nnz: tl.tensor,
     lead_stride: tl.tensor, extent: tl.tensor, block_rows: tl.tensor, block_columns: tl.tensor, halvings: tl.tensor,
     BLOCK: tl.constexpr, TABLE_BLOCK: tl.constexpr, AXIS: tl.constexpr, ADDS: tl.constexpr, ELEMENTS: tl.constexpr,
+    SLAB: tl.constexpr,
 ) -> None:  # fmt: skip
-    start, lanes = tl.program_id(0).to(tl.int64) * ELEMENTS, tl.arange(0, ELEMENTS)
-    block, within = start // (BLOCK * BLOCK), (start % (BLOCK * BLOCK)).to(tl.int32) + lanes
-    if BLOCK * BLOCK < ELEMENTS:
-        block += lanes // (BLOCK * BLOCK)
+    """A program takes the same SLAB elements of neighbouring blocks: mostly the same rows, whose reads share L1."""
+    program, lanes, SLABS = tl.program_id(0), tl.arange(0, ELEMENTS), BLOCK * BLOCK // SLAB
+    block, within = (
+        (program // SLABS).to(tl.int64) * (ELEMENTS // SLAB) + lanes // SLAB,
+        program % SLABS * SLAB + lanes % SLAB,
+    )
+    own = block * (BLOCK * BLOCK) + within
     i, j, exists = within // BLOCK % BLOCK, within % BLOCK, block < nnz
     stored = exists
     if bitmap_ids is not None:
         stored &= bitmap_has(bitmaps, tl.load(bitmap_ids + block, exists, -1), i, j, BLOCK)
-    named = tl.load(index + start + lanes, exists, 0)
+    named = tl.load(index + own, exists, 0)
     inside = stored & (named >= 0) & (named < extent)
     lead = tl.load(corners + 3 * block, exists, 0)
     row = tl.load(corners + 3 * block + 1, exists, 0) * BLOCK + i
@@ -87,13 +93,11 @@ def _follow(
     )
 
     if table is None:
-        tl.store(values + start + lanes, tl.where(found < 0, -1, position), exists)
+        tl.store(values + own, tl.where(found < 0, -1, position), exists)
     elif ADDS:
-        tl.atomic_add(
-            table + position, tl.load(values + start + lanes, exists).to(tl.float32), found >= 0, sem="relaxed"
-        )
+        tl.atomic_add(table + position, tl.load(values + own, exists).to(tl.float32), found >= 0, sem="relaxed")
     else:
-        tl.store(values + start + lanes, tl.load(table + position, found >= 0, 0.0), exists)
+        tl.store(values + own, tl.load(table + position, found >= 0, 0.0), exists)
     if flags is not None:
         worst = tl.max(tl.where(stored & (found < 0), tl.where(inside, 1, 2), 0))
         tl.store(flags + MISSED, 1, worst > 0)

@@ -54,6 +54,23 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def through_activation(grad: tl.tensor, x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """The gradient of the activation's input `x`, given that of its result."""
+    if ACTIVATION == 1:
+        grad = tl.where(x <= 0, 0.0, grad)
+    elif ACTIVATION == 2:
+        tail = _normal_tail(tl.abs(x))
+        grad *= tl.where(x < 0, tail, 1.0 - tail) + x * tl.exp2(-0.7213475204444817 * x * x - 1.3257480647361595)
+    elif ACTIVATION == 3:
+        share = 1.0 / (1.0 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+        grad *= share + x * share * (1.0 - share) * (1.5957691216057308 + 0.21406444881780076 * x * x)
+    elif ACTIVATION == 4:
+        share = 1.0 / (1.0 + tl.exp(-x))
+        grad *= share + x * share * (1.0 - share)
+    return grad
+
+
+@triton.jit
 def store_finished(
     sums: tl.tensor, out: tl.tensor, bias: tl.tensor, residual: tl.tensor, offsets: tl.tensor, rows: tl.tensor,
     inside: tl.tensor, ACTIVATION: tl.constexpr, height: tl.tensor,

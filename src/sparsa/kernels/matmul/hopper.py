@@ -45,6 +45,7 @@ class Form:
     dense_flipped: bool
     out_flipped: bool
     activation: int
+    gates: bool
 
 
 _CONFIGS = {
@@ -55,10 +56,12 @@ _CONFIGS = {
 }
 # Denser rows have enough columns in common to repay a third group.
 _SHARING_CONFIG = Config(3, 256, 3, 128, 2)
+# With few blocks in a row, the epilogue is most of the work, and runs quicker on a narrow tile.
+_SHORT_ROWS_CONFIG = Config(2, 128, 6, 128, 4)
 _ALTERNATIVES = {
     16: (Config(4, 256, 8, 256, 2, repack=True), Config(4, 512, 8, 512, 1)),
     32: (Config(4, 256, 6, 256, 2), Config(2, 256, 8, 256, 2)),
-    64: (_SHARING_CONFIG, Config(2, 128, 6, 128, 4)),
+    64: (_SHARING_CONFIG, _SHORT_ROWS_CONFIG),
     128: (Config(2, 128, 6, 128, 4),),
 }
 
@@ -74,15 +77,26 @@ def _candidates(product: Product, out: Tensor) -> dict[str, Candidate]:
 
 @tunable("matmul", describe_product, _candidates, written=(1,))
 def multiply(product: Product, out: Tensor) -> None:
-    config = choose_config(product, out)
-    if config is not None:
-        try:
-            return multiply_groups(product, out, config)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # Gluon's API is experimental, and fails in many ways when it changes.
-            disable_hopper(error)
-    gpu.multiply(product, out)
+    if not try_multiply(product, out):
+        gpu.multiply(product, out)
+
+
+def try_multiply(product: Product, out: Tensor, kept: Tensor | None = None, gates: bool = False) -> bool:
+    """Whether the Gluon kernel served. It has two epilogues that others lack.
+
+    `kept`, laid out like `out`, gets the sums before their activation. With `gates`, the result is the sums times the
+    activation's slope at the residual.
+    """
+    if (config := choose_config(product, out)) is None:
+        return False
+    try:
+        multiply_groups(product, out, config, kept, gates)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Gluon's API is experimental, and fails in many ways when it changes.
+        disable_hopper(error)
+        return False
+    return True
 
 
 def _can_serve(product: Product, out: Tensor) -> bool:
@@ -98,6 +112,8 @@ def choose_config(product: Product, out: Tensor) -> Config | None:
     config = _CONFIGS.get(structure.block_size)
     if structure.block_size == 64 and structure.density > 0.2:
         config = _SHARING_CONFIG
+    elif structure.block_size == 64 and structure.nnz < 6 * structure.block_rows:
+        config = _SHORT_ROWS_CONFIG
     if structure.block_size == 16 and structure.density < 0.07:  # Too little work to repay repacking the operand.
         config = None
     if config is None or out.shape[3] < config.features or not _can_serve(product, out) or prefers_dense(product):
@@ -108,7 +124,9 @@ def choose_config(product: Product, out: Tensor) -> Config | None:
     return config if groups.longest * multiprocessors(out.device) <= 2 * work else None
 
 
-def multiply_groups(product: Product, out: Tensor, config: Config) -> None:
+def multiply_groups(
+    product: Product, out: Tensor, config: Config, kept: Tensor | None = None, gates: bool = False
+) -> None:
     from sparsa.kernels.matmul import hopper_kernel
 
     values, structure, dense, epilogue = product
@@ -117,15 +135,13 @@ def multiply_groups(product: Product, out: Tensor, config: Config) -> None:
         dense = gpu.repacked(dense)
     groups, steps, _ = row_groups_of(structure, _members(size, config))
     feature_tiles = ceil_div(out.shape[3], config.features)
-    residual = None if epilogue.residual is None else _describe(epilogue.residual, unit, config.stored)
+    outputs = [None if x is None else _describe(x, unit, config.stored) for x in (out, epilogue.residual, kept)]
     flipped, activation = (dense.stride(-1) != 1, out.stride(-1) != 1), epilogue.activation_code
-    form = Form(size, config.consumers, config.stages, config.band, structure.transposed, *flipped, activation)
+    form = Form(size, config.consumers, config.stages, config.band, structure.transposed, *flipped, activation, gates)
     launch(
         hopper_kernel.multiply_groups, (min(len(groups) * feature_tiles, multiprocessors(out.device)),),
-        _describe(values.view(-1, size), unit, unit), _describe(dense, unit, config.features),
-        _describe(out, unit, config.stored), residual, epilogue.bias,
-        groups, steps, counter_for(out.device), len(groups), feature_tiles, structure.height,
-        form,
+        _describe(values.view(-1, size), unit, unit), _describe(dense, unit, config.features), *outputs,
+        epilogue.bias, groups, steps, counter_for(out.device), len(groups), feature_tiles, structure.height, form,
     )  # fmt: skip
 
 

@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from sparsa.kernels.gluon_compat import load_tile, make_barriers, start_store, sync_group
-from sparsa.kernels.matmul.gpu_epilogue import activate, place_tile
+from sparsa.kernels.matmul.gpu_epilogue import activate, place_tile, through_activation
 
 
 @gluon.jit
@@ -118,27 +118,50 @@ def _load(loads: gl.tuple, F: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _store(
-    sums: gl.tensor, row: gl.tensor, feature: gl.tensor, output: gl.tuple, stores_done: gl.tensor,
-    CONSUMER: gl.constexpr, FLIPPED: gl.constexpr, ACTIVATION: gl.constexpr,
-) -> None:  # fmt: skip
-    """Finish `sums`, which are (rows, features), and send them out through shared memory."""
-    Out, Residual, staging, residual_filled = output
-    buffer = staging.index(CONSUMER)
-    place = _coordinates(row, feature, FLIPPED)
-    sums = activate(sums, ACTIVATION)
-    tma.store_wait(0)
-    sync_group()
+def _fetch_residual(
+    row: gl.tensor, feature: gl.tensor, output: gl.tuple, CONSUMER: gl.constexpr, F: gl.constexpr
+) -> None:
+    """Into the staging buffer, once the last store has read that."""
+    Out, Residual, _, staging, residual_filled = output
     if len(Residual) > 0:
+        tma.store_wait(0)
+        sync_group()
         barrier = residual_filled.index(CONSUMER)
         mbarrier.expect(barrier, Out.block_type.nbytes)
-        load_tile(Residual[0], place, barrier, buffer)
-        mbarrier.wait(barrier, stores_done & 1)
-        sums += _oriented(buffer, FLIPPED).load(sums.type.layout).to(gl.float32)
-    _oriented(buffer, FLIPPED).store(sums.to(Out.dtype))
+        load_tile(Residual[0], _coordinates(row, feature, F.out_flipped), barrier, staging.index(CONSUMER))
+
+
+@gluon.jit
+def _send(
+    sums: gl.tensor, Target: tma.tensor_descriptor, place: gl.tuple, buffer: gl.shared_memory_descriptor,
+    WAITS: gl.constexpr, FLIPPED: gl.constexpr,
+) -> None:  # fmt: skip
+    if WAITS:
+        tma.store_wait(0)
+        sync_group()
+    _oriented(buffer, FLIPPED).store(sums.to(Target.dtype))
     fence_async_shared()
     sync_group()
-    start_store(Out, place, buffer)
+    start_store(Target, place, buffer)
+
+
+@gluon.jit
+def _store(
+    sums: gl.tensor, row: gl.tensor, feature: gl.tensor, output: gl.tuple, stores_done: gl.tensor,
+    CONSUMER: gl.constexpr, F: gl.constexpr,
+) -> None:  # fmt: skip
+    """Finish `sums`, which are (rows, features), and send them out through shared memory. Fetch the residual first."""
+    Out, Residual, Kept, staging, residual_filled = output
+    buffer, place = staging.index(CONSUMER), _coordinates(row, feature, F.out_flipped)
+    if len(Kept) > 0:
+        _send(sums, Kept[0], place, buffer, True, F.out_flipped)
+    if not F.gates:
+        sums = activate(sums, F.activation)
+    if len(Residual) > 0:
+        mbarrier.wait(residual_filled.index(CONSUMER), stores_done & 1)
+        fetched = _oriented(buffer, F.out_flipped).load(sums.type.layout).to(gl.float32)
+        sums = through_activation(sums, fetched, F.activation) if F.gates else sums + fetched
+    _send(sums, Out, place, buffer, len(Residual) == 0, F.out_flipped)
 
 
 @gluon.jit
@@ -154,7 +177,7 @@ def _compute(work: gl.tuple, CONSUMER: gl.constexpr, F: gl.constexpr) -> None:
     STAGES: gl.constexpr = dense_tiles.shape[0]
     UNIT: gl.constexpr = value_tiles.shape[1]
     FEATURES: gl.constexpr = dense_tiles.shape[1 if DENSE_FLIPPED else 2]
-    STORED: gl.constexpr = output[2].shape[1 if OUT_FLIPPED else 2]
+    STORED: gl.constexpr = output[3].shape[1 if OUT_FLIPPED else 2]
     HALVES: gl.constexpr = BLOCK // UNIT
     MEMBERS: gl.constexpr = CONSUMERS // HALVES
     # The instruction needs 64 rows, so smaller blocks compute the transposed tile.
@@ -174,6 +197,8 @@ def _compute(work: gl.tuple, CONSUMER: gl.constexpr, F: gl.constexpr) -> None:
             rows = row + gl.arange(0, UNIT, gl.SliceLayout(0 if SWAP else 1, SUMS))
             sums += gl.expand_dims(gl.load(bias[0] + rows, mask=rows < height).to(gl.float32), 0 if SWAP else 1)
         block = gl.load(steps + first * (1 + MEMBERS) + 1 + CONSUMER // HALVES)
+        feature = feature_tile * FEATURES
+        _fetch_residual(row, feature, output, CONSUMER, F)
         for step in range(first * HALVES, gl.load(record + 1) * HALVES):
             wanted = block >= 0
             if MEMBERS > 1:
@@ -193,13 +218,13 @@ def _compute(work: gl.tuple, CONSUMER: gl.constexpr, F: gl.constexpr) -> None:
             slot = gl.where(slot == STAGES - 1, 0, slot + 1)
 
         finished = gl.permute(sums, (1, 0)) if SWAP else sums
-        feature = feature_tile * FEATURES
         if STORED == FEATURES:
-            _store(finished, row, feature, output, tiles_done, CONSUMER, OUT_FLIPPED, F.activation)
+            _store(finished, row, feature, output, tiles_done, CONSUMER, F)
         else:  # Staging half a tile at a time leaves room for one more stage of loads.
             early, late = gl.split(gl.permute(gl.reshape(finished, (UNIT, 2, STORED)), (0, 2, 1)))
-            _store(early, row, feature, output, 0, CONSUMER, OUT_FLIPPED, F.activation)
-            _store(late, row, feature + STORED, output, 1, CONSUMER, OUT_FLIPPED, F.activation)
+            _store(early, row, feature, output, 0, CONSUMER, F)
+            _fetch_residual(row, feature + STORED, output, CONSUMER, F)
+            _store(late, row, feature + STORED, output, 1, CONSUMER, F)
         tiles_done += 1
         tile = _receive(mail, tiles_done)
     tma.store_wait(0)
@@ -208,10 +233,10 @@ def _compute(work: gl.tuple, CONSUMER: gl.constexpr, F: gl.constexpr) -> None:
 @gluon.jit(do_not_specialize=["group_count", "feature_tiles", "height"], do_not_specialize_on_alignment=["counter"])
 def multiply_groups(
     Values: tma.tensor_descriptor, Dense: tma.tensor_descriptor, Out: tma.tensor_descriptor,
-    Residual: tma.tensor_descriptor, bias: gl.tensor, groups: gl.tensor, steps: gl.tensor, counter: gl.tensor,
-    group_count: gl.tensor, feature_tiles: gl.tensor, height: gl.tensor, F: gl.constexpr,
+    Residual: tma.tensor_descriptor, Kept: tma.tensor_descriptor, bias: gl.tensor, groups: gl.tensor, steps: gl.tensor,
+    counter: gl.tensor, group_count: gl.tensor, feature_tiles: gl.tensor, height: gl.tensor, F: gl.constexpr,
 ) -> None:  # fmt: skip
-    """`F` is a `Form`, and `counter` starts and ends at 0."""
+    """`F` is a `Form`, and `counter` starts and ends at 0. `Kept` excludes `Residual`."""
     CONSUMERS: gl.constexpr = F.consumers
     STAGES: gl.constexpr = F.stages
     ring = (
@@ -224,7 +249,8 @@ def multiply_groups(
     mail = (slots, make_barriers(2, 1), make_barriers(2, CONSUMERS))
     schedule = (groups, steps, group_count, feature_tiles)
     # None cannot cross into a partition, so optional operands travel as tuples of at most one.
-    output = (Out, () if Residual is None else (Residual,), _buffers(Out, CONSUMERS), make_barriers(CONSUMERS, 1))
+    residuals, kept = () if Residual is None else (Residual,), () if Kept is None else (Kept,)
+    output = (Out, residuals, kept, _buffers(Out, CONSUMERS), make_barriers(CONSUMERS, 1))
     biases = () if bias is None else (bias,)
     fence_async_shared()
     work = ring, mail, schedule, output, biases, height

@@ -112,7 +112,7 @@ def flatten_operands(values: Tensor, structure: Structure, dense: Tensor) -> tup
     return values, structure, dense.reshape(batch, -1, *dense.shape[-2:])
 
 
-def _allocate(dense: Tensor, height: int, column_major: bool) -> Tensor:
+def allocate(dense: Tensor, height: int, column_major: bool) -> Tensor:
     shape = (*dense.shape[:-2], height, dense.shape[-1])
     if not column_major:
         return dense.new_empty(shape)
@@ -123,7 +123,7 @@ def _allocate(dense: Tensor, height: int, column_major: bool) -> Tensor:
     return dense.new_empty_strided(shape, strides)
 
 
-def _check_addend(name: str, addend: Tensor, shape: torch.Size, out: Tensor) -> None:
+def check_addend(name: str, addend: Tensor, shape: torch.Size, out: Tensor) -> None:
     if (addend.shape, addend.dtype, addend.device) != (shape, out.dtype, out.device):
         raise ValueError(
             f"{name} must be {tuple(shape)}, {out.dtype}, on {out.device}; "
@@ -138,16 +138,16 @@ def _multiply(values: Tensor, pattern: Pattern, *arguments: Any, out: Tensor | N
     module = backend_module(dense, backend)
     height = pattern.shape[-1 if transpose else -2]
     if out is None:
-        out = _allocate(dense, height, column_major)
+        out = allocate(dense, height, column_major)
     else:
-        _check_addend("out", out, torch.Size((height, dense.shape[-1])), dense)
+        check_addend("out", out, torch.Size((height, dense.shape[-1])), dense)
         if dense.ndim != 2 or residual is not None or (out.numel() and out.stride(0 if column_major else 1) != 1):
             raise ValueError(f"out needs one matrix, no residual and contiguous lines, got strides {out.stride()}")
     if bias is not None:
-        _check_addend("bias", bias, out.shape[-2:-1], out)
+        check_addend("bias", bias, out.shape[-2:-1], out)
         bias = bias.contiguous()
     if residual is not None:
-        _check_addend("residual", residual, out.shape, out)
+        check_addend("residual", residual, out.shape, out)
     if out.numel() == 0 or values.numel() == 0:
         return out.copy_(Epilogue(bias, activation, residual).apply(out.zero_()))
 
@@ -167,7 +167,7 @@ def _run_into(out: Tensor, values: Tensor, *arguments: Any) -> None:
 
 def _fake(*operands: Any) -> Tensor:
     shape, _, dense, transpose, column_major = operands[5:10]
-    return _allocate(dense, shape[-1 if transpose else -2], column_major)
+    return allocate(dense, shape[-1 if transpose else -2], column_major)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -53,9 +53,11 @@ def choose_config(pattern: Pattern, left: Tensor) -> Config:
     depth = 64 if is_hopper(left.device) else 32  # Other cards may have less than half of its shared memory.
     if size >= 64:
         group, blocks = 256 // size, pattern.nnz * math.prod(left.shape[:2]) // max(1, math.prod(pattern.shape[:-2]))
-        while group > 1 and 3 * blocks < group * multiprocessors(left.device):  # Too few tiles to fill the GPU.
+        processors = multiprocessors(left.device)
+        while group > 1 and blocks < group * processors:  # Too few tiles to fill the GPU.
             group //= 2
-        return Config(1, group, depth, size // 16, 4, 512 // size)
+        splits = max(1, min(128 // size * processors // max(1, blocks), inner // 512))
+        return Config(1, group, depth, size // 16, 4, 512 // size, splits=splits)
     return Config(members, (256 if size == 32 else 128) // size, depth, 4, 3, 256, True)
 
 
@@ -65,7 +67,7 @@ def _candidates(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> d
     if pattern.block_size > 1:
         configs.append(replace(rule, group=max(rule.group // 2, ceil_div(16, pattern.block_size))))
         configs.append(replace(rule, band=8 if rule.band > 8 else 256))
-        configs += [replace(rule, splits=splits) for splits in (2, 8) if left.shape[-1] >= 256 * splits]
+        configs += [replace(rule, splits=splits) for splits in (1, 2, 8) if left.shape[-1] >= 256 * splits]
     return named(sampled_product, "portable", configs) | dense.as_candidate(left, pattern)
 
 

@@ -10,6 +10,7 @@ from sparsa.runtime.torch_private.interception import forward_mode_is_active, is
 from sparsa.runtime.torch_private.subclass import eager_after_breaks
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_INDICES = ("row_offsets", "column_indices", "bitmap_ids", "bitmaps")
 
 
 def may_skip_dispatcher(tensors: Sequence[Tensor]) -> bool:
@@ -26,13 +27,19 @@ def needs_gradient(tensors: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
 
 
+def operand_places(op: Any) -> list[int]:
+    """Where its schema takes a tensor, less the indices of patterns and masks, which are sparsa's own."""
+    return [
+        place
+        for place, argument in enumerate(op._schema.arguments)
+        if str(argument.type) in ("Tensor", "Optional[Tensor]") and not argument.name.endswith(_INDICES)
+    ]
+
+
 class _Shortcut:
     def __init__(self, op: Any, body: Callable[..., Any]) -> None:
         self.dispatched, self.body = op._op, body
-        kinds = [str(argument.type) for argument in op._schema.arguments]
-        self.count = len(kinds)
-        self.singles = [place for place, kind in enumerate(kinds) if kind in ("Tensor", "Optional[Tensor]")]
-        self.lists = [place for place, kind in enumerate(kinds) if kind == "List[Tensor]"]
+        self.count, self.operands = len(op._schema.arguments), operand_places(op)
 
     def __hash__(self) -> int:
         return hash(self.dispatched)  # which is the operator's hash too
@@ -41,9 +48,7 @@ class _Shortcut:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_watched = torch._C._is_torch_function_mode_enabled() or torch._C._autograd._profiler_enabled()
         if len(args) == self.count and not (kwargs or is_watched):
-            tensors = [x for place in self.singles if (x := args[place]) is not None]
-            for place in self.lists:
-                tensors += args[place]
+            tensors = [x for place in self.operands if (x := args[place]) is not None]
             if may_skip_dispatcher(tensors) and not needs_gradient(tensors):
                 return self.body(*args)
         return self.dispatched(*args, **kwargs)
