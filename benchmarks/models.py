@@ -19,6 +19,7 @@ from benchmarks.workloads.attention import GPU, Window, Workload
 from benchmarks.workloads.weights import check_product, with_gradients
 
 WIDTH, HEADS, HIDDEN, LAYERS, TOKENS = 768, 12, 3072, 12, 16384
+_WARM_STEPS = 5
 
 
 def chain(q: Tensor, k: Tensor, v: Tensor, mask: Any) -> Tensor:
@@ -85,18 +86,31 @@ def _check_stack(found: Tensor, expected: Tensor) -> None:
 
 
 def _training_step(model: Any, x: Tensor) -> Callable[[], None]:
-    optimizer = torch.optim.AdamW(model.parameters(), 0.0, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.0, fused=True, capturable=True)
 
     def step() -> None:
         model(x).float().square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
 
+    step()  # It compiles the backward pass, and makes the optimizer's state.
     return step
 
 
+def _stack_row(case: str, models: tuple[Any, Any], x: Tensor, call_of: Callable[[Any], Any]) -> Row:
+    """The results are checked afterwards too, once calls have taken their quickest route."""
+    _check_stack(*(model(x).detach() for model in models))
+    ours, theirs = map(call_of, models)
+    for _ in range(_WARM_STEPS):
+        ours(), theirs()
+    row = compare(case, ours, {"compiled, with Flex": theirs}, x.device, 1.4)
+    _check_stack(*(model(x).detach() for model in models))
+    return row
+
+
 def _stack_rows(options: Options) -> Iterator[Row]:
-    cases = [f"stack, {form}" for form in ("eager", "compiled", "exported", "training step", "as a CUDA graph")]
+    forms = "eager", "compiled", "exported", "as a CUDA graph", "training step", "training step as a CUDA graph"
+    cases = [f"stack, {form}" for form in forms]
     if not any(map(options.wants, cases)):
         return
     (sparse, dense), device = _stacks(options.device), options.device
@@ -108,17 +122,12 @@ def _stack_rows(options: Options) -> Iterator[Row]:
                 if model is None:
                     sparsa.export(sparse, x, Path(folder, "stack"))
                     model = sparsa.load_exported(Path(folder, "stack"))
-                _check_stack(model(x), peer(x))
-                yield compare(case, partial(model, x), {"compiled, with Flex": partial(peer, x)}, device, 1.4)
-        if options.wants(cases[4]):
-            _check_stack(compiled(x), peer(x))
-            ours, theirs = (replay_of(partial(model, x)) for model in (compiled, peer))
-            yield compare(cases[4], ours, {"compiled, with Flex": theirs}, device, 1.4)
-    if options.wants(cases[3]):
-        _check_stack(compiled(x).detach(), peer(x).detach())
-        ours, theirs = _training_step(compiled, x), _training_step(peer, x)
-        ours(), theirs()
-        yield compare(cases[3], ours, {"compiled, with Flex": theirs}, device, 1.4)
+                yield _stack_row(case, (model, peer), x, lambda model: partial(model, x))
+        if options.wants(cases[3]):
+            yield _stack_row(cases[3], (compiled, peer), x, lambda model: replay_of(partial(model, x)))
+    for case, timed in zip(cases[4:], (lambda step: step, replay_of), strict=True):
+        if options.wants(case):
+            yield _stack_row(case, (compiled, peer), x, lambda model, timed=timed: timed(_training_step(model, x)))
 
 
 def run(options: Options) -> Iterator[Row]:

@@ -8,7 +8,7 @@ from sparsa.kernels.attention.problem import Bias, Gradients, Problem, RelativeT
 from sparsa.masks import random_blocks
 from sparsa.pattern.support import Support
 from sparsa.runtime import backend
-from tests.support.offline import compiling_for, run_uninterpreted
+from tests.support.offline import barriers_reused_as_memory, compiling_for, run_uninterpreted
 
 pytest.importorskip("triton")
 _SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # consumer cards have less than an A100
@@ -41,6 +41,7 @@ def build(capability, name, dtype, size, block_size, features, q_len=2048):
     assert len(kernels) >= (3 if q_len > 1 else 1)
     for kernel in kernels:
         assert kernel.metadata.shared <= _SHARED_BYTES[capability], (kernel.name, kernel.metadata.shared)
+        assert not barriers_reused_as_memory(kernel), kernel.name
     assert name == "gpu" or "setmaxnreg" in kernels[0].asm["ptx"]
 
 
@@ -56,6 +57,7 @@ def build_all(capability, name, cases):
         (80, "gpu", [("float32", 256, 0, None), ("bfloat16", 32, 16, "looked up")]),
         (90, "gpu", [("bfloat16", 64, 32, None), ("float16", 96, 0, "computed")]),
         (90, "hopper", [("bfloat16", 128, 0, "computed"), ("float16", 64, 64, None)]),
+        (90, "hopper", [("bfloat16", 64, 0, None), ("bfloat16", 128, 64, None)]),
     ],
 )
 def test_kernels_compile(capability, name, cases):

@@ -18,7 +18,7 @@ from sparsa.kernels.paired.problem import Factor
 from sparsa.kernels.sampled import gpu as sampled
 from sparsa.kernels.softmax import gpu as softmax
 from sparsa.tensor import entries
-from tests.support.offline import compiling_for, run_uninterpreted
+from tests.support.offline import barriers_reused_as_memory, compiling_for, run_uninterpreted
 
 pytest.importorskip("triton")
 
@@ -39,13 +39,14 @@ def build(capability, sizes):
             if capability == 90 and size > 1:
                 hopper.multiply_groups(product, x, hopper._CONFIGS[size])
             if capability == 90 and size == 64:
-                hopper.multiply_groups(product, x, hopper._SHORT_ROWS_CONFIG, gates=True)
+                hopper.multiply_groups(product, x, hopper._NARROW_CONFIG, gates=True)
                 plain = product._replace(epilogue=Epilogue(None, "silu"))
-                hopper.multiply_groups(plain, x, hopper._SHORT_ROWS_CONFIG, kept=x)
+                hopper.multiply_groups(plain, x, hopper._NARROW_CONFIG, kept=x)
         assert len(kernels) >= 5
         assert re.search(r"cp\.async\.cg|ld\.global\.v4", kernels[0].asm["ptx"]), f"narrow loads at block size {size}"
         for kernel in kernels:
             assert kernel.metadata.shared <= (227 if capability == 90 else 99) * 1024, (kernel.name, size)
+            assert not barriers_reused_as_memory(kernel), (kernel.name, size)
 
 
 @pytest.mark.parametrize(("capability", "sizes"), [(80, [1, 32, 64, 128]), (90, [32, 64])])

@@ -83,6 +83,16 @@ def test_one_very_long_row(target, block_size):
     assert_matches_dense(torch.matmul, sparse, dense, gradients=False)
 
 
+@pytest.mark.gpu
+def test_thousands_of_launches_lose_no_tile():
+    weight = random_sparse((3072, 768), 64, 0.1, dtype=torch.bfloat16, device="cuda")
+    x = torch.randn(16384, 768, dtype=torch.bfloat16, device="cuda")
+    expected, differences = F.linear(x, weight), x.new_zeros((), dtype=torch.bool)
+    for _ in range(2000):
+        differences |= (F.linear(x, weight)[::64] != expected[::64]).any()
+    assert not differences
+
+
 def test_rows_without_blocks_are_written(target):
     like = {"dtype": target.dtypes[0], "device": target.device}
     sparse = sparsa.BlockSparseTensor(torch.ones(1, 16, 16, **like), torch.tensor([[1, 0], [0, 0]]))

@@ -54,6 +54,22 @@ def resources(kernel):
     return f"{kernel.name}: {registers} registers, {stack} bytes spilled, {kernel.metadata.shared} bytes shared"
 
 
+def barriers_reused_as_memory(kernel):
+    """Offsets in shared memory that hold an mbarrier and are also read or written as plain data.
+
+    Triton hands the memory of an unused barrier on without invalidating it. The hardware may then overwrite the data.
+    """
+    ptx = kernel.asm["ptx"]
+    offsets = {name: int(offset) for name, offset in re.findall(r"add\.s32\s+(%r\d+), %r\d+, (\d+);", ptx)}
+
+    def places(instruction):
+        found = re.findall(rf"{instruction}[^\[;]*\[\s*(%r\d+|global_smem)\s*(?:\+\s*(\d+))?", ptx)
+        return {(offsets.get(base, 0) + int(more or 0)) // 8 * 8 for base, more in found}
+
+    # Single bytes are the states of warps, whose table is indexed from before its start.
+    return places(r"mbarrier\.init") & places(r"\b(?:ld|st)\.shared(?!\.b8)") - {0}
+
+
 def run_uninterpreted(function, *args):
     """Calls a module-level function of a test module in a fresh process, and fails if it does."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

@@ -15,7 +15,7 @@ from sparsa.runtime.dispatch import implements, unsupported
 from sparsa.runtime.torch_private.subclass import plain_calls
 from sparsa.tensor import SparseTensor, entries, unwrap, wrap
 from sparsa.tensor.base import values_on
-from sparsa.tensor.tracing import require_indices
+from sparsa.tensor.tracing import require_indices, untraced
 
 __all__: list[str] = []
 
@@ -28,13 +28,19 @@ def unshared(sparse: SparseTensor) -> tuple[Tensor, Pattern]:
     return entries.to_blocks(values, pattern), pattern
 
 
-def _checked_index(name: str, input: Tensor | Pattern, dim: Any, index: Tensor) -> tuple[Tensor, Pattern, int]:
+def _checked_index(name: str, input: Tensor, dim: Any, index: Tensor) -> tuple[Tensor, Pattern, int]:
     """The index's blocks and pattern, and `dim` counted from the end."""
     if not isinstance(index, SparseTensor):
         raise unsupported(f"{name} with a dense index")
     require_indices(index, name)
     with plain_calls():
-        shape, device, own_shape, own_device, dtype = input.shape, input.device, index.shape, index.device, index.dtype
+        dim = _checked_fit(name, input, dim, index, index.shape)
+    blocks, pattern = unshared(index)
+    return blocks.contiguous(), pattern, dim
+
+
+def _checked_fit(name: str, input: Tensor | Pattern, dim: Any, index: Tensor, own_shape: torch.Size) -> int:
+    shape, device, own_device, dtype = input.shape, input.device, index.device, index.dtype
     count = len(shape)
     dim = checked_dimension(dim, count)
     if dtype not in (torch.int32, torch.int64):
@@ -47,8 +53,7 @@ def _checked_index(name: str, input: Tensor | Pattern, dim: Any, index: Tensor) 
             f"an index of shape {tuple(own_shape)} on {own_device} does not fit a tensor of shape "
             f"{tuple(shape)} on {device} for {name} along dimension {dim}"
         )
-    blocks, pattern = unshared(index)
-    return blocks.contiguous(), pattern, dim
+    return dim
 
 
 def _wrap_blocks(blocks: Tensor, pattern: Pattern) -> SparseTensor:
@@ -133,15 +138,19 @@ def _scatter(name: str, input: Tensor, dim: Any, index: Tensor, src: Any, adds: 
     return _wrap_blocks(write(table, grown)[0], grown)
 
 
-def scatter_within(target: Pattern, dim: int, index: Tensor, src: Tensor, adds: bool) -> SparseTensor:
-    """Scatters into zeros on a pattern of whole blocks, and drops what falls outside it."""
-    blocks, pattern, dim = _checked_index("scatter", target, dim, index)
-    written = _source_blocks("scatter", src, src, pattern)
-    with op.Checked(Lookup(blocks, pattern, dim, target), forced_backend()) as lookup:
+@untraced
+def scatter_within(target: Pattern, dim: int, index: Tensor, src: Tensor, pattern: Pattern, adds: bool) -> Tensor:
+    """Scatters into zeros on a pattern of whole blocks, and drops what falls outside it.
+
+    `index` and `src` are plain blocks `(nnz, b, b)` on `pattern`, and so is the result on `target`.
+    """
+    dim = _checked_fit("scatter", target, dim, index, pattern.shape)
+    if src.device != index.device:
+        raise ValueError(f"the source of scatter must be on {index.device}, got {src.device}")
+    with op.Checked(Lookup(index.contiguous(), pattern, dim, target), forced_backend()) as lookup:
         if adds:
-            return _wrap_blocks(lookup.add(written), target)
-        zeros = written.new_zeros(target.nnz, target.block_size, target.block_size)
-        return _wrap_blocks(_overwrite(zeros, lookup.locate(), written), target)
+            return lookup.add(src)
+        return _overwrite(src.new_zeros(target.nnz, target.block_size, target.block_size), lookup.locate(), src)
 
 
 def _register(name: str, adds: bool) -> None:

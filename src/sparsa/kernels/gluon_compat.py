@@ -27,6 +27,7 @@ add_tile = getattr(tma, "async_atomic_add", _add_tile)
 
 @gluon.jit
 def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Make none that go unused. Triton reuses their memory as scratch, which the hardware may then overwrite."""
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for number in gl.static_range(COUNT):
         mbarrier.init(barriers.index(number), count=ARRIVALS)

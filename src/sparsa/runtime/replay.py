@@ -14,9 +14,9 @@ from torch import Tensor
 
 from sparsa.runtime import launch
 from sparsa.runtime.bound_launch import Bound
-from sparsa.runtime.lifetime import is_capturing
 from sparsa.runtime.torch_private.interception import Watcher, dispatch_is_intercepted
-from sparsa.runtime.torch_private.streams import stream_handle
+from sparsa.runtime.torch_private.shortcuts import allocator_for
+from sparsa.runtime.torch_private.streams import stream_handle, takes_launches
 from sparsa.runtime.tuning.tuner import standing_choices
 
 Tensors = Sequence[Tensor | None]
@@ -31,7 +31,7 @@ _ZEROS = {_aten.zeros, _aten.new_zeros}
 
 
 class _Allocation(NamedTuple):
-    shape: torch.Size
+    shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
     fill: float | None
@@ -40,18 +40,21 @@ class _Allocation(NamedTuple):
 class _Recording(NamedTuple):
     """It holds the tables that the kernels read, and none of the watched call's own tensors."""
 
+    allocate: Callable[..., Tensor]
     allocations: list[_Allocation]
     launches: list[tuple[launch.Repeater, Filler]]
     results: list[int | None]
     # By the addresses of a call's tensors, which PyTorch's allocator repeats from step to step.
     bindings: dict[Hashable, list[Bound] | None] | None = None
 
-    def play(self, inputs: Tensors, device: torch.device) -> Tensors:
+    def play(self, inputs: Tensors, addresses: list[int]) -> Tensors:
         tensors = list(inputs)
         for shape, strides, dtype, fill in self.allocations:
-            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            tensor = self.allocate(shape, strides, dtype)
             tensors.append(tensor if fill is None else tensor.fill_(fill))
-        if (bound := self._bound(tensors)) is None:
+            addresses.append(tensor.data_ptr())
+        place = tuple(addresses)
+        if self.bindings is None or (bound := self.bindings.get(place) or self._bind(place, tensors)) is None:
             for repeater, arguments in self.launches:
                 repeater.start(*arguments(tensors))
         else:
@@ -59,13 +62,10 @@ class _Recording(NamedTuple):
                 start()
         return [None if slot is None else tensors[slot] for slot in self.results]
 
-    def _bound(self, tensors: list[Tensor | None]) -> list[Bound] | None:
+    def _bind(self, addresses: Hashable, tensors: list[Tensor | None]) -> list[Bound] | None:
         """None for addresses that are new. Binding takes longer than launching does."""
-        if self.bindings is None:
-            return None
-        addresses = tuple([x.data_ptr() for x in tensors if x is not None])
-        if (bound := self.bindings.get(addresses)) is not None:
-            return bound
+        assert self.bindings is not None
+        bound = None
         if addresses in self.bindings:
             bound = [bind(arguments(tensors)) for (_, bind), arguments in self.launches if bind]
         elif len(self.bindings) >= _MOST_BINDINGS:
@@ -104,7 +104,7 @@ class _Recorder(Watcher):
         self.device, self.inputs, self.repeatable = device, len(inputs), True
         self.tensors: list[Any] = list(inputs)  # Allocations are held, so that no two share an address.
         self.unused: Hashable = None  # the place of the last allocation, until a launch
-        self.recording = _Recording([], [], [])
+        self.recording = _Recording(allocator_for(device), [], [], [])
 
     def saw(self, operator: Any, args: Sequence[Any], result: Any) -> None:
         kind, allocations = operator.overloadpacket, self.recording.allocations
@@ -112,7 +112,8 @@ class _Recorder(Watcher):
             self.repeatable &= result.device == self.device
             self.tensors.append(result)
             self.unused = _place_of(result)
-            allocations.append(_Allocation(result.shape, result.stride(), result.dtype, 0 if kind in _ZEROS else None))
+            fill = 0 if kind in _ZEROS else None
+            allocations.append(_Allocation(tuple(result.shape), result.stride(), result.dtype, fill))
         elif operator is _aten.fill_.Scalar and _place_of(args[0]) == self.unused:
             allocations[-1] = allocations[-1]._replace(fill=args[1])
         elif kind is _aten.promote_types:
@@ -157,31 +158,32 @@ class _Recorder(Watcher):
 
 def may_replay(device: torch.device, backend: str | None) -> bool:
     """Whether calls run as Triton launches on the current stream, with nothing that must see each one."""
-    if device.type != "cuda":
-        usable = backend == "triton"  # in the interpreter
-    else:  # On ROCm, kernels are specialised on the sizes of storages too.
-        usable = torch.version.hip is None and device.index == torch.cuda.current_device() and not is_capturing()
+    # On ROCm, kernels are specialised on the sizes of storages too. On a CPU, Triton means its interpreter.
+    usable = torch.version.hip is None and takes_launches(device) if device.type == "cuda" else backend == "triton"
     return usable and backend != "reference" and launch.interceptor is None and not dispatch_is_intercepted()
 
 
 def replayed(known: dict[Hashable, Any], key: Hashable, inputs: Tensors, run: Callable[[], Tensors]) -> Tensors:
-    """`run()`, whose results are new tensors. Ask `may_replay` first.
+    """`run()`, whose results are new tensors. Ask `may_replay` first. The first input is not None.
 
     What it does may depend on `key`, on the layouts of `inputs` and on the owner of `known`, but not on any data.
     """
     if (choices := standing_choices()) is None:
         return run()
-    given = [x for x in inputs if x is not None]
-    device, addresses = given[0].device, [x.data_ptr() for x in given]
-    key = (
-        key, choices, stream_handle(device), torch.are_deterministic_algorithms_enabled(),
-        given[0].dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision,
-        *[None if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in inputs],
-        *[(address & 15, addresses.index(address)) for address in addresses],
-    )  # fmt: skip
+    first: Any = inputs[0]
+    device, precision = first.device, first.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision
+    facts = [key, choices, stream_handle(device), torch.are_deterministic_algorithms_enabled(), precision]
+    addresses: list[int] = []
+    for x in inputs:
+        if x is None:
+            facts.append(None)
+        else:
+            addresses.append(address := x.data_ptr())
+            facts += x.shape, x.stride(), x.dtype, x.get_device(), address & 15, addresses.index(address)
+    key = tuple(facts)
     found = known.get(key, 0)
     if type(found) is _Recording:
-        return found.play(inputs, device)
+        return found.play(inputs, addresses)
     if found is None:
         return run()
     if len(known) >= _MOST_KEYS:

@@ -9,6 +9,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from sparsa.pattern import Pattern
 from sparsa.runtime.torch_private.versions import versions
 from sparsa.tensor import BlockSparseTensor, SparseTensor
+from sparsa.tensor.classes import check_dense
 
 LARGEST_BLOCK = 128  # of sparsa; larger blocks are cut into these
 
@@ -76,19 +77,29 @@ def _piece_order(pattern: Pattern, ratio: int) -> Tensor:
 
 
 def unpack(x: Tensor, layout: Tensor, block_size: int) -> SparseTensor:
-    pattern, ratio = pattern_of(layout, block_size), _ratio(block_size)
+    pattern = pattern_of(layout, block_size)
+    return BlockSparseTensor(to_blocks(x, pattern, block_size), pattern)
+
+
+def to_blocks(x: Tensor, pattern: Pattern, block_size: int) -> Tensor:
+    """A compressed tensor as blocks of the pattern's own size."""
+    check_dense("a compressed tensor", x)
+    ratio = _ratio(block_size)
     if x.shape != (expected := (pattern.nnz // ratio**2, block_size, block_size)):
         raise ValueError(f"the sparsity layout needs a compressed tensor of shape {expected}, got {tuple(x.shape)}")
     if ratio > 1:
         pieces = x.unflatten(2, (ratio, -1)).unflatten(1, (ratio, -1)).transpose(2, 3).flatten(0, 2)
         x = pieces[_piece_order(pattern, ratio).argsort()]
-    return BlockSparseTensor(x, pattern)
+    return x
 
 
 def pack(sparse: Any, block_size: int) -> Tensor:
-    values, ratio = sparse.values(), _ratio(block_size)
-    if ratio > 1:
-        pieces = values.flatten(0, -3)[_piece_order(sparse.pattern, ratio)].unflatten(0, (-1, ratio, ratio))
+    return from_blocks(sparse.values(), sparse.pattern, block_size)
+
+
+def from_blocks(values: Tensor, pattern: Pattern, block_size: int) -> Tensor:
+    if (ratio := _ratio(block_size)) > 1:
+        pieces = values.flatten(0, -3)[_piece_order(pattern, ratio)].unflatten(0, (-1, ratio, ratio))
         values = pieces.transpose(2, 3).reshape(-1, block_size, block_size)
     return values.flatten(0, -3).contiguous()
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsa.compat.blksprs import misc
-from sparsa.compat.blksprs._packed import pack, pack_with_layout, pattern_of, unpack
+from sparsa.compat.blksprs._packed import from_blocks, pack, pack_with_layout, pattern_of, to_blocks, unpack
 from sparsa.compat.blksprs.layouting import build_sparsity_layout_adaption
 from sparsa.functional.attention import attention
 from sparsa.functional.indexed import scatter_within
@@ -129,9 +129,10 @@ def scatter_reduce(
     """Writes outside the target layout are dropped."""
     if reduce_op not in ("none", "sum"):
         raise ValueError(f"reduce_op must be 'none' or 'sum', got {reduce_op!r}")
-    source, index = (unpack(x, sparsity_layout_src, sparsity_block_size) for x in (src, idx))
-    target = pattern_of(sparsity_layout_tgt, sparsity_block_size)
-    return pack(scatter_within(target, dim % 3, index, source, adds=reduce_op == "sum"), sparsity_block_size)
+    size = sparsity_block_size
+    pattern, target = pattern_of(sparsity_layout_src, size).to(src.device), pattern_of(sparsity_layout_tgt, size)
+    index, source = to_blocks(idx, pattern, size), to_blocks(src, pattern, size)
+    return from_blocks(scatter_within(target, dim % 3, index, source, pattern, reduce_op == "sum"), target, size)
 
 
 def scatter(

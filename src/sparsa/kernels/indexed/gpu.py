@@ -13,8 +13,8 @@ from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.launch import launch
 
 OUT_OF_RANGE, MISSED = tl.constexpr(problem.OUT_OF_RANGE), tl.constexpr(problem.MISSED)
-_ELEMENTS, _WARPS = 1024, 4  # for each program
-_SLAB = 128
+_ELEMENTS = 1024  # for each program
+_SLAB = 64
 
 
 def locate(lookup: Lookup, flags: Tensor | None) -> Tensor:
@@ -42,7 +42,7 @@ def _launch(lookup: Lookup, values: Tensor, table_values: Tensor | None, flags: 
         lines.bitmap_ids, lines.bitmaps, table.row_offsets, table.column_indices, lookup.layout(), pattern.nnz,
         lookup.lead_stride, table.shape[dim], *table._grid, min(table._grid[1], table.nnz).bit_length(),
         BLOCK=pattern.block_size, TABLE_BLOCK=table.block_size, AXIS=lookup.axis, ADDS=adds, ELEMENTS=_ELEMENTS,
-        SLAB=slab, num_warps=_WARPS,
+        SLAB=slab,
     )  # fmt: skip
 
 

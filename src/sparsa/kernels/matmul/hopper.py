@@ -56,13 +56,13 @@ _CONFIGS = {
 }
 # Denser rows have enough columns in common to repay a third group.
 _SHARING_CONFIG = Config(3, 256, 3, 128, 2)
-# With few blocks in a row, the epilogue is most of the work, and runs quicker on a narrow tile.
-_SHORT_ROWS_CONFIG = Config(2, 128, 6, 128, 4)
+# For few columns, and for rows so short that their activation is most of the work.
+_NARROW_CONFIG = Config(2, 128, 6, 128, 4)
 _ALTERNATIVES = {
     16: (Config(4, 256, 8, 256, 2, repack=True), Config(4, 512, 8, 512, 1)),
     32: (Config(4, 256, 6, 256, 2), Config(2, 256, 8, 256, 2)),
-    64: (_SHARING_CONFIG, _SHORT_ROWS_CONFIG),
-    128: (Config(2, 128, 6, 128, 4),),
+    64: (_SHARING_CONFIG, _NARROW_CONFIG),
+    128: (_NARROW_CONFIG,),
 }
 
 
@@ -108,19 +108,23 @@ def _can_serve(product: Product, out: Tensor) -> bool:
 
 def choose_config(product: Product, out: Tensor) -> Config | None:
     """None where the portable kernels serve better, or alone."""
-    structure = product.structure
+    structure, columns = product.structure, out.shape[3]
     config = _CONFIGS.get(structure.block_size)
-    if structure.block_size == 64 and structure.density > 0.2:
-        config = _SHARING_CONFIG
-    elif structure.block_size == 64 and structure.nnz < 6 * structure.block_rows:
-        config = _SHORT_ROWS_CONFIG
+    if structure.block_size == 64:
+        is_mostly_activation = product.epilogue.activation is not None and structure.nnz < 3 * structure.block_rows
+        if columns < 256 or is_mostly_activation:
+            config = _NARROW_CONFIG
+        elif structure.density > 0.2:
+            config = _SHARING_CONFIG
     if structure.block_size == 16 and structure.density < 0.07:  # Too little work to repay repacking the operand.
         config = None
-    if config is None or out.shape[3] < config.features or not _can_serve(product, out) or prefers_dense(product):
+    if config is None or columns < (65 if config is _NARROW_CONFIG else config.features):
+        return None
+    if not _can_serve(product, out) or prefers_dense(product):
         return None
     # Rows are never split here, so the longest must be no more than about one multiprocessor's share.
     groups = row_groups_of(structure, _members(structure.block_size, config))
-    work = len(groups.steps) * ceil_div(out.shape[3], config.features)
+    work = len(groups.steps) * ceil_div(columns, config.features)
     return config if groups.longest * multiprocessors(out.device) <= 2 * work else None
 
 

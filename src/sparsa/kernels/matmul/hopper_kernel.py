@@ -122,13 +122,13 @@ def _fetch_residual(
     row: gl.tensor, feature: gl.tensor, output: gl.tuple, CONSUMER: gl.constexpr, F: gl.constexpr
 ) -> None:
     """Into the staging buffer, once the last store has read that."""
-    Out, Residual, _, staging, residual_filled = output
-    if len(Residual) > 0:
+    Out, residual, _, staging = output
+    if len(residual) > 0:
         tma.store_wait(0)
         sync_group()
-        barrier = residual_filled.index(CONSUMER)
+        barrier = residual[1].index(CONSUMER)
         mbarrier.expect(barrier, Out.block_type.nbytes)
-        load_tile(Residual[0], _coordinates(row, feature, F.out_flipped), barrier, staging.index(CONSUMER))
+        load_tile(residual[0], _coordinates(row, feature, F.out_flipped), barrier, staging.index(CONSUMER))
 
 
 @gluon.jit
@@ -151,17 +151,17 @@ def _store(
     CONSUMER: gl.constexpr, F: gl.constexpr,
 ) -> None:  # fmt: skip
     """Finish `sums`, which are (rows, features), and send them out through shared memory. Fetch the residual first."""
-    Out, Residual, Kept, staging, residual_filled = output
+    Out, residual, Kept, staging = output
     buffer, place = staging.index(CONSUMER), _coordinates(row, feature, F.out_flipped)
     if len(Kept) > 0:
         _send(sums, Kept[0], place, buffer, True, F.out_flipped)
     if not F.gates:
         sums = activate(sums, F.activation)
-    if len(Residual) > 0:
-        mbarrier.wait(residual_filled.index(CONSUMER), stores_done & 1)
+    if len(residual) > 0:
+        mbarrier.wait(residual[1].index(CONSUMER), stores_done & 1)
         fetched = _oriented(buffer, F.out_flipped).load(sums.type.layout).to(gl.float32)
         sums = through_activation(sums, fetched, F.activation) if F.gates else sums + fetched
-    _send(sums, Out, place, buffer, len(Residual) == 0, F.out_flipped)
+    _send(sums, Out, place, buffer, len(residual) == 0, F.out_flipped)
 
 
 @gluon.jit
@@ -248,9 +248,9 @@ def multiply_groups(
     slots = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     mail = (slots, make_barriers(2, 1), make_barriers(2, CONSUMERS))
     schedule = (groups, steps, group_count, feature_tiles)
-    # None cannot cross into a partition, so optional operands travel as tuples of at most one.
-    residuals, kept = () if Residual is None else (Residual,), () if Kept is None else (Kept,)
-    output = (Out, residuals, kept, _buffers(Out, CONSUMERS), make_barriers(CONSUMERS, 1))
+    # None cannot cross into a partition, so an absent operand travels as an empty tuple.
+    residual = () if Residual is None else (Residual, make_barriers(CONSUMERS, 1))
+    output = (Out, residual, () if Kept is None else (Kept,), _buffers(Out, CONSUMERS))
     biases = () if bias is None else (bias,)
     fence_async_shared()
     work = ring, mail, schedule, output, biases, height

@@ -51,14 +51,23 @@ def choose_config(pattern: Pattern, left: Tensor) -> Config:
     if inner <= 256:
         return Config(members, max(1, 64 // size), 32 if inner <= 32 else 64, 8 if size == 128 else 4, 2)
     depth = 64 if is_hopper(left.device) else 32  # Other cards may have less than half of its shared memory.
-    if size >= 64:
-        group, blocks = 256 // size, pattern.nnz * math.prod(left.shape[:2]) // max(1, math.prod(pattern.shape[:-2]))
-        processors = multiprocessors(left.device)
-        while group > 1 and blocks < group * processors:  # Too few tiles to fill the GPU.
+    if size < 32:
+        return Config(members, 128 // size, depth, 4, 3, 256, True)
+    batch = math.prod(left.shape[:2]) // max(1, math.prod(pattern.shape[:-2]))
+    blocks, rows = max(1, batch * pattern.nnz), batch * (len(pattern.row_offsets) - 1)
+    group, processors = 256 // size, multiprocessors(left.device)
+
+    def splits(tiles: float, per_processor: float) -> int:
+        """As many as run at once."""
+        return max(1, min(int(per_processor * processors / tiles), inner // 512))
+
+    if size == 32:
+        while group > 2 and group * rows > 1.5 * blocks:  # Rows are too short to fill such a tile.
             group //= 2
-        splits = max(1, min(128 // size * processors // max(1, blocks), inner // 512))
-        return Config(1, group, depth, size // 16, 4, 512 // size, splits=splits)
-    return Config(members, (256 if size == 32 else 128) // size, depth, 4, 3, 256, True)
+        return Config(1, group, depth, 4, 3, 256, True, splits(blocks / group + rows / 2, 3))
+    while group > 1 and blocks < 0.7 * group * processors:  # Too few tiles to fill the GPU.
+        group //= 2
+    return Config(1, group, depth, size // 16, 4, 512 // size, splits=splits(blocks, 2.5 if size == 64 else 1))
 
 
 def _candidates(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> dict[str, Candidate]:

@@ -49,7 +49,7 @@ def is_eager(tensor: torch.Tensor) -> bool:
     """Whether a tensor holds data and nothing records what is done with it."""
     if torch.compiler.is_compiling() or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return False
-    return not (tensor.is_meta or dispatch_is_intercepted() or torch.jit.is_tracing())
+    return not (tensor.is_meta or dispatch_is_intercepted() or torch._C._is_tracing())
 
 
 def is_literal(tensor: torch.Tensor) -> bool:

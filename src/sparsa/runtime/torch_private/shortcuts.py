@@ -27,6 +27,12 @@ def needs_gradient(tensors: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
 
 
+def allocator_for(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+    """`torch.empty_strided` as Inductor calls it, in half the time. A CUDA device must be the current one."""
+    natives: Any = torch._C._dynamo.guards
+    return natives._empty_strided_cuda if device.type == "cuda" else natives._empty_strided_cpu
+
+
 def operand_places(op: Any) -> list[int]:
     """Where its schema takes a tensor, less the indices of patterns and masks, which are sparsa's own."""
     return [

@@ -55,7 +55,7 @@ class Shared(NamedTuple):
     d_queries: gl.shared_memory_descriptor  # a tile for each group
     resident_ring: Ring
     query_ring: Ring
-    pooled: gl.shared_memory_descriptor
+    pooled: gl.shared_memory_descriptor  # where two groups share the queries' gradient; otherwise ()
     notes: gl.shared_memory_descriptor
 
 
@@ -272,7 +272,7 @@ def differentiate(
         make_tiles(gl.float32, C.groups, 64 if C.groups == 2 else 8, 64 if C.groups == 2 else 32),
         make_ring(C.residents, C.groups),
         make_ring(C.stages, C.groups),
-        make_barriers(1, 2),
+        make_barriers(1, 2) if SIZE == 128 and C.groups == 2 else (),
         make_notes(),
     )
     results = query_sums, grad_k, grad_v, key_scratch, value_scratch
