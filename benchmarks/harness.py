@@ -103,7 +103,7 @@ def replay_of(call: Call) -> Call | None:
                 graph.capture_end()
         except RuntimeError:
             return None
-    return graph.replay
+    return lambda kept=call: graph.replay()  # The graph reads memory that only the call may hold.
 
 
 def gpu_time_ms(call: Call, budget_ms: float = 25.0) -> float:

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import sparsa
 from sparsa import jagged, masks
@@ -36,6 +37,26 @@ def test_nothing_leaks_between_sequences(setup):
     out, lse = attend(batch(0, 0), batch(0, 0), batch(1, 5), return_lse=True)
     assert out.values()[0, :, 0].tolist() == pytest.approx([1, 1, 5, 5, 5])
     assert lse.values().exp()[0].tolist() == pytest.approx([2, 2, 3, 3, 3], rel=1e-5)
+
+
+@pytest.mark.parametrize("written", ["q", "k", "out"])
+def test_a_write_before_the_backward_pass_is_an_error(written):
+    q = _jagged(torch.randn(1, 2, 12, 8), [5, 7])
+    k = q.clone().requires_grad_()
+    out = sparsa.attention(q, k, k)
+    with torch.no_grad():
+        {"q": q, "k": k, "out": out}[written].mul_(2)
+    with pytest.raises(RuntimeError, match="inplace"):
+        out.values().sum().backward()
+
+
+def test_gradients_reach_jagged_leaves_through_a_checkpoint_and_a_reduction():
+    x = torch.randn(1, 2, 12, 8, requires_grad=True)
+    q = _jagged(x.detach(), [5, 7]).requires_grad_()
+    out, lse = checkpoint(lambda q: sparsa.attention(q, q, q, "causal", return_lse=True), q, use_reentrant=False)
+    (out.sum() + lse.values().sum()).backward()
+    sum(y.sum() for y in sparsa.attention(x, x, x, masks.documents([5, 7], causal=True), return_lse=True)).backward()
+    torch.testing.assert_close(q.grad.values(), x.grad[0])
 
 
 def test_positions_count_within_a_sequence():

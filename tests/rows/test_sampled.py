@@ -16,7 +16,9 @@ CASES = [
     (8, (40, 37), 17, True, torch.float32),
     (16, (2, 48, 80), 48, False, torch.float16),
     (32, (100, 150), 600, True, torch.bfloat16),
+    (32, (2, 70, 900), 21, True, torch.float16),
     (64, (190, 200), 32, True, torch.float16),
+    (128, (300, 390), 128, False, torch.float16),
     (128, (300, 384), 40, False, torch.float32),
 ]
 
@@ -39,7 +41,7 @@ def test_equals_dense(target, size, shape, inner, partial, dtype):
     assert_product(sampled_product(a, b, pattern, target.backend), a, b, pattern)
 
 
-@pytest.mark.parametrize("size", [1, 16])
+@pytest.mark.parametrize("size", [1, 16, 32])
 def test_any_strides(target, size):
     pattern = random_pattern((2, 48, 32), size, target.device, density=0.2)
     a, b = operands(pattern, 24, torch.float16, batch=(2,))
@@ -66,9 +68,11 @@ def test_gradients_equal_dense(target, size):
         assert_accurate(*results)
 
 
-def test_absent_entries_stay_zero_beside_infinities(target):
-    pattern = random_pattern((40, 35), 16, target.device, partial=True)
-    a, b = (x.abs() * torch.inf for x in operands(pattern, 16, torch.float32))
+@pytest.mark.filterwarnings("ignore:invalid value")  # NumPy's, in the interpreter
+@pytest.mark.parametrize(("size", "dtype"), [(16, torch.float32), (32, torch.float16)])
+def test_absent_entries_stay_zero_beside_infinities(target, size, dtype):
+    pattern = random_pattern((40, 35), size, target.device, partial=True)
+    a, b = (x.abs() * torch.inf for x in operands(pattern, 16, dtype))
     assert torch.equal(sampled_product(a, b, pattern, target.backend), values_of(a @ b, pattern))
 
 

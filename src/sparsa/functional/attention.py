@@ -133,7 +133,8 @@ def _jagged_attention(q: Tensor, k: Tensor, v: Tensor, mask: AnyMask, options: O
     terms = [[x.values() if isinstance(x, Tensor) and x.is_nested else x for x in term] for term in options.relative]
     packed = [jagged_values(x).unsqueeze(0) for x in (q, k, v)]
     out, lse = _packed_attention(packed, offsets, mask is not None, *options._replace(relative=terms))
-    return (jagged.unpack(out, q), jagged.unpack(lse, q)) if options.return_lse else jagged.unpack(out, q)
+    out = jagged.unpack(out, q, k, v)
+    return (out, jagged.unpack(lse, q, k, v)) if options.return_lse else out
 
 
 @traced

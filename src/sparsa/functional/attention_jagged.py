@@ -50,6 +50,6 @@ def sequence_entries(q: Tensor, k: Tensor, offsets: list[Tensor], causal: bool) 
     return Entries(remembered(offsets, (causal, lengths), lambda: source.support(*lengths)))
 
 
-def unpack(packed: Tensor, like: Tensor) -> Tensor:
-    """`(1, H, tokens, ...)` as the jagged `(B, H, ragged, ...)` with the sequences of `like`."""
-    return jagged_from(packed.squeeze(0), offsets_of(like), 2)
+def unpack(packed: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """A result `(1, H, tokens, ...)` as the jagged `(B, H, ragged, ...)` with the sequences of `q`."""
+    return jagged_from(packed.squeeze(0), offsets_of(q), 2, (q, k, v))

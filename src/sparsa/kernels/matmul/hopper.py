@@ -56,8 +56,9 @@ _CONFIGS = {
 }
 # Denser rows have enough columns in common to repay a third group.
 _SHARING_CONFIG = Config(3, 256, 3, 128, 2)
-# For few columns, and for rows so short that their activation is most of the work.
+# For few tiles, and for rows so short that their activation is most of the work.
 _NARROW_CONFIG = Config(2, 128, 6, 128, 4)
+_BRIEF_ROW = 6144  # entries, which take the portable kernels as long even when they split them
 _ALTERNATIVES = {
     16: (Config(4, 256, 8, 256, 2, repack=True), Config(4, 512, 8, 512, 1)),
     32: (Config(4, 256, 6, 256, 2), Config(2, 256, 8, 256, 2)),
@@ -108,24 +109,28 @@ def _can_serve(product: Product, out: Tensor) -> bool:
 
 def choose_config(product: Product, out: Tensor) -> Config | None:
     """None where the portable kernels serve better, or alone."""
-    structure, columns = product.structure, out.shape[3]
-    config = _CONFIGS.get(structure.block_size)
-    if structure.block_size == 64:
-        is_mostly_activation = product.epilogue.activation is not None and structure.nnz < 3 * structure.block_rows
-        if columns < 256 or is_mostly_activation:
-            config = _NARROW_CONFIG
-        elif structure.density > 0.2:
-            config = _SHARING_CONFIG
-    if structure.block_size == 16 and structure.density < 0.07:  # Too little work to repay repacking the operand.
-        config = None
-    if config is None or columns < (65 if config is _NARROW_CONFIG else config.features):
-        return None
-    if not _can_serve(product, out) or prefers_dense(product):
+    structure, columns, config = product.structure, out.shape[3], _preferred_config(product, out)
+    if config is None or not _can_serve(product, out) or prefers_dense(product):
         return None
     # Rows are never split here, so the longest must be no more than about one multiprocessor's share.
     groups = row_groups_of(structure, _members(structure.block_size, config))
     work = len(groups.steps) * ceil_div(columns, config.features)
-    return config if groups.longest * multiprocessors(out.device) <= 2 * work else None
+    is_brief = config is _NARROW_CONFIG and groups.longest * structure.block_size <= _BRIEF_ROW
+    return config if is_brief or groups.longest * multiprocessors(out.device) <= 2 * work else None
+
+
+def _preferred_config(product: Product, out: Tensor) -> Config | None:
+    structure, (height, columns) = product.structure, out.shape[2:]
+    size, config = structure.block_size, _CONFIGS.get(structure.block_size)
+    if size >= 64 and columns > 32:
+        has_few_tiles = ceil_div(height, 128) * ceil_div(columns, 256) < 1.5 * multiprocessors(out.device)
+        is_mostly_activation = product.epilogue.activation is not None and structure.nnz * size**2 < 192 * height
+        if columns <= 128 or has_few_tiles or is_mostly_activation:
+            return _NARROW_CONFIG
+        return _SHARING_CONFIG if size == 64 and structure.density > 0.2 else config
+    if size == 16 and structure.density < 0.07:  # Too little work to repay repacking the operand.
+        return None
+    return config if config is not None and columns >= config.features else None
 
 
 def multiply_groups(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsa.kernels.reduce.lines import stacked_rows
 from sparsa.kernels.sampled import dense
-from sparsa.kernels.sampled.gpu_kernels import entries_kernel, sum_parts, tiles_kernel
+from sparsa.kernels.sampled.gpu_kernels import entries_kernel, sum_parts, tiles_kernel, walking_kernel
 from sparsa.kernels.sampled.tiles import tiles_of
 from sparsa.pattern import Pattern
 from sparsa.pattern.validate import ceil_div
@@ -37,6 +37,7 @@ class Config:
     band: int = 1
     transposed: bool = False  # gathered columns run down the tile, where Hopper's tensor cores want at least 64
     splits: int = 1  # parts of the inner dimension that run side by side
+    walks: bool = False  # a tile's blocks are taken in turn, with one member and all the inner dimension at once
 
 
 def choose_config(pattern: Pattern, left: Tensor) -> Config:
@@ -48,6 +49,8 @@ def choose_config(pattern: Pattern, left: Tensor) -> Config:
     members = max(1, 16 // size)
     if single:
         return Config(members, max(1, 64 // size), 16 if size == 128 else 32, 8 if size == 128 else 4, 2)
+    if inner <= 128 and size >= 32:
+        return _walking(size, inner)
     if inner <= 256:
         return Config(members, max(1, 64 // size), 32 if inner <= 32 else 64, 8 if size == 128 else 4, 2)
     depth = 64 if is_hopper(left.device) else 32  # Other cards may have less than half of its shared memory.
@@ -56,18 +59,20 @@ def choose_config(pattern: Pattern, left: Tensor) -> Config:
     batch = math.prod(left.shape[:2]) // max(1, math.prod(pattern.shape[:-2]))
     blocks, rows = max(1, batch * pattern.nnz), batch * (len(pattern.row_offsets) - 1)
     group, processors = 256 // size, multiprocessors(left.device)
-
-    def splits(tiles: float, per_processor: float) -> int:
-        """As many as run at once."""
-        return max(1, min(int(per_processor * processors / tiles), inner // 512))
-
+    most_splits = max(1, inner // 512)  # Within that, there are as many as can run at once.
     if size == 32:
         while group > 2 and group * rows > 1.5 * blocks:  # Rows are too short to fill such a tile.
             group //= 2
-        return Config(1, group, depth, 4, 3, 256, True, splits(blocks / group + rows / 2, 3))
+        splits = 3 * processors // (blocks // group + rows // 2 + 1)
+        return Config(1, group, depth, 4, 3, 256, True, max(1, min(splits, most_splits)))
     while group > 1 and blocks < 0.7 * group * processors:  # Too few tiles to fill the GPU.
         group //= 2
-    return Config(1, group, depth, size // 16, 4, 512 // size, splits=splits(blocks, 2.5 if size == 64 else 1))
+    splits = round(2 * processors / blocks) if size == 64 else processors // blocks
+    return Config(1, group, depth, size // 16, 4, 512 // size, splits=max(1, min(splits, most_splits)))
+
+
+def _walking(size: int, inner: int) -> Config:
+    return Config(1, 8, max(16, 1 << (inner - 1).bit_length()), size // 16, 3, walks=True)
 
 
 def _candidates(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> dict[str, Candidate]:
@@ -118,6 +123,12 @@ def sampled_product(
         return
     tiles = tiles_of(pattern, config.members, config.group, config.band)
     bitmaps = (pattern._bitmap_ids, pattern._bitmaps) if pattern._bitmap_ids.shape[0] else (None, None)
+    if config.walks:
+        launch(
+            walking_kernel, (len(tiles) * batch,), *operands, out, tiles, *bitmaps, *sizes, len(tiles), BLOCK=size,
+            LEFT_ACROSS=left_across, RIGHT_ACROSS=right_across, PRECISION=dot_precision(out.dtype), **options,
+        )  # fmt: skip
+        return
     share = ceil_div(inner, config.depth * config.splits)
     parts, programs = ceil_div(inner, share * config.depth), tiles.shape[0]
     target = out if parts == 1 else out.new_empty((parts, *out.shape), dtype=torch.float32)

@@ -134,6 +134,44 @@ def tiles_kernel(
         tl.store(target, kept, (blocks >= 0) & (i // BLOCK == member))
 
 
+@triton.jit(do_not_specialize=_SIZES)
+def walking_kernel(
+    left: tl.tensor, left_major: tl.tensor, left_minor: tl.tensor, left_pitch: tl.tensor, right: tl.tensor,
+    right_major: tl.tensor, right_minor: tl.tensor, right_pitch: tl.tensor, out: tl.tensor, tiles: tl.tensor,
+    bitmap_ids: tl.tensor, bitmaps: tl.tensor, inner: tl.tensor, height: tl.tensor, width: tl.tensor, leads: tl.tensor,
+    minor_count: tl.tensor, nnz: tl.tensor, programs: tl.tensor, BLOCK: tl.constexpr, GROUP: tl.constexpr,
+    DEPTH: tl.constexpr, ALIGN: tl.constexpr, LEFT_ACROSS: tl.constexpr, RIGHT_ACROSS: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
+    """One tile of one member, block by block, for an inner size of at most DEPTH. The left rows are read once."""
+    batch, i, steps = tl.program_id(0) // programs, tl.arange(0, BLOCK), tl.arange(0, DEPTH)
+    tiles += (tl.program_id(0) % programs).to(tl.int64) * (1 + 2 * GROUP)
+    strip, first = tl.load(tiles), tl.load(tiles + 1 + GROUP)
+    count = tl.sum((tl.load(tiles + 1 + tl.arange(0, GROUP)) >= 0).to(tl.int32))
+    if strip < 0:
+        return
+    strips = (height - 1) // BLOCK + 1
+    matrix = batch * leads + strip // strips
+    left = _matrix(left, left_major, left_minor, matrix, minor_count, ALIGN)
+    right = _matrix(right, right_major, right_minor, matrix, minor_count, ALIGN)
+    live = steps < (inner if LEFT_ACROSS and RIGHT_ACROSS else aligned(inner, ALIGN))
+    rows = (strip % strips).to(tl.int64) * BLOCK + i
+    x_rows, x_inside, x_step = _rows(left, left_pitch, rows, height, LEFT_ACROSS, ALIGN)
+    x = tl.load(x_rows[:, None] + steps[None, :] * x_step, x_inside[:, None] & live[None, :], other=0.0)
+    out += (batch.to(tl.int64) * nnz + first) * (BLOCK * BLOCK)
+    for slot in range(count):
+        columns = tl.load(tiles + 1 + slot).to(tl.int64) * BLOCK + i
+        y_rows, y_inside, y_step = _rows(right, right_pitch, columns, width, RIGHT_ACROSS, ALIGN)
+        y = tl.load(y_rows[None, :] + steps[:, None] * y_step, y_inside[None, :] & live[:, None], other=0.0)
+        kept = x_inside[:, None] & y_inside[None, :]  # Padding is zero, but the other factor may not be finite.
+        tile = tl.where(kept, tl.dot(x, y, input_precision=PRECISION), 0.0).to(out.dtype.element_ty)
+        if bitmap_ids is not None:
+            bitmap = tl.load(bitmap_ids + first + slot)
+            if bitmap >= 0:
+                tile = tl.where(bitmap_has(bitmaps, bitmap, i[:, None], i[None, :], BLOCK), tile, tl.zeros_like(tile))
+        tl.store(out + slot * (BLOCK * BLOCK) + i[:, None] * BLOCK + i[None, :], tile)
+
+
 @triton.jit(do_not_specialize=["count"])
 def sum_parts(parts: tl.tensor, out: tl.tensor, size: tl.tensor, count: tl.tensor, ELEMENTS: tl.constexpr) -> None:
     """`parts` is float32 (count, size)."""
