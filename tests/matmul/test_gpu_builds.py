@@ -31,6 +31,8 @@ def build(capability, sizes):
         with compiling_for(capability) as kernels:
             gpu.multiply_sparse(product, x, config.choose_config(product))
             sampled.sampled_product(x, x, pattern, values, config=sampled.choose_config(pattern, x))
+            short = x[..., :128]
+            sampled.sampled_product(short, short, pattern, values, config=sampled.choose_config(pattern, short))
             softmax.forward(values, pattern, False, False, values)
             paired.multiply(Factor(values, pattern, False), Factor(values, pattern, True), pattern, values)
             indexed.pick(Lookup(values[0].int(), pattern, -1, pattern), values, torch.zeros(2, dtype=torch.int32))

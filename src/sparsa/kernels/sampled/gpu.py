@@ -49,8 +49,9 @@ def choose_config(pattern: Pattern, left: Tensor) -> Config:
     members = max(1, 16 // size)
     if single:
         return Config(members, max(1, 64 // size), 16 if size == 128 else 32, 8 if size == 128 else 4, 2)
-    if inner <= 128 and size >= 32:
-        return _walking(size, inner)
+    if inner <= 128 and size >= 16:
+        depth = max(16, 1 << (inner - 1).bit_length())
+        return Config(1, 8 if size <= 32 else 4, depth, min(4, size // 16), 2, walks=True)
     if inner <= 256:
         return Config(members, max(1, 64 // size), 32 if inner <= 32 else 64, 8 if size == 128 else 4, 2)
     depth = 64 if is_hopper(left.device) else 32  # Other cards may have less than half of its shared memory.
@@ -69,10 +70,6 @@ def choose_config(pattern: Pattern, left: Tensor) -> Config:
         group //= 2
     splits = round(2 * processors / blocks) if size == 64 else processors // blocks
     return Config(1, group, depth, size // 16, 4, 512 // size, splits=max(1, min(splits, most_splits)))
-
-
-def _walking(size: int, inner: int) -> Config:
-    return Config(1, 8, max(16, 1 << (inner - 1).bit_length()), size // 16, 3, walks=True)
 
 
 def _candidates(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> dict[str, Candidate]:
