@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import sparsa
 from sparsa.kernels.matmul.problem import ACTIVATIONS
 from tests.matmul.operands import assert_matches_dense, random_sparse
+from tests.support.accuracy import assert_accurate
 
 
 def operands(target, shape, block_size, dense_shape, dtype=None, **options):
@@ -91,6 +92,20 @@ def test_thousands_of_launches_lose_no_tile():
     for _ in range(2000):
         differences |= (F.linear(x, weight)[::64] != expected[::64]).any()
     assert not differences
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [40, 300])
+def test_a_cuda_graph_captures_the_first_product_with_a_pattern(tokens):
+    warm, weight = (random_sparse((512, 512), 64, 0.2, dtype=torch.float16, device="cuda") for _ in range(2))
+    x, graph = torch.randn(tokens, 512, dtype=torch.float16, device="cuda"), torch.cuda.CUDAGraph()
+    with sparsa.backend("triton"):
+        F.linear(x, warm)
+    with torch.cuda.graph(graph):
+        out = F.linear(x, weight)
+    x.normal_()
+    graph.replay()
+    assert_accurate(out, F.linear(x.double(), weight.to_dense().double()), F.linear(x, weight.to_dense()))
 
 
 def test_rows_without_blocks_are_written(target):

@@ -10,7 +10,7 @@ from torch import Tensor
 from sparsa.kernels.matmul import gpu
 from sparsa.kernels.matmul.config import prefers_dense
 from sparsa.kernels.matmul.problem import Product, describe_product
-from sparsa.kernels.matmul.row_groups import row_groups_of
+from sparsa.kernels.matmul.row_groups import can_have_row_groups, row_groups_of
 from sparsa.pattern.validate import INDEX_LIMIT, ceil_div
 from sparsa.runtime.backend import disable_hopper
 from sparsa.runtime.counters import counter_for
@@ -112,8 +112,10 @@ def choose_config(product: Product, out: Tensor) -> Config | None:
     structure, columns, config = product.structure, out.shape[3], _preferred_config(product, out)
     if config is None or not _can_serve(product, out) or prefers_dense(product):
         return None
+    if not can_have_row_groups(structure, members := _members(structure.block_size, config)):
+        return None
     # Rows are never split here, so the longest must be no more than about one multiprocessor's share.
-    groups = row_groups_of(structure, _members(structure.block_size, config))
+    groups = row_groups_of(structure, members)
     work = len(groups.steps) * ceil_div(columns, config.features)
     is_brief = config is _NARROW_CONFIG and groups.longest * structure.block_size <= _BRIEF_ROW
     return config if is_brief or groups.longest * multiprocessors(out.device) <= 2 * work else None

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sparsa.kernels.matmul.problem import Structure
 from sparsa.pattern.pattern import offsets_of, rows_of
+from sparsa.runtime.lifetime import is_capturing
 
 
 class RowGroups(NamedTuple):
@@ -19,6 +20,11 @@ class RowGroups(NamedTuple):
 
 def row_groups_of(structure: Structure, members: int) -> RowGroups:
     return structure.table(("row groups", members), lambda: _build(structure, members))
+
+
+def can_have_row_groups(structure: Structure, members: int) -> bool:
+    """Building them waits for the device, which nothing may do while a CUDA graph is captured."""
+    return not is_capturing() or ("row groups", members) in structure._tables
 
 
 def _build(structure: Structure, members: int) -> RowGroups:
