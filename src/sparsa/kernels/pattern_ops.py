@@ -27,6 +27,8 @@ PATTERN_SCHEMA = (
 )
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 ELEMENT_NAMES = {torch.float32: "float", torch.float16: "float16", torch.bfloat16: "bfloat16"}  # as in simd.h
+# Inductor's CUDA graphs copy their inputs and own all memory allocated inside them, so no table could be found or kept.
+OUTSIDE_GRAPHS = (torch.Tag.cudagraph_unsafe,)
 
 _MODULES = {"reference": "reference", "cpu": "cpu", "triton": "gpu"}
 _library = torch.library.Library("sparsa", "FRAGMENT")
@@ -60,7 +62,7 @@ def define(
     backward: Callable[..., Any],
 ) -> Callable[..., Tensor]:
     """Register a differentiable op of the ``sparsa`` namespace, and return a function that takes all its arguments."""
-    name = _library.define(schema)
+    name = _library.define(schema, tags=OUTSIDE_GRAPHS)
     op = getattr(torch.ops.sparsa, name).default
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=_library)
@@ -107,7 +109,7 @@ def define_pattern_op(
         sizes = ((rows + 1,), (count,), (count if partial else 0,), table)
         return tuple(arguments[0].new_empty(size, dtype=torch.int32) for size in sizes)
 
-    tags = (torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe)
+    tags = (torch.Tag.dynamic_output_shape, *OUTSIDE_GRAPHS)
     name = _library.define(f"{schema} -> (Tensor, Tensor, Tensor, Tensor)", tags=tags)
     op = getattr(torch.ops.sparsa, name).default
     _library.impl(name, run, "CompositeExplicitAutograd")

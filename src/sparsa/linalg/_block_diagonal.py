@@ -7,13 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsa.kernels.eig import op
+from sparsa.kernels.pattern_ops import OUTSIDE_GRAPHS
 from sparsa.pattern import Pattern
 from sparsa.tensor import SparseTensor, traced, unwrap, wrap
 
 _library = torch.library.Library("sparsa", "FRAGMENT")
 _library.define(
     "diagonal_block_rows(Tensor row_offsets, Tensor column_indices, Tensor bitmap_ids, Tensor bitmaps, "
-    "SymInt[] shape, int block_size) -> Tensor"
+    "SymInt[] shape, int block_size) -> Tensor",
+    tags=OUTSIDE_GRAPHS,
 )
 
 

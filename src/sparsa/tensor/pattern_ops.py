@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sparsa.kernels.pattern_ops import OUTSIDE_GRAPHS
 from sparsa.pattern import Pattern, algebra
 from sparsa.pattern.bitmaps import word_count
 from sparsa.runtime.torch_private.subclass import unknown_size
@@ -14,8 +15,8 @@ from sparsa.tensor.entries import is_same
 
 _PAIR = "Tensor[] first, int first_block_size, Tensor[] second, int second_block_size, SymInt[] shape"
 _library = torch.library.Library("sparsa", "FRAGMENT")
-_library.define(f"require_same_pattern(Tensor values, {_PAIR}, str operation) -> Tensor")
-_library.define(f"combine_patterns({_PAIR}, bool unite) -> (Tensor, Tensor, Tensor, Tensor)")
+_library.define(f"require_same_pattern(Tensor values, {_PAIR}, str operation) -> Tensor", tags=OUTSIDE_GRAPHS)
+_library.define(f"combine_patterns({_PAIR}, bool unite) -> (Tensor, Tensor, Tensor, Tensor)", tags=OUTSIDE_GRAPHS)
 
 
 def _flatten(first: Pattern, second: Pattern) -> tuple[Any, ...]:

@@ -25,7 +25,8 @@ _MODULES = {"reference": "reference", "cpu": "cpu", "cuda": "gpu"}
 _library = torch.library.Library("sparsa", "FRAGMENT")
 _library.define(
     "eig(Tensor matrices, bool with_vectors, bool check_errors, str? backend, SymInt first_index) "
-    "-> (Tensor, Tensor, Tensor)"
+    "-> (Tensor, Tensor, Tensor)",
+    tags=(torch.Tag.cudagraph_unsafe,),  # Checking for errors waits for the GPU.
 )
 _op = torch.ops.sparsa.eig.default
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sparsa.kernels.matmul.op import allocate, backend_module, check_addend, check_operands, sparse_matmul
 from sparsa.kernels.matmul.problem import ACTIVATIONS, Epilogue, Product, check_activation, structure_of
-from sparsa.kernels.pattern_ops import PATTERN_SCHEMA, on_pattern, pattern_arguments
+from sparsa.kernels.pattern_ops import OUTSIDE_GRAPHS, PATTERN_SCHEMA, on_pattern, pattern_arguments
 from sparsa.pattern import Pattern
 from sparsa.runtime.torch_private.shortcuts import shorten
 
@@ -88,7 +88,9 @@ def _gated(values: Tensor, pattern: Pattern, *arguments: Any) -> Tensor:
 
 def _define(name: str, operand: str, results: str, body: Callable[..., Any], fake: Callable[..., Any]) -> None:
     operands = f"Tensor values, {PATTERN_SCHEMA}, Tensor dense, bool transpose, {operand}"
-    torch.library.define(f"sparsa::{name}", f"({operands}, str activation, str? backend) -> {results}")
+    torch.library.define(
+        f"sparsa::{name}", f"({operands}, str activation, str? backend) -> {results}", tags=OUTSIDE_GRAPHS
+    )
     torch.library.impl(f"sparsa::{name}", "default", body)
     torch.library.register_fake(f"sparsa::{name}", fake)
     shorten(getattr(torch.ops.sparsa, name).default, body)

@@ -13,6 +13,7 @@ from torch.autograd.forward_ad import unpack_dual
 from sparsa.kernels.matmul.problem import Epilogue, Product, Structure, check_activation, structure_of
 from sparsa.kernels.pattern_ops import (
     KERNEL_DTYPES,
+    OUTSIDE_GRAPHS,
     PATTERN_SCHEMA,
     check_values,
     define,
@@ -205,6 +206,8 @@ _ARGUMENTS = (
 )
 _op = define(f"sparse_matmul({_ARGUMENTS}) -> Tensor", on_pattern(_multiply), _fake, _save, _backward)
 torch.library.define(
-    "sparsa::sparse_matmul_into", f"(Tensor(a!) out, {_ARGUMENTS}) -> ()", tags=(torch.Tag.needs_exact_strides,)
+    "sparsa::sparse_matmul_into",
+    f"(Tensor(a!) out, {_ARGUMENTS}) -> ()",
+    tags=(torch.Tag.needs_exact_strides, *OUTSIDE_GRAPHS),
 )
 torch.library.impl("sparsa::sparse_matmul_into", "default", _run_into)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.matmul.op import sparse_matmul
+from sparsa.kernels.pattern_ops import OUTSIDE_GRAPHS
 from sparsa.pattern import Pattern
 from sparsa.pattern.relocation import concatenate
 
@@ -24,6 +25,7 @@ def stacked_matmul(
 torch.library.define(
     "sparsa::stacked_matmul",
     "(Tensor[] values, Tensor[] patterns, SymInt[] heights, Tensor x, Tensor? bias, str? backend) -> Tensor",
+    tags=OUTSIDE_GRAPHS,
 )
 
 
