@@ -55,6 +55,7 @@ def _repeater(compiled: Any, grid: tuple[int, ...]) -> Repeater:
 
 
 def _run(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    options["enable_fp_fusion"] = True  # Triton 3.9 warns that it will stop being the default.
     if _thread.report is None:
         return kernel.run(*args, grid=grid, warmup=False, **options)
     with outside_tracing():  # The interpreter copies tensors.

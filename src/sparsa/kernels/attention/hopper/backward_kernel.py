@@ -42,7 +42,7 @@ from sparsa.kernels.attention.hopper.rings import (
     store_tile,
     write_note,
 )
-from sparsa.kernels.gluon_compat import add_tile, load_tile, make_barriers, sync_group
+from sparsa.kernels.gluon_compat import add_tile, load_tile, make_barriers, reinterpret, sync_group
 
 
 class Shared(NamedTuple):
@@ -113,7 +113,7 @@ def _add_through(
     spent: gl.shared_memory_descriptor, sums: tma.tensor_descriptor, corner: gl.tuple, values: gl.tensor
 ) -> None:
     """Adds float32 `values` to `sums`, by way of a half-precision tile that is no longer needed."""
-    tile = spent._reinterpret(gl.float32, [64, 64], gl.NVMMASharedLayout(128, 32))
+    tile = reinterpret(spent, gl.float32, [64, 64], gl.NVMMASharedLayout(128, 32))
     sync_group()
     tile.store(values)
     fence_async_shared()
