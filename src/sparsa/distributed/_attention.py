@@ -17,6 +17,7 @@ from sparsa.kernels.attention.call import DIFFERENTIABLE, Operands, Settings
 from sparsa.runtime.autocast import without_autocast
 from sparsa.runtime.backend import forced_backend
 from sparsa.runtime.torch_private.interception import literal
+from sparsa.runtime.torch_private.shortcuts import needs_gradient
 from sparsa.tensor.tracing import untraced
 
 _KEYS, _GRADIENTS = 0, 1  # tags
@@ -61,7 +62,7 @@ def attention(
         if softcap is not None and softcap <= 0:
             raise ValueError(f"softcap must be positive, got {softcap}")
         settings = Settings(lead, (1, 1), (), numbers[0], numbers[1], "softmax", 1.0, 0.0, forced_backend())
-        learns = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+        learns = needs_gradient(inputs)
         description = (
             f"plan {plan._fingerprint.hex()[:16]}, batch {batch}, heads {heads} and {key_heads}, head sizes "
             f"{q.shape[3]} and {v.shape[3]}, {inputs[0].dtype}, scale and softcap {numbers}, gradients {learns}"

@@ -1,7 +1,6 @@
 """What the ops over the values of a pattern share: how a pattern crosses a schema, registration, and back ends."""
 
 import functools
-import importlib
 import inspect
 import math
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from torch import Tensor
 from sparsa.pattern import Pattern
 from sparsa.pattern.bitmaps import word_count
 from sparsa.pattern.validate import ceil_div
-from sparsa.runtime.backend import choose_backend
+from sparsa.runtime.backend import choose_backend, kernel_module
 from sparsa.runtime.replay import may_replay, replayed
 from sparsa.runtime.torch_private.shortcuts import may_skip_dispatcher, needs_gradient, operand_places, shorten
 from sparsa.runtime.torch_private.subclass import unknown_size
@@ -30,7 +29,6 @@ ELEMENT_NAMES = {torch.float32: "float", torch.float16: "float16", torch.bfloat1
 # Inductor's CUDA graphs copy their inputs and own all memory allocated inside them, so no table could be found or kept.
 OUTSIDE_GRAPHS = (torch.Tag.cudagraph_unsafe,)
 
-_MODULES = {"reference": "reference", "cpu": "cpu", "triton": "gpu"}
 _library = torch.library.Library("sparsa", "FRAGMENT")
 
 
@@ -155,7 +153,7 @@ def backend_module(
 ) -> ModuleType:
     """The module of ``kernels/<folder>`` that serves tensors like `operand`."""
     obstacles = _obstacles(torch.float32 if any_dtype else operand.dtype)
-    return _import(folder, choose_backend(operation, operand.device, forced, obstacles))
+    return kernel_module(folder, choose_backend(operation, operand.device, forced, obstacles))
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -167,8 +165,3 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
 def _obstacles(dtype: torch.dtype) -> dict[str, str | None]:
     obstacle = None if dtype in KERNEL_DTYPES else f"it has no {dtype} kernel"
     return {"triton": obstacle, "cpu": obstacle, "reference": None}
-
-
-@functools.cache
-def _import(folder: str, backend: str) -> ModuleType:
-    return importlib.import_module(f"sparsa.kernels.{folder}.{_MODULES[backend]}")

@@ -7,12 +7,14 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
+from types import ModuleType
 
 import torch
 
 __all__ = ["backend"]
 
 BACKENDS = ("reference", "cpu", "triton", "hopper", "cuda")
+_MODULES = {"triton": "gpu", "cuda": "gpu"}  # The others' modules have their own names.
 
 
 class _Choice(threading.local):
@@ -99,3 +101,9 @@ def choose_backend(
     if reason is not None:
         raise ValueError(f"back end {forced!r} cannot serve {operation}: {reason}")
     return forced
+
+
+@functools.cache
+def kernel_module(folder: str, name: str) -> ModuleType:
+    """A back end's module in ``kernels/<folder>``, imported at its first use."""
+    return importlib.import_module(f"sparsa.kernels.{folder}.{_MODULES.get(name, name)}")

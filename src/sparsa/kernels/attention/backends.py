@@ -1,19 +1,11 @@
 """Which back end serves an attention call."""
 
-import functools
-import importlib
 from types import ModuleType
 
 from sparsa.kernels.attention.problem import Problem
-from sparsa.runtime.backend import choose_backend
+from sparsa.runtime.backend import choose_backend, kernel_module
 
-_MODULES = {"hopper": "hopper", "triton": "gpu", "cpu": "cpu", "reference": "reference"}
-_UNASKED: dict[str, str | None] = dict.fromkeys(_MODULES)
-
-
-@functools.cache
-def _load(name: str) -> ModuleType:
-    return importlib.import_module(f"sparsa.kernels.attention.{_MODULES[name]}")
+_UNASKED: dict[str, str | None] = dict.fromkeys(("hopper", "triton", "cpu", "reference"))
 
 
 def backend_for(problem: Problem, forced: str | None) -> ModuleType:
@@ -21,7 +13,7 @@ def backend_for(problem: Problem, forced: str | None) -> ModuleType:
     obstacles = _UNASKED
     while True:
         name = choose_backend("attention", problem.q.device, forced, obstacles)
-        module = _load(name)
+        module = kernel_module("attention", name)
         reason = module.obstacle(problem)
         if reason is None:
             return module

@@ -12,7 +12,7 @@ from sparsa.kernels.attention.mask_source import MaskSource
 from sparsa.pattern import Pattern
 from sparsa.pattern.support import Support
 from sparsa.runtime.torch_private.interception import forward_mode_is_active, is_eager, literal
-from sparsa.runtime.torch_private.shortcuts import shorten
+from sparsa.runtime.torch_private.shortcuts import needs_gradient, shorten
 
 _OPERANDS = len(Operands._fields)
 
@@ -27,11 +27,8 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """`out` and `lse` of an eager call."""
     operands = Operands._make([x if x is None else literal(x) for x in operands])
-    if torch.is_grad_enabled():
-        for x in operands[:DIFFERENTIABLE]:
-            if x is not None and x.requires_grad:
-                return _Attention.apply(*operands, support, bias_pattern, settings)
-    if forward_mode_is_active():  # autograd then refuses tangents, which would otherwise be dropped
+    # In forward mode autograd refuses tangents, which would otherwise be dropped.
+    if needs_gradient(operands[:DIFFERENTIABLE]) or forward_mode_is_active():
         return _Attention.apply(*operands, support, bias_pattern, settings)
     return passes.forward(operands, support, bias_pattern, settings)
 

@@ -1,8 +1,5 @@
 """The ``sparsa::eig`` op, its back ends, and its place in autograd and vmap."""
 
-import functools
-import importlib
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,7 +8,7 @@ from torch import Tensor
 from sparsa.kernels.eig.gradients import pull_back, push_forward
 from sparsa.kernels.eig.problem import LARGEST_KERNEL_SIZE, NOT_FINITE, Problem
 from sparsa.runtime import nvrtc
-from sparsa.runtime.backend import choose_backend
+from sparsa.runtime.backend import choose_backend, kernel_module
 from sparsa.runtime.torch_private.shortcuts import may_skip_dispatcher, needs_gradient
 
 _DTYPES = {
@@ -20,7 +17,6 @@ _DTYPES = {
     torch.complex64: torch.complex64,
     torch.complex128: torch.complex128,
 }
-_MODULES = {"reference": "reference", "cpu": "cpu", "cuda": "gpu"}
 
 _library = torch.library.Library("sparsa", "FRAGMENT")
 _library.define(
@@ -84,11 +80,6 @@ def _choose_backend(matrices: Tensor, forced: str | None) -> str:
     return choose_backend("eig", matrices.device, forced, {"cuda": obstacle, "cpu": obstacle, "reference": None})
 
 
-@functools.cache
-def _import(backend: str) -> ModuleType:
-    return importlib.import_module(f"sparsa.kernels.eig.{_MODULES[backend]}")
-
-
 def _run(
     matrices: Tensor, with_vectors: bool, check_errors: bool, backend: str | None, first_index: int
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -99,7 +90,7 @@ def _run(
     n = matrices.shape[-1]
     flat = matrices.contiguous().view(-1, n, n)
     problem = Problem(flat, values.view(-1, n), vectors.view(-1, n, n) if with_vectors else None, info.view(-1))
-    _import(name).solve(problem)
+    kernel_module("eig", name).solve(problem)
     if check_errors and info.any():
         _raise_first_failure(info, first_index)
     return values, vectors, info

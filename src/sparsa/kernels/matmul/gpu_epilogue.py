@@ -24,11 +24,12 @@ def place_tile(index: tl.tensor, row_tiles: tl.tensor, feature_tiles: tl.tensor,
 
 
 @triton.jit
-def _normal_tail(x: tl.tensor) -> tl.tensor:
-    """The chance that a standard normal exceeds x >= 0, in a third of `erf`'s instructions.
+def _normal_cdf(signed: tl.tensor) -> tl.tensor:
+    """The chance that a standard normal is below the argument, in a third of `erf`'s instructions.
 
-    A minimax fit of its logarithm, which falls without end. It adds at most 2e-8 to GELU's error.
+    A minimax fit of the tail's logarithm, which falls without end. It adds at most 2e-8 to GELU's error.
     """
+    x = tl.abs(signed)
     power = -2.3087286535883322e-06 * x + 3.3182539482368156e-05
     power = power * x - 0.00015741736569907516
     power = power * x - 0.00020424947433639318
@@ -36,7 +37,8 @@ def _normal_tail(x: tl.tensor) -> tl.tensor:
     power = power * x - 0.05255073681473732
     power = power * x - 0.4591919183731079
     power = power * x - 1.151106834411621
-    return tl.exp2(power * x - 1.0)
+    tail = tl.exp2(power * x - 1.0)
+    return tl.where(signed < 0, tail, 1.0 - tail)
 
 
 @triton.jit
@@ -44,8 +46,7 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == 1:
         x = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
     elif ACTIVATION == 2:
-        tail = _normal_tail(tl.abs(x))
-        x *= tl.where(x < 0, tail, 1.0 - tail)
+        x *= _normal_cdf(x)
     elif ACTIVATION == 3:
         x = x / (1.0 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
     elif ACTIVATION == 4:
@@ -59,8 +60,7 @@ def through_activation(grad: tl.tensor, x: tl.tensor, ACTIVATION: tl.constexpr) 
     if ACTIVATION == 1:
         grad = tl.where(x <= 0, 0.0, grad)
     elif ACTIVATION == 2:
-        tail = _normal_tail(tl.abs(x))
-        grad *= tl.where(x < 0, tail, 1.0 - tail) + x * tl.exp2(-0.7213475204444817 * x * x - 1.3257480647361595)
+        grad *= _normal_cdf(x) + x * tl.exp2(-0.7213475204444817 * x * x - 1.3257480647361595)
     elif ACTIVATION == 3:
         share = 1.0 / (1.0 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
         grad *= share + x * share * (1.0 - share) * (1.5957691216057308 + 0.21406444881780076 * x * x)

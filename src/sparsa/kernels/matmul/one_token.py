@@ -10,7 +10,7 @@ from sparsa.pattern import Pattern
 from sparsa.runtime.backend import forced_backend
 from sparsa.runtime.cpp import compiler_available
 from sparsa.runtime.torch_private.interception import is_eager
-from sparsa.runtime.torch_private.shortcuts import may_skip_dispatcher
+from sparsa.runtime.torch_private.shortcuts import may_skip_dispatcher, needs_gradient
 
 
 def try_one_token(x: Tensor, values: Tensor, pattern: Pattern, bias: Tensor | None, transposed: bool) -> Tensor | None:
@@ -22,13 +22,11 @@ def try_one_token(x: Tensor, values: Tensor, pattern: Pattern, bias: Tensor | No
         return None
     if torch.is_autocast_enabled("cpu") or forced_backend() or not compiler_available():
         return None
-    tensors, records = (x, values) if bias is None else (x, values, bias), torch.is_grad_enabled()
-    if not may_skip_dispatcher(tensors):
+    tensors = (x, values) if bias is None else (x, values, bias)
+    if not may_skip_dispatcher(tensors) or needs_gradient(tensors):
         return None
     for tensor in tensors:
         if not (tensor.layout is torch.strided and tensor.dtype is dtype and tensor.is_cpu and tensor.is_contiguous()):
-            return None
-        if records and tensor.requires_grad:
             return None
     structure = structure_of(pattern, transposed)
     stored = (structure.nnz,) if size == 1 else (structure.nnz, size, size)

@@ -1,7 +1,6 @@
 """The ``sparsa::sparse_matmul`` op: sparse @ dense with an optional epilogue, and its gradients."""
 
 import functools
-import importlib
 import math
 from types import ModuleType
 from typing import Any
@@ -22,11 +21,9 @@ from sparsa.kernels.pattern_ops import (
     pattern_from,
 )
 from sparsa.pattern import Pattern
-from sparsa.runtime.backend import choose_backend
+from sparsa.runtime.backend import choose_backend, kernel_module
 from sparsa.runtime.torch_private.interception import forward_mode_is_active
-from sparsa.runtime.torch_private.shortcuts import may_skip_dispatcher
-
-_MODULES = {"reference": "reference", "cpu": "cpu", "triton": "gpu", "hopper": "hopper"}
+from sparsa.runtime.torch_private.shortcuts import may_skip_dispatcher, needs_gradient
 
 
 def sparse_matmul(
@@ -57,7 +54,7 @@ def sparse_matmul(
             out, *operands, activation, residual, backend
         )
         return out
-    if activation is None or not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+    if activation is None or not needs_gradient(tensors):
         return _op(*operands, activation, residual, backend)
     # The activation's gradient needs its input, which a fused epilogue never writes.
     return Epilogue(None, activation, residual).apply(_op(*operands, None, None, backend))
@@ -71,7 +68,7 @@ def refuse_tangents(tensors: list[Tensor]) -> None:
 
 def backend_module(dense: Tensor, forced: str | None) -> ModuleType:
     """The back end that serves operands like `dense`."""
-    return _import(choose_backend("matmul", dense.device, forced, _obstacles(dense.dtype)))
+    return kernel_module("matmul", choose_backend("matmul", dense.device, forced, _obstacles(dense.dtype)))
 
 
 @functools.cache
@@ -83,11 +80,6 @@ def _obstacles(dtype: torch.dtype) -> dict[str, str | None]:
         "cpu": None if dtype == torch.float64 else obstacle,
         "reference": None,
     }
-
-
-@functools.cache
-def _import(backend: str) -> ModuleType:
-    return importlib.import_module(f"sparsa.kernels.matmul.{_MODULES[backend]}")
 
 
 def check_operands(values: Tensor, pattern: Pattern, dense: Tensor, transpose: bool) -> None:

@@ -4,13 +4,12 @@ A back end is a module with ``move(source, moves, target)``. Both tensors are ``
 integer type; `target` is contiguous. What lies outside the source reads 0, and outside the target is dropped.
 """
 
-import importlib
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sparsa.runtime.backend import forced_backend, unavailable
+from sparsa.runtime.backend import forced_backend, kernel_module, unavailable
 from sparsa.runtime.torch_private.interception import forward_mode_is_active, is_eager, literal
 
 SMALLEST_TILE = 4
@@ -63,7 +62,7 @@ def _move(source: Tensor, moves: Moves, fill_value: Any) -> Tensor:
     shape = (source.shape[0], *moves.target_shape)
     target = source.new_empty(shape) if moves.covers_target() else source.new_full(shape, fill_value)
     if len(moves.targets) and target.numel():
-        module = importlib.import_module(f"sparsa.kernels.moves.{'cpu' if _backend(source.device) == 'cpu' else 'gpu'}")
+        module = kernel_module("moves", _backend(source.device) or "triton")
         bits = _BITS[source.element_size()]
         module.move(literal(source).view(bits), moves, target.view(bits))
     return target

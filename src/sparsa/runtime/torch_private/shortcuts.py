@@ -23,7 +23,7 @@ def may_skip_dispatcher(tensors: Sequence[Tensor]) -> bool:
     return True
 
 
-def needs_gradient(tensors: Sequence[Tensor]) -> bool:
+def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
 
 
