@@ -9,12 +9,14 @@ from sparsa.functional.dimensions import checked_dimension
 from sparsa.kernels.indexed import op
 from sparsa.kernels.indexed.problem import Lookup
 from sparsa.kernels.indexed.reference import named_entries
+from sparsa.kernels.pattern_ops import wide_dtype
 from sparsa.pattern import Pattern
 from sparsa.runtime.backend import forced_backend
 from sparsa.runtime.dispatch import implements, unsupported
 from sparsa.runtime.torch_private.subclass import plain_calls
 from sparsa.tensor import SparseTensor, entries, unwrap, wrap
 from sparsa.tensor.base import values_on
+from sparsa.tensor.classes import check_dense
 from sparsa.tensor.tracing import require_indices, untraced
 
 __all__: list[str] = []
@@ -60,6 +62,11 @@ def _wrap_blocks(blocks: Tensor, pattern: Pattern) -> SparseTensor:
     return wrap(entries.from_blocks(blocks, pattern), pattern)
 
 
+def _matrices(name: str, dense: Tensor) -> Tensor:
+    check_dense(f"the input of {name}", dense)
+    return dense.reshape(dense.shape[:-2].numel(), *dense.shape[-2:])
+
+
 def _stored_names(blocks: Tensor, pattern: Pattern, dim: int, shape: torch.Size) -> tuple[Tensor, tuple[Tensor, ...]]:
     """The flat numbers of the index's stored elements, and the leading entry, row and column that each names."""
     op.check_range(blocks, shape[dim], dim)
@@ -87,7 +94,7 @@ def _gather(input: Tensor, dim: Any, index: Tensor, *, sparse_grad: bool = False
         with op.Checked(Lookup(blocks, pattern, dim, own), forced_backend()) as lookup:
             return _wrap_blocks(lookup.pick(table), pattern)
     stored, names = _stored_names(blocks, pattern, dim, input.shape)
-    picked = input.reshape(input.shape[:-2].numel(), *input.shape[-2:])[names]
+    picked = entries.widened(_matrices("gather", input))[names].to(input.dtype)
     return _wrap_blocks(picked.new_zeros(blocks.numel()).index_put((stored,), picked).view(blocks.shape), pattern)
 
 
@@ -96,6 +103,8 @@ def _source_blocks(name: str, src: Any, input: Tensor, index_pattern: Pattern) -
     shape, size = index_pattern.shape, index_pattern.block_size
     if not isinstance(src, Tensor):
         return torch.full((index_pattern.nnz, size, size), src, dtype=input.dtype, device=input.device)
+    if not isinstance(src, SparseTensor):
+        check_dense(f"the source of {name}", src)
     with plain_calls():
         if src.dtype != input.dtype:
             raise TypeError(f"the source of {name} must have the target's dtype, {input.dtype}, got {src.dtype}")
@@ -120,8 +129,9 @@ def _scatter(name: str, input: Tensor, dim: Any, index: Tensor, src: Any, adds: 
     written, backend = _source_blocks(name, src, input, pattern), forced_backend()
     if not isinstance(input, SparseTensor):
         stored, names = _stored_names(blocks, pattern, dim, input.shape)
-        matrices = input.reshape(input.shape[:-2].numel(), *input.shape[-2:])
-        return matrices.index_put(names, written.flatten()[stored], accumulate=adds).view(input.shape)
+        dtype = wide_dtype(input.dtype) if adds else input.dtype
+        result = _matrices(name, input).to(dtype).index_put(names, written.flatten()[stored].to(dtype), accumulate=adds)
+        return result.to(input.dtype).view(input.shape)
 
     def write(table: Tensor, target: Pattern) -> tuple[Tensor, bool]:
         with op.Checked(Lookup(blocks, pattern, dim, target), backend) as lookup:

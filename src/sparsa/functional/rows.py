@@ -110,15 +110,18 @@ def _normalise(x: SparseTensor, shape: Sequence[int], weight: Any, bias: Any, ep
         )
     values = values * entries.gather(((total(values**2) + absent_squares) / count + eps).rsqrt(), pattern)
     if weight is not None:
-        values = values * entries.gather(weight, pattern)
+        values = values * entries.gather(entries.widened(weight), pattern)
     if bias is not None:
-        values = values + entries.gather(bias, pattern)
+        values = values + entries.gather(entries.widened(bias), pattern)
     return wrap(entries.fill_absent(values, pattern).to(x.dtype), pattern)
 
 
 def _is_ours(name: str, input: Tensor, *parameters: Any) -> bool:
-    if any(isinstance(x, SparseTensor) for x in parameters):
-        raise unsupported(f"{name} with a sparse weight or bias")
+    for x in parameters:
+        if isinstance(x, SparseTensor):
+            raise unsupported(f"{name} with a sparse weight or bias")
+        if x is not None:
+            check_dense(f"the weight or bias of {name}", x)
     return isinstance(input, SparseTensor)
 
 

@@ -18,6 +18,7 @@ from sparsa.pattern import Pattern
 from sparsa.pattern.algebra import find
 
 Number = bool | int | float | complex
+HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
 def block_dimension(pattern: Pattern) -> int:
@@ -61,6 +62,14 @@ def fill_absent(values: Tensor, pattern: Pattern, value: Number = 0) -> Tensor:
     """The values with `value` at absent entries; the same tensor if there are none."""
     absent = absent_entries(pattern)
     return values if absent is None else values.masked_fill(absent, value)
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` for an index that may repeat: in float32 if it is a half type and gets a gradient. Cast the result back.
+
+    Autograd adds up the gradient of an index in the tensor's own type, and in bfloat16 a count stops at 256.
+    """
+    return x.float() if x.dtype in HALF_TYPES and x.requires_grad and torch.is_grad_enabled() else x
 
 
 def is_same(first: Pattern, second: Pattern) -> bool:
@@ -135,7 +144,7 @@ def broadcast(
             copy = grown._coordinates()[0] // max(1, math.prod(grown.shape[count - old_count : -2]))
             source = source + copy * pattern.nnz
     if source is not None:
-        values = values.index_select(dim, source)
+        values = widened(values).index_select(dim, source).to(values.dtype)
     return values if values.shape[:dim] == batch else values.expand(*batch, *values.shape[dim:]), grown
 
 
@@ -144,11 +153,16 @@ def gather(dense: Tensor, pattern: Pattern) -> Tensor:
 
     Each of the last dimensions of `dense` has the pattern's size or 1, and one of size 1 is not expanded.
     """
-    size, count = pattern.block_size, len(pattern.shape)
+    count = len(pattern.shape)
     dense = dense.reshape(*[1] * (count - dense.dim()), *dense.shape)
-    batch, (*lead, height, width) = dense.shape[:-count], dense.shape[-count:]
-    if all(extent == 1 for extent in (*lead, height, width)):
-        return dense.reshape(*batch, *[1] * -block_dimension(pattern))
+    if all(extent == 1 for extent in dense.shape[-count:]):
+        return dense.reshape(*dense.shape[:-count], *[1] * -block_dimension(pattern))
+    repeats = dense.shape[-count:] != pattern.shape
+    return _under_blocks(widened(dense) if repeats else dense, pattern).to(dense.dtype)
+
+
+def _under_blocks(dense: Tensor, pattern: Pattern) -> Tensor:
+    size, (*lead, height, width) = pattern.block_size, dense.shape[-len(pattern.shape) :]
     entries, rows, columns = pattern._coordinates()
     spots: Any = []
     zero = entries.new_zeros(1)
