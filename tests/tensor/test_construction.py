@@ -215,3 +215,11 @@ def test_huge_shapes_cost_only_their_entries():
 def test_the_widest_shape():
     pattern = Pattern._from_csr(torch.tensor([0, 1]), torch.tensor([2**31 - 2]), (1, 2**31 - 1), 1)
     assert (pattern.sample(torch.tensor(3.0)) * 2).values().tolist() == [6]
+
+
+@pytest.mark.parametrize("edges", [[[0, 1], [1, 0]], [[1, 0], [0, 1]]])
+def test_conversions_copy_values_in_any_order(edges):
+    weights = torch.ones(2)
+    theirs = torch.sparse_coo_tensor(edges, weights, check_invariants=True)
+    for s in (sparsa.from_edge_index(torch.tensor(edges), weights), sparsa.from_torch(theirs)):
+        assert s.mul_(3).values().tolist() == [3, 3] and weights.tolist() == [1, 1]

@@ -23,16 +23,18 @@ _BY_ROWS, _BY_COLUMNS = (torch.sparse_csr, torch.sparse_bsr), (torch.sparse_csc,
 
 
 def from_coordinates(indices: Sequence[Tensor], values: Tensor, shape: Sequence[int]) -> SparseTensor:
-    """A CSR tensor from one untrusted index vector for each dimension, in any order. Duplicates are summed."""
+    """A CSR tensor in new memory, from one untrusted index vector for each dimension. Duplicates are summed."""
     shape = validate.checked_shape(shape, 1)
     keys = torch.zeros_like(indices[0], dtype=torch.int64)
     for dim, (index, size) in enumerate(zip(indices, shape, strict=True)):
         validate.check_range(f"the indices of dimension {dim} of shape {tuple(shape)}", index, 0, size)
         keys = keys * size + index
     check_values(values, keys.shape)
-    if not bool((keys[1:] > keys[:-1]).all()):
+    if bool((keys[1:] > keys[:-1]).all()):
+        values = values.clone(memory_format=torch.contiguous_format)
+    else:
         keys, places = torch.unique(keys, return_inverse=True)
-        wide = values.float() if values.dtype in (torch.float16, torch.bfloat16) else values
+        wide = values.float() if values.dtype in entries.HALF_TYPES else values
         values = wide.new_zeros(*values.shape[:-1], len(keys)).index_add(-1, places, wide).to(values.dtype)
     width = max(1, shape[-1])
     return wrap(values, Pattern._from_blocks(keys // width, keys % width, shape, 1))
@@ -43,8 +45,8 @@ def from_edge_index(
 ) -> SparseTensor:
     """The CSR matrix with an entry at `(edge_index[0, e], edge_index[1, e])` for each edge. Differentiable.
 
-    `values` is `(*batch, edges)` and defaults to ones; repeated edges are summed. `shape` defaults to the smallest
-    square. Row `i` of `a @ x` gathers from the columns of its edges, so flip a (source, target) list first.
+    `values` is `(*batch, edges)`, is copied, and defaults to ones; repeated edges are summed. `shape` defaults to the
+    smallest square. Row `i` of `a @ x` gathers from the columns of its edges, so flip a (source, target) list first.
     """
     if values is not None:
         check_dense("values", values)
@@ -109,9 +111,9 @@ def from_torch(t: Tensor) -> SparseTensor:
     for dim, size in enumerate(t.shape):
         validate.check_range(f"the indices of dimension {dim} of shape {tuple(t.shape)}", t._indices()[dim], 0, size)
     if not t.requires_grad:
-        return from_coordinates(t._indices().unbind(), t._values().clone(), t.shape)
+        return from_coordinates(t._indices().unbind(), t._values(), t.shape)
     t = t.coalesce()
-    return from_coordinates(t.indices().unbind(), t.values().clone(), t.shape)
+    return from_coordinates(t.indices().unbind(), t.values(), t.shape)
 
 
 def _tensor_from_array(array: Any) -> Tensor:
@@ -178,7 +180,7 @@ def to_scipy(sparse: SparseTensor) -> csr_array:
     if sparse.dim() != 2:
         raise ValueError(f"to_scipy takes a matrix, got shape {tuple(sparse.shape)}; index its leading dimensions")
     values, pattern = _single_entries(sparse.detach())
-    if values.dtype in (torch.float16, torch.bfloat16):
+    if values.dtype in entries.HALF_TYPES:
         values = values.float()
     columns, offsets = (index.cpu().numpy().copy() for index in (pattern.column_indices, pattern.row_offsets))
     return scipy.sparse.csr_array((values.numpy(force=True), columns, offsets), shape=tuple(sparse.shape))
