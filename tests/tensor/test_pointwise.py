@@ -1,5 +1,6 @@
 import operator
 import random
+import warnings
 
 import pytest
 import torch
@@ -83,6 +84,40 @@ def test_non_finite_factors_leave_absent_entries_alone():
     assert_holds(s / 0, (dense / 0).where(stored, 0), stored)
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        operator.neg,
+        lambda x: x * -2,
+        lambda x: x * -0.0,
+        lambda x: x * 1e300,
+        lambda x: x.clone().mul_(-1),
+        lambda x: torch.signbit(-x),
+        lambda x: torch.signbit((x + 1j).conj().imag),
+        lambda x: x.round(decimals=400),
+        lambda x: F.leaky_relu(x, torch.inf),
+        lambda x: F.elu(x, torch.nan),
+        lambda x: F.celu(x, torch.inf),
+    ],
+)
+def test_absent_entries_stay_plain_zeros(call):
+    s, dense, stored = example(dtype=torch.float32)
+    result, expected = call(s).float(), call(dense).float().where(stored, 0)
+    torch.testing.assert_close(result @ torch.ones(10), expected.sum(-1), equal_nan=True)
+    everywhere = result.with_pattern(sparsa.Pattern._from_dense(torch.ones_like(stored), 4)).to_dense()
+    assert not everywhere[~stored].view(torch.int32).any()
+
+
+@pytest.mark.parametrize("name", sorted(name for name, rule in RULES.items() if rule.keeps_zero))
+def test_operations_that_skip_clearing_keep_zero(name):
+    zeros = torch.zeros(40, dtype=torch.complex64 if name == "imag" else torch.float32)
+    result = (getattr(torch, name, None) or getattr(F, name, None) or getattr(torch, f"{name}_"))(
+        zeros, *((0.5, True) if name == "dropout" else ())
+    )
+    assert not result.any() and not result.signbit().any()
+
+
+@pytest.mark.filterwarnings("ignore:sparsa. .* ignores d")
 @pytest.mark.parametrize("seed", range(60))
 def test_dense_operands_broadcast(seed, device):
     rng = random.Random(seed)
@@ -135,6 +170,94 @@ def test_a_full_size_dense_addend_is_ambiguous():
             call()
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        operator.ne,
+        torch.maximum,
+        lambda s, d: d / s,
+        lambda s, d: torch.addcmul(d, s, s),
+        lambda s, d: torch.lerp(s, weight=0.5, end=d),
+        lambda s, d: (s > 2) | (d > 0),
+        lambda s, d: torch.where(s > 2, d, s),
+    ],
+)
+def test_dropping_part_of_a_dense_operand_warns(call):
+    s, dense, stored = example()
+    other = torch.rand_like(dense) + 1
+    with pytest.warns(UserWarning, match=r"\(7, 10\).*s.to_dense\(\).*s.pattern.sample\(d\)"):
+        result = call(s, other)
+    assert_holds(result, call(dense, other).masked_fill(~stored, 0), stored)
+
+
+def test_the_warning_names_the_caller():
+    s, dense, _ = example()
+    with pytest.warns(UserWarning, match="ignores d") as caught:
+        torch.addcmul(dense, s, s)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_dense_operand_that_loses_nothing_does_not_warn():
+    s, dense, stored = example()
+    other = torch.rand_like(dense) + 1
+    for call in (
+        lambda x: other * x,
+        lambda x: x / other,
+        lambda x: x**other,
+        lambda x: (other > 1.5) & (x > 2),
+        lambda x: torch.addcmul(x, other, x),
+        lambda x: torch.addcdiv(x, tensor2=other, tensor1=x),
+        lambda x: torch.where(x > 2, other, 0),
+        lambda x: torch.where(other > 1.5, x, 2 * x),
+        lambda x: x.masked_fill(other > 1.5, 0),
+    ):
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            assert_holds(call(s), call(dense), stored)
+
+
+@pytest.mark.parametrize("block_size", [1, 4])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, w: x.masked_fill(x > 2, w),
+        lambda x, w: x.clone().masked_fill_(torch.arange(10, device=x.device) > 4, w),
+        lambda x, w: x.clone().fill_(w),
+        lambda x, w: torch.where(x > 2, x, w),
+        lambda x, w: x.clamp(min=w),
+        lambda x, w: torch.lerp(x, 2 * x, w),
+    ],
+)
+def test_a_learned_scalar(call, block_size, device):
+    s, dense, stored = example(block_size=block_size, device=device, dtype=torch.float32, grad=True)
+    learned = torch.tensor(2.5, dtype=torch.float64, device=device, requires_grad=True)
+    result, expected = call(s, learned), call(dense, learned).where(stored, 0)
+    assert_holds(result, expected, stored)
+    weights = torch.randint_like(expected, 1, 4)
+    grads = [torch.autograd.grad((x * weights).sum(), learned)[0].float() for x in (result.to_dense(), expected)]
+    torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_torch_sparse_operand_points_to_from_torch(layout):
+    s = example(size=(8, 8)).sparse
+    theirs, index = s.to_torch(layout), torch.zeros_like(s, dtype=torch.int64)
+    for call in (
+        lambda: torch.add(s, theirs),
+        lambda: torch.sub(theirs, s),
+        lambda: torch.mul(s, theirs),
+        lambda: torch.equal(s, theirs),
+        lambda: s @ theirs,
+        lambda: torch.matmul(theirs, s),
+        lambda: F.linear(theirs, s),
+        lambda: F.layer_norm(s, (8, 8), theirs),
+        lambda: torch.gather(theirs, 1, index),
+        lambda: torch.scatter_add(s, 1, index, theirs),
+    ):
+        with pytest.raises(TypeError, match="from_torch"):
+            call()
+
+
 def test_masks_as_operands(device):
     s, dense, stored = example((2,), size=(9, 9), device=device)
     mask = sparsa.masks.causal(9)
@@ -144,6 +267,7 @@ def test_masks_as_operands(device):
     assert_holds(s.masked_fill(~mask, 9), dense.masked_fill(~kept & stored, 9), stored)
 
 
+@pytest.mark.filterwarnings("ignore:sparsa. where .* ignores d")
 def test_where_and_masked_fill_keep_the_pattern(device):
     s, dense, stored = example(lead=(2,), device=device, grad=True)
     condition, other = torch.rand(7, 10, device=device) < 0.5, torch.randn_like(dense)

@@ -54,8 +54,10 @@ def matmul(a: Tensor, b: Tensor, *, reduce: str = "sum", pattern: Pattern | None
 def check_strided(name: str, tensor: Any) -> None:
     if not isinstance(tensor, Tensor) or isinstance(tensor, SparseTensor):
         raise TypeError(f"{name} must be a dense tensor, got {type(tensor).__name__}")
-    if tensor.layout != torch.strided or tensor.is_nested:
-        raise TypeError(f"{name} must be a dense tensor, got a nested one or layout {tensor.layout}")
+    if tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got a nested one")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got layout {tensor.layout}; see sparsa.from_torch")
 
 
 def cast_operands(values: Tensor, dense: Tensor) -> tuple[Tensor, Tensor]:

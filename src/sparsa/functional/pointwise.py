@@ -1,6 +1,7 @@
 """Pointwise operations: PyTorch's own function, applied to the stored entries."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from sparsa.functional.alignment import Aligned, Join, align
+from sparsa.masks import Mask
 from sparsa.runtime.dispatch import implements, unsupported
 from sparsa.runtime.torch_private.subclass import plain_calls
 from sparsa.tensor import SparseTensor, entries, wrap
@@ -22,7 +24,7 @@ class Rule(NamedTuple):
 
     join: Join = Join.EQUAL
     deciding: slice = slice(None)  # The operands whose patterns give the result's.
-    keeps_zero: bool = False  # Of one operand, and 0 where that is 0.
+    keeps_zero: bool = False  # Of one operand, and +0 where that is +0, whatever its options are.
 
 
 def _rules(names: str, rule: Rule) -> dict[str, Rule]:
@@ -31,16 +33,16 @@ def _rules(names: str, rule: Rule) -> dict[str, Rule]:
 
 RULES = {
     **_rules(
-        "abs absolute neg negative positive sign sgn sqrt square sin sinh asin asinh tan tanh atan atanh erf erfinv "
-        "expm1 log1p ceil floor round trunc frac nan_to_num isnan isinf isposinf isneginf signbit conj conj_physical "
-        "resolve_conj real imag relu relu6 leaky_relu gelu silu mish elu selu celu hardswish hardshrink softshrink "
-        "softsign tanhshrink dropout zero",
+        "abs absolute positive sign sgn sqrt square sin sinh asin asinh tan tanh atan atanh erf erfinv expm1 log1p "
+        "ceil floor trunc frac nan_to_num isnan isinf isposinf isneginf conj conj_physical resolve_conj real imag "
+        "relu relu6 gelu silu mish selu hardswish hardshrink softsign tanhshrink dropout zero",
         Rule(keeps_zero=True),
     ),
     **_rules(
         "exp exp2 log log2 log10 logit rsqrt reciprocal cos cosh acos acosh erfc lgamma digamma angle isfinite sigmoid "
         "logsigmoid hardsigmoid hardtanh softplus threshold fill normal uniform bernoulli div divide true_divide "
-        "floor_divide remainder fmod pow atan2 hypot copysign xlogy logaddexp lerp addcmul addcdiv",
+        "floor_divide remainder fmod pow atan2 hypot copysign xlogy logaddexp lerp addcmul addcdiv neg negative "
+        "signbit round leaky_relu elu celu softshrink",
         Rule(),
     ),
     **_rules(
@@ -67,22 +69,50 @@ _OPERATORS = {
 }
 _SUMS = ("add", "sub", "subtract", "rsub")
 _PRODUCTS = ("mul", "multiply")
-_KEYWORD_OPERANDS = ("condition", "input", "self", "other")
+_SELECTIONS = ("where", "masked_fill", "fill")
+_KEYWORD_OPERANDS = ("condition", "input", "self", "other", "exponent", "tensor1", "tensor2", "end", "weight")
+# The result is 0 wherever all the operands of one group are 0. If those are sparse, a dense operand loses nothing.
+_ABSORBING: dict[str, list[tuple[int, ...]]] = {
+    **{name: [(0,), (1,)] for name in (*_PRODUCTS, "logical_and", "bitwise_and")},
+    **{name: [(0,)] for name in ("div", "divide", "true_divide", "floor_divide", "remainder", "fmod")},
+    **{name: [(0,)] for name in ("pow", "xlogy", "copysign", "masked_fill")},
+    "addcmul": [(0, 1), (0, 2)],
+    "addcdiv": [(0, 1)],
+    "lerp": [(0, 1), (0, 2)],
+}
 
 
-def _check_addends(name: str, operands: list[Any]) -> None:
-    for x in operands:
-        if isinstance(x, Tensor) and not isinstance(x, SparseTensor) and x.dim() > 1 and 1 not in x.shape[-2:]:
+def _is_full_size(x: Any) -> bool:
+    is_dense = isinstance(x, Tensor) and not isinstance(x, SparseTensor) and x.layout == torch.strided
+    return is_dense and x.dim() > 1 and 1 not in x.shape[-2:]
+
+
+def _check_dense_operands(name: str, operands: list[Any]) -> None:
+    """A full-size dense operand is read on the pattern alone, which its user may not expect."""
+    if name == "where":  # A condition only selects, and `where(s, d, 0)` is 0 outside the pattern.
+        operands = [] if isinstance(operands[-1], int | float) and operands[-1] == 0 else operands[1:]
+    for x in filter(_is_full_size, operands):
+        found = f"{name} of a sparse tensor s and a full-size dense tensor d of shape {tuple(x.shape)}"
+        if name in _SUMS:
             raise ValueError(
-                f"{name} of a sparse tensor s and a full-size dense tensor d of shape {tuple(x.shape)} is ambiguous: "
+                f"{found} is ambiguous: "
                 "write s.to_dense() + d for a dense result, or s + s.pattern.sample(d) to keep the pattern"
             )
+        sparse = {at for at, operand in enumerate(operands) if isinstance(operand, SparseTensor)}
+        if not isinstance(x, Mask) and not any(map(sparse.issuperset, _ABSORBING.get(name, ()))):
+            warnings.warn(
+                f"sparsa: {found} ignores d where s has no entry. Write s.to_dense() in place of s for a dense result, "
+                "or s.pattern.sample(d) in place of d to keep the pattern",
+                stacklevel=6,
+            )
+            return
 
 
 def _is_plain_scaling(name: str, operands: list[Any]) -> bool:
     """Whether absent entries and their gradients stay 0 by themselves."""
     factor = operands[1] if name in _PRODUCTS and len(operands) == 2 else None
-    return isinstance(factor, int | float) and math.isfinite(factor)
+    # A negative factor would leave -0, and a larger one may be infinite in the values' type.
+    return isinstance(factor, int | float) and 0 < factor <= torch.finfo(torch.float16).max
 
 
 def _shield_gradients(operands: list[Any], aligned: Aligned) -> None:
@@ -120,15 +150,14 @@ def _apply(
     target = operands[0]
     if (in_place or name == "masked_fill") and not isinstance(target, SparseTensor):
         raise unsupported(f"{name} of a dense tensor in place" if in_place else "masked_fill of a dense tensor")
-    if name in _SUMS:
-        _check_addends(name, operands)
+    _check_dense_operands(name, operands)
     # A compiled graph cannot give one of its inputs another pattern.
     join = Join.EQUAL if in_place and not target._contents.pattern._has_data else rule.join
     scales = _is_plain_scaling(name, operands)
     aligned = align(name, operands, join, rule.deciding, clean_gradient=not scales)
     plain, pattern, transposed = aligned
     tracked = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in plain)
-    if tracked and name not in _SUMS and name not in _PRODUCTS:
+    if tracked and name not in (*_SUMS, *_PRODUCTS, *_SELECTIONS):
         _shield_gradients(operands, aligned)
     direct = in_place and not tracked and plain[0] is target._contents.values
     if in_place and not direct:
