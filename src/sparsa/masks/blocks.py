@@ -39,6 +39,11 @@ class BlockGrid:
         return -(-keys.clip(0) // self.block_size)
 
     def lines(self, indices: Array, direction: int) -> Support:
+        """Whole rows or columns of a square grid. Too many blocks are refused here, before they are searched for."""
+        ordered = np.sort(indices)
+        distinct = ordered[np.diff(ordered, prepend=-1) != 0]
+        below_diagonal = distinct + 1 if direction == Lines.ROWS else self.rows - distinct
+        check_block_count(int(below_diagonal.sum()) if self.causal else len(distinct) * self.rows)
         return lines_support(indices, direction, self.rows, self.columns)
 
     def drawn(self, counts: Array | int, seed: Any) -> Support:

@@ -1,7 +1,7 @@
 """Which blocks meet in a product of two patterns, and the pattern of the result."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -11,9 +11,10 @@ from torch import Tensor
 from sparsa.pattern.algebra import find
 from sparsa.pattern.bitmaps import chunks, pack, unpack
 from sparsa.pattern.pattern import Pattern, rows_of
-from sparsa.pattern.validate import check_block_count, checked_shape
+from sparsa.pattern.validate import INDEX_LIMIT, check_block_count, checked_shape
 
 _PAIRS_AT_ONCE = 1 << 22
+_SAMPLED_ROWS = 64
 
 
 class Pairs(NamedTuple):
@@ -24,20 +25,49 @@ class Pairs(NamedTuple):
     keys: Tensor
 
 
-def matching_pairs(left: Pattern, right: Pattern) -> Iterator[Pairs]:
-    """All pairs, a few million at a time. The patterns have one block size and the same leading dimensions."""
+def _pairing(left: Pattern, right: Pattern) -> tuple[Tensor, Callable[[int, int], Pairs]]:
+    """The number of pairs before each block of `left`, then their total; and the pairs of a range of those blocks."""
     lead, _, inner = left._coordinates()
     partner_rows, rows = lead * right._grid[0] + inner, left._rows()
     starts = right.row_offsets[partner_rows].long()
     ends = F.pad((right.row_offsets[partner_rows + 1] - starts).cumsum(0), (1, 0))
-    limits = torch.arange(0, int(ends[-1]), _PAIRS_AT_ONCE, device=left.device)
-    cuts = [*dict.fromkeys([*torch.searchsorted(ends, limits).tolist(), left.nnz])]
-    for first, stop in itertools.pairwise(cuts):
+
+    def pairs_of(first: int, stop: int) -> Pairs:
         offsets = ends[first : stop + 1] - ends[first]
         owner = rows_of(offsets, int(offsets[-1]))
         partner = (starts[first:stop] - offsets[:-1])[owner] + torch.arange(len(owner), device=left.device)
         owner += first
-        yield Pairs(owner, partner, rows[owner] * right._grid[1] + right.column_indices[partner])
+        return Pairs(owner, partner, rows[owner] * right._grid[1] + right.column_indices[partner])
+
+    return ends, pairs_of
+
+
+def matching_pairs(left: Pattern, right: Pattern) -> Iterator[Pairs]:
+    """All pairs, a few million at a time. The patterns have one block size and the same leading dimensions."""
+    ends, pairs_of = _pairing(left, right)
+    limits = torch.arange(0, int(ends[-1]), _PAIRS_AT_ONCE, device=left.device)
+    cuts = dict.fromkeys([*torch.searchsorted(ends, limits).tolist(), left.nnz])
+    return itertools.starmap(pairs_of, itertools.pairwise(cuts))
+
+
+def _check_size(left: Pattern, right: Pattern) -> None:
+    """Refuses a product with too many blocks from a sample of its rows, as counting them all takes minutes."""
+    if left.nnz * min(right.nnz, right._grid[1]) <= INDEX_LIMIT:
+        return
+    ends, pairs_of = _pairing(left, right)
+    if (total := int(ends[-1])) <= INDEX_LIMIT:
+        return
+    # Rows are drawn in proportion to their pairs, so each stands for an equal share of the total.
+    share, blocks = total // _SAMPLED_ROWS, 0
+    marks = torch.arange(_SAMPLED_ROWS, device=left.device) * share + share // 2
+    for row in torch.searchsorted(ends[left.row_offsets], marks, right=True).tolist():
+        keys = pairs_of(*left.row_offsets[row - 1 : row + 1].tolist()).keys
+        blocks += share * len(keys.unique()) // len(keys)
+    if blocks > INDEX_LIMIT:
+        raise ValueError(
+            f"a pattern holds at most {INDEX_LIMIT} blocks, and this product has about {blocks:.2g}; "
+            "sparsa.matmul(a, b, pattern=...) computes only the entries that you choose"
+        )
 
 
 def pairs_within(left: Pattern, right: Pattern, result: Pattern) -> Iterator[Pairs]:
@@ -62,6 +92,7 @@ def product(left: Pattern, right: Pattern) -> Pattern:
     shape = checked_shape((*lead, left.shape[-2], right.shape[-1]), size)
     device = right.device if left.device.type == "cpu" else left.device
     left, right = (pattern.to(device).reblock(size)._expanded(lead) for pattern in (left, right))
+    _check_size(left, right)
     parts = [left.row_offsets.new_zeros(0, dtype=torch.int64)]
     for pairs in matching_pairs(left, right):
         parts.append(pairs.keys.unique())
