@@ -1,6 +1,7 @@
 """Blocks chosen by the content of queries and keys."""
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,20 @@ def _best_columns(q: Tensor, k: Tensor, visible: Tensor, keep: int, size: int) -
     return torch.cat(best, 3).flatten(0, 2)
 
 
-def _shape(q: Any, k: Any, *_: Any, **__: Any) -> tuple[Any, ...]:
+def _shape(q: Any, k: Any, *_: Any, block_size: Any, causal: Any = False, **__: Any) -> tuple[Any, ...]:
+    """The mask's shape. It also warns, because a traced call runs no other part of the builder."""
+    if (
+        causal
+        and block_size != 1
+        and q.shape[2] > 1
+        and torch.is_grad_enabled()
+        and (q.requires_grad or k.requires_grad)
+    ):
+        warnings.warn(
+            "sparsa: top_blocks(causal=True) pools whole blocks, so later tokens of a block help to choose the keys of "
+            "earlier ones. A model that is trained on it can learn to read them",
+            stacklevel=6,
+        )
     return *q.shape[:3], k.shape[2]
 
 
@@ -66,10 +80,15 @@ def top_blocks(
 
     With `causal` it chooses among the blocks that reach the diagonal or lie below it, and `j <= i` holds. The number
     of blocks follows from the shapes, so nothing waits for the GPU. The choice has no gradient.
+
+    The choice looks ahead even with `causal`: the means span whole blocks, so a token affects which keys the earlier
+    queries of its block see. That suits a prompt, but not training or scoring a next-token model, so with `causal` it
+    warns if `q` or `k` needs a gradient.
     """
     _check_inputs(q, k)
     grid = BlockGrid(q.shape[2], k.shape[2], block_size, None, causal)
-    shape, entries = checked_shape(_shape(q, k), block_size), q.shape[0] * q.shape[1]
+    shape = checked_shape(_shape(q, k, block_size=block_size, causal=causal), block_size)
+    entries = q.shape[0] * q.shape[1]
     keep = min(integer("keep", keep, 1), grid.columns)
     count = int(np.minimum(grid.visible_counts(), keep).sum())
     check_block_count(count * entries)
