@@ -6,6 +6,7 @@ from sparsa.functional import (  # noqa: F401
     leading,
     linear,
     matmul,
+    memory,
     pointwise,
     reduce,
     rows,

@@ -1,5 +1,6 @@
 """The sparse tensor classes."""
 
+from sparsa.tensor import aliases as aliases
 from sparsa.tensor import operators as operators
 from sparsa.tensor.base import SparseTensor
 from sparsa.tensor.base import unwrap as unwrap

@@ -5,16 +5,17 @@ Autograd tracks the wrapper. The values inside never require gradients.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparsa.pattern import Pattern
 from sparsa.runtime.dispatch import HANDLERS, dispatch, unsupported
 from sparsa.runtime.torch_private.interception import forward_mode_is_active
-from sparsa.runtime.torch_private.subclass import eager_after_breaks, make_wrapper, plain_calls
+from sparsa.runtime.torch_private.subclass import eager_after_breaks, make_wrapper, plain_calls, view_base
 from sparsa.tensor import entries
 from sparsa.tensor.tracing import dispatch_in_graph, is_handled, note_use, traced
 
@@ -30,10 +31,19 @@ _INDEX_NAMES = ("_row_offsets", "_column_indices", "_bitmap_ids", "_bitmaps")
 class Contents:
     """What a tensor shares with its aliases, so that all of them see a `copy_` that brings another pattern."""
 
-    __slots__ = ("pattern", "values")
+    __slots__ = ("is_borrowed", "pattern", "values")
 
-    def __init__(self, values: Tensor, pattern: Pattern) -> None:
+    def __init__(self, values: Tensor, pattern: Pattern, is_borrowed: bool = False) -> None:
         self.values, self.pattern = values, pattern
+        self.is_borrowed = is_borrowed  # The values are a layer's, so a write must not move them.
+
+
+class _Alias(NamedTuple):
+    """A plain tensor in the user's hands that shares the memory of `values`, and its `grad_fn` when that began."""
+
+    values: Tensor
+    base: Tensor
+    grad_fn: Any
 
 
 class _NoOperator(NotImplementedError):
@@ -65,6 +75,9 @@ class SparseTensor(Tensor):
 
     _contents: Contents
     _is_transposed: bool  # A transpose is a view: it shares its contents and swaps their last two dimensions.
+    _aliases: tuple[_Alias, ...] = ()
+    _exposed: _Alias | None = None  # The one among them that `values()` gives views of.
+    _parameter: nn.Parameter | None = None  # For a layer's `weight`, which is built anew at each access.
 
     _block_class: ClassVar[type[SparseTensor]]
     _csr_class: ClassVar[type[SparseTensor]]
@@ -266,11 +279,41 @@ def wrap(values: Tensor, pattern: Pattern, transposed: bool = False) -> SparseTe
     if torch.compiler.is_dynamo_compiling():
         return _wrap_in_graph(values, pattern, transposed)
     if (values.requires_grad and torch.is_grad_enabled()) or forward_mode_is_active():
-        return _Wrap.apply(values, pattern, transposed)
-    return assemble(Contents(values.detach(), pattern), transposed)
+        sparse = _Wrap.apply(values, pattern, transposed)
+    else:
+        sparse = assemble(Contents(values.detach(), pattern), transposed)
+    if type(values) is nn.Parameter:
+        sparse._parameter, sparse._contents.is_borrowed = values, True
+        sparse._swap_guard = weakref.ref(sparse)  # `swap_tensors`, which the layer would not see, then refuses.
+    return sparse
 
 
 _wrap_in_graph = traced(wrap)
+
+
+def fixed_pattern_error(own: Pattern, other: Pattern) -> ValueError:
+    return ValueError(
+        f"a layer's weight is on {own}, and cannot take values on another {other}; "
+        "move them with with_pattern(layer.pattern), or call layer.set_pattern first"
+    )
+
+
+def watch(sparse: SparseTensor, plain: Tensor) -> _Alias:
+    """Notes that the user can write to the memory of `sparse` through `plain`."""
+    base = view_base(plain)
+    alias = _Alias(sparse._contents.values, base, base.grad_fn)
+    sparse._aliases = (*[other for other in sparse._aliases if other.values is alias.values], alias)
+    return alias
+
+
+def check_aliases(sparse: SparseTensor) -> None:
+    """Autograd does not know that the wrapper shares memory, so it leaves its history behind such a write."""
+    for values, base, grad_fn in sparse._aliases:
+        if base.grad_fn is not grad_fn and values is sparse._contents.values and torch.is_grad_enabled():
+            raise RuntimeError(
+                "a plain tensor that shares this sparse tensor's values was changed in place, which its gradient "
+                "would miss; build the sparse tensor after the write, or write to the sparse tensor itself"
+            )
 
 
 def unwrap_stored(sparse: SparseTensor, clean_gradient: bool = False) -> tuple[Tensor, Pattern, bool]:
@@ -281,6 +324,8 @@ def unwrap_stored(sparse: SparseTensor, clean_gradient: bool = False) -> tuple[T
     """
     contents = sparse._contents
     if torch.is_grad_enabled():
+        if sparse._aliases:
+            check_aliases(sparse)
         with plain_calls():
             if sparse.requires_grad:
                 return _Unwrap.apply(sparse, clean_gradient), contents.pattern, sparse._is_transposed
@@ -312,7 +357,13 @@ def _plain_tensors(sparse: SparseTensor) -> tuple[Tensor, ...]:
 @traced
 def _values(sparse: SparseTensor) -> Tensor:
     values = unwrap(sparse, clean_gradient=True)[0]
-    return values.detach() if values is sparse._contents.values else values
+    if values is not sparse._contents.values:
+        return values
+    if not torch.is_grad_enabled():
+        return values.detach()
+    if sparse._exposed is None or sparse._exposed.values is not values:
+        sparse._exposed = watch(sparse, values.detach())
+    return sparse._exposed.base.view_as(values)
 
 
 @traced

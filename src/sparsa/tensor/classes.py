@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparsa.pattern import Pattern, validate
 from sparsa.tensor import entries
-from sparsa.tensor.base import SparseTensor, leading_shape, wrap
+from sparsa.tensor.base import SparseTensor, leading_shape, watch, wrap
 from sparsa.tensor.tracing import traced
 
 
@@ -54,6 +54,13 @@ def _from_dense(dense: Tensor, block_size: int, shared: bool) -> SparseTensor:
     return sample(Pattern._from_dense(present, block_size, whole_blocks=True), dense)
 
 
+def _sharing(values: Tensor, pattern: Pattern) -> SparseTensor:
+    # `wrap` takes a Parameter itself to be a layer's.
+    sparse = wrap(values.view_as(values) if isinstance(values, nn.Parameter) else values, pattern)
+    watch(sparse, values)
+    return sparse
+
+
 @traced
 def _from_pattern(values: Tensor, pattern: Pattern) -> SparseTensor:
     check_dense("values", values)
@@ -61,7 +68,7 @@ def _from_pattern(values: Tensor, pattern: Pattern) -> SparseTensor:
     if pattern.block_size == 1 and values.shape[-3:] == (pattern.nnz, 1, 1):
         values = entries.from_blocks(values, pattern)
     check_values(values, entries.entry_shape(pattern))
-    return wrap(entries.fill_absent(values, pattern), pattern)
+    return _sharing(entries.fill_absent(values, pattern), pattern)
 
 
 class BlockSparseTensor(SparseTensor):
@@ -103,7 +110,7 @@ class SparseCSRTensor(SparseTensor):
             shape = shape[len(batch) :]
         pattern, order = Pattern._checked(offsets, columns, shape, 1, sort=True)
         check_values(values, (pattern.nnz,))
-        return wrap(values if order is None else values.index_select(-1, order), pattern)
+        return _sharing(values if order is None else values.index_select(-1, order), pattern)
 
     @staticmethod
     def from_dense(x: Tensor, *, shared: bool = False) -> SparseTensor:

@@ -14,7 +14,7 @@ from sparsa.pattern import Pattern
 from sparsa.runtime.dispatch import Handler, dispatch
 from sparsa.runtime.torch_private.subclass import COPY_OPERATOR, overridable_calls
 from sparsa.tensor import entries
-from sparsa.tensor.base import OPERATORS, Contents, SparseTensor, assemble
+from sparsa.tensor.base import OPERATORS, Contents, SparseTensor, assemble, check_aliases, fixed_pattern_error
 from sparsa.tensor.pattern_ops import require_same
 
 aten = torch.ops.aten
@@ -28,7 +28,7 @@ def _operator(*packets: Any) -> Callable[[Handler], Handler]:
     return register
 
 
-def _view(sparse: SparseTensor, transposed: bool) -> SparseTensor:
+def _detached(sparse: SparseTensor, transposed: bool) -> SparseTensor:
     # A view of an ordinary tensor shares its version counter, which an inference tensor could not take.
     if torch.is_inference_mode_enabled() != sparse.is_inference():
         with torch.inference_mode(sparse.is_inference()):
@@ -36,13 +36,30 @@ def _view(sparse: SparseTensor, transposed: bool) -> SparseTensor:
     return assemble(sparse._contents, transposed)
 
 
-@_operator(aten.detach, aten.alias)
+def _view(sparse: SparseTensor, transposed: bool) -> SparseTensor:
+    view = _detached(sparse, transposed)
+    if sparse._aliases:
+        view._aliases = sparse._aliases
+    return view
+
+
+@_operator(aten.detach)
+def _detach(sparse: SparseTensor) -> SparseTensor:
+    return _detached(sparse, sparse._is_transposed)
+
+
+@_operator(aten.alias)
 def _alias(sparse: SparseTensor) -> SparseTensor:
     return _view(sparse, sparse._is_transposed)
 
 
 @_operator(aten.view, aten.expand)
 def _same_shape(sparse: SparseTensor, shape: Sequence[int], **options: Any) -> Any:
+    if tuple(shape) == (-1,):  # `Tensor.view` has a handler, so the caller is PyTorch's C++, filling a bucket.
+        raise NotImplementedError(
+            "a sparse tensor cannot be flattened, as DistributedDataParallel does to parameters and buffers; "
+            "hold a weight in sparsa.nn.SparseLinear, or its values() in a plain Parameter"
+        )
     return _alias(sparse) if tuple(shape) == sparse.shape else NotImplemented
 
 
@@ -77,11 +94,13 @@ def _for_values(options: dict[str, Any]) -> dict[str, Any]:
 
 @_operator(aten.clone)
 def _clone(sparse: SparseTensor, **options: Any) -> SparseTensor:
+    check_aliases(sparse)
     return _like(sparse, sparse._contents.values.clone(memory_format=torch.contiguous_format))
 
 
 @_operator(COPY_OPERATOR)
 def _convert(sparse: SparseTensor, **options: Any) -> SparseTensor:
+    check_aliases(sparse)
     return _like(sparse, COPY_OPERATOR(sparse._contents.values, **_for_values(options)))
 
 
@@ -126,6 +145,7 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
         raise TypeError("cannot copy a dense tensor into a sparse one; use s.copy_(s.pattern.sample(d))")
     if source.shape != target.shape:
         raise ValueError(f"cannot copy a sparse tensor of shape {tuple(source.shape)} into {tuple(target.shape)}")
+    check_aliases(source)
     contents, (values, pattern) = target._contents, _in_storage_order(source, target)
     if entries.is_same(contents.pattern, pattern):
         contents.values.copy_(values, non_blocking)
@@ -138,6 +158,11 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     if pattern.block_size != contents.pattern.block_size:
         reblocked = pattern.reblock(contents.pattern.block_size)
         values, pattern = entries.resample(values, pattern, reblocked), reblocked
+    if contents.is_borrowed:
+        if pattern != contents.pattern:
+            raise fixed_pattern_error(contents.pattern, pattern)
+        increment_version(contents.values.copy_(values, non_blocking))
+        return target
     with torch.inference_mode(contents.values.is_inference()):
         values = values.to(target.device, target.dtype, copy=True, memory_format=torch.contiguous_format)
     contents.values, contents.pattern = values, pattern if values.is_meta else pattern.to(values.device)

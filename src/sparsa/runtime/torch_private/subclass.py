@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 Subclass = TypeVar("Subclass", bound=Tensor)
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -22,7 +23,9 @@ _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 
 def make_wrapper(cls: type[Subclass], shape: Sequence[int], like: Tensor) -> Subclass:
     """A tensor with no memory of its own, and the dtype and device of ``like``."""
-    return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)  # type: ignore[return-value]
+    wrapper = Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+    torch._C._set_throw_on_mutable_data_ptr(wrapper)  # C++ code, as in `to_dlpack`, would follow a null pointer.
+    return wrapper  # type: ignore[return-value]
 
 
 def in_fake_mode() -> bool:
@@ -38,6 +41,16 @@ def outside_tracing() -> AbstractContextManager[Any]:
 def is_view(tensor: Tensor) -> bool:
     with plain_calls():
         return tensor._is_view()
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    """The tensor whose `grad_fn` changes when autograd records a write to this one, or to another view of it."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def collate_with(function: Callable[[Any], Any], *classes: type) -> None:
+    """Makes `default_collate` hand a batch of these classes to `function`."""
+    default_collate_fn_map.update(dict.fromkeys(classes, lambda batch, collate_fn_map=None: function(batch)))
 
 
 def mark_unbacked(tensor: Tensor, dim: int) -> None:
