@@ -243,18 +243,18 @@ def test_a_torch_sparse_operand_points_to_from_torch(layout):
     s = example(size=(8, 8)).sparse
     theirs, index = s.to_torch(layout), torch.zeros_like(s, dtype=torch.int64)
     for call in (
-        lambda: torch.add(s, theirs),
-        lambda: torch.sub(theirs, s),
-        lambda: torch.mul(s, theirs),
+        lambda: s + theirs,
+        lambda: theirs - s,
+        lambda: s * theirs,
         lambda: torch.equal(s, theirs),
         lambda: s @ theirs,
-        lambda: torch.matmul(theirs, s),
+        lambda: theirs @ s,
         lambda: F.linear(theirs, s),
         lambda: F.layer_norm(s, (8, 8), theirs),
         lambda: torch.gather(theirs, 1, index),
         lambda: torch.scatter_add(s, 1, index, theirs),
     ):
-        with pytest.raises(TypeError, match="from_torch"):
+        with pytest.raises((TypeError, ValueError), match="from_torch"):
             call()
 
 

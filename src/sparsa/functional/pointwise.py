@@ -83,8 +83,11 @@ _ABSORBING: dict[str, list[tuple[int, ...]]] = {
 
 
 def _is_full_size(x: Any) -> bool:
-    is_dense = isinstance(x, Tensor) and not isinstance(x, SparseTensor) and x.layout == torch.strided
-    return is_dense and x.dim() > 1 and 1 not in x.shape[-2:]
+    if not isinstance(x, Tensor) or isinstance(x, SparseTensor):
+        return False
+    if x.layout != torch.strided:  # Not a TypeError, whose message PyTorch's operators would lose.
+        raise ValueError(f"an operand has layout {x.layout}; convert a torch.sparse tensor with sparsa.from_torch")
+    return x.dim() > 1 and 1 not in x.shape[-2:]
 
 
 def _check_dense_operands(name: str, operands: list[Any]) -> None:
