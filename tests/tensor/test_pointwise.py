@@ -243,9 +243,6 @@ def test_a_torch_sparse_operand_points_to_from_torch(layout):
     s = example(size=(8, 8)).sparse
     theirs, index = s.to_torch(layout), torch.zeros_like(s, dtype=torch.int64)
     for call in (
-        lambda: s + theirs,
-        lambda: theirs - s,
-        lambda: s * theirs,
         lambda: torch.equal(s, theirs),
         lambda: s @ theirs,
         lambda: theirs @ s,
@@ -254,8 +251,18 @@ def test_a_torch_sparse_operand_points_to_from_torch(layout):
         lambda: torch.gather(theirs, 1, index),
         lambda: torch.scatter_add(s, 1, index, theirs),
     ):
-        with pytest.raises((TypeError, ValueError), match="from_torch"):
+        with pytest.raises(TypeError, match="from_torch"):
             call()
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_pointwise_operations_take_torch_sparse_operands(layout):
+    a, b = example(grad=True), example(grad=True)
+    for function, join in ((operator.add, operator.or_), (operator.mul, operator.and_)):
+        for order in (1, -1):
+            result, expected = function(*(a.sparse, b.sparse.to_torch(layout))[::order]), function(a.dense, b.dense)
+            assert_holds(result, expected, join(a.stored, b.stored))
+            assert_same_gradients(result, expected, (a.sparse, b.sparse), (a.dense, b.dense))
 
 
 def test_masks_as_operands(device):
@@ -374,7 +381,6 @@ def test_a_transpose_is_a_view():
         (lambda s: s.copy_(torch.ones(7, 10)), TypeError, "sample"),
         (lambda s: s * torch.ones(3), ValueError, r"\(7, 10\) and \(3,\)"),
         (lambda s: s * example(size=(7, 1)).sparse, ValueError, "broadcast"),
-        (lambda s: s.mul(torch.eye(7, 10).to_sparse()), TypeError, "from_torch"),
     ],
 )
 def test_what_cannot_be_done_raises(call, error, message):

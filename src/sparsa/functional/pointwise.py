@@ -15,6 +15,7 @@ from sparsa.masks import Mask
 from sparsa.runtime.dispatch import implements, unsupported
 from sparsa.runtime.torch_private.subclass import plain_calls
 from sparsa.tensor import SparseTensor, entries, wrap
+from sparsa.tensor.interop import from_torch
 
 __all__: list[str] = []
 
@@ -83,11 +84,12 @@ _ABSORBING: dict[str, list[tuple[int, ...]]] = {
 
 
 def _is_full_size(x: Any) -> bool:
-    if not isinstance(x, Tensor) or isinstance(x, SparseTensor):
-        return False
-    if x.layout != torch.strided:  # Not a TypeError, whose message PyTorch's operators would lose.
-        raise ValueError(f"an operand has layout {x.layout}; convert a torch.sparse tensor with sparsa.from_torch")
-    return x.dim() > 1 and 1 not in x.shape[-2:]
+    return isinstance(x, Tensor) and not isinstance(x, SparseTensor) and x.dim() > 1 and 1 not in x.shape[-2:]
+
+
+def _converted(x: Any) -> Any:
+    is_theirs = isinstance(x, Tensor) and not isinstance(x, SparseTensor) and x.layout != torch.strided
+    return from_torch(x) if is_theirs else x
 
 
 def _check_dense_operands(name: str, operands: list[Any]) -> None:
@@ -153,6 +155,7 @@ def _apply(
     target = operands[0]
     if (in_place or name == "masked_fill") and not isinstance(target, SparseTensor):
         raise unsupported(f"{name} of a dense tensor in place" if in_place else "masked_fill of a dense tensor")
+    operands = [_converted(x) for x in operands]
     _check_dense_operands(name, operands)
     # A compiled graph cannot give one of its inputs another pattern.
     join = Join.EQUAL if in_place and not target._contents.pattern._has_data else rule.join
