@@ -11,6 +11,8 @@ from types import ModuleType
 
 import torch
 
+from sparsa.runtime.env import is_hopper
+
 __all__ = ["backend"]
 
 BACKENDS = ("reference", "cpu", "triton", "hopper", "cuda")
@@ -54,13 +56,17 @@ def disable_hopper(error: BaseException) -> None:
 
 
 @functools.cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
-
-
-@functools.cache
-def is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) == (9, 0)
+def _triton_obstacle(on_gpu: bool) -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    try:
+        if on_gpu:  # This builds Triton's own C module.
+            importlib.import_module("triton").runtime.driver.active.utils  # noqa: B018
+    except Exception as error:  # Triton raises whatever its compiler or its loader did.
+        reason = f"Triton cannot build its launcher, which needs a C compiler and Python.h ({error})"
+        warnings.warn(f"sparsa: {reason}; using the slower reference back end", RuntimeWarning, stacklevel=2)
+        return reason
+    return None
 
 
 def unavailable(name: str, device: torch.device) -> str | None:
@@ -75,11 +81,11 @@ def unavailable(name: str, device: torch.device) -> str | None:
         return None if compiler_available() else "no C++ compiler was found"
     if device.type != "cuda":
         interpreted = name == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-        return None if interpreted and _has_triton() else f"it needs CUDA tensors, got {device}"
+        return None if interpreted and not _triton_obstacle(False) else f"it needs CUDA tensors, got {device}"
     if name == "cuda":
         return None if torch.version.hip is None else "it needs an NVIDIA GPU"
-    if not _has_triton():
-        return "Triton is not installed"
+    if (reason := _triton_obstacle(True)) is not None:
+        return reason
     if name == "hopper":
         return _hopper_failure if is_hopper(device) else "it needs compute capability 9.0"
     return None
@@ -106,4 +112,7 @@ def choose_backend(
 @functools.cache
 def kernel_module(folder: str, name: str) -> ModuleType:
     """A back end's module in ``kernels/<folder>``, imported at its first use."""
-    return importlib.import_module(f"sparsa.kernels.{folder}.{_MODULES.get(name, name)}")
+    try:
+        return importlib.import_module(f"sparsa.kernels.{folder}.{name}")
+    except ModuleNotFoundError:
+        return importlib.import_module(f"sparsa.kernels.{folder}.{_MODULES.get(name, name)}")

@@ -1,57 +1,129 @@
-"""Derived tables: built once, and safe to read from any thread, stream or CUDA graph."""
+"""The one store for tables that are derived from patterns, masks and tensors.
+
+A table lives as long as all its owners, of which each keeps its newest few. It is safe to read on any thread or stream.
+One that a CUDA graph reads stays for good, because a graph cannot tell when it is freed.
+"""
 
 import threading
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from sparsa.runtime.lifetime import is_capturing, keep_if_capturing
-from sparsa.runtime.torch_private.streams import stream_handle
+from sparsa.runtime.env import is_capturing
+from sparsa.runtime.plan import observed
+from sparsa.runtime.torch_private.streams import outside_graph_pool, raw_stream
+from sparsa.runtime.torch_private.versions import versions
 
+Parameters = ParamSpec("Parameters")
 Table = TypeVar("Table")
-Stream = tuple[int, int]  # the device's index and the stream's handle
 
+_MOST_TABLES = 64  # A program can vary some keys, such as slices, without end.
 _lock = threading.Lock()
-_last_builds: dict[Stream, torch.cuda.Event] = {}
-_up_to_date: set[Stream] = set()
+_captured: dict[int, object] = {}
+_of_tensors = WeakIdKeyDictionary()
 
 
-def remembered(
-    tables: dict[Hashable, Any], key: Hashable, build: Callable[[], Table], device: torch.device | None
-) -> Table:
-    """`tables[key]`, built if need be. `device` is where the work of building it is queued."""
-    on_gpu = device is not None and device.type == "cuda"
-    if key in tables:
-        table: Table = tables[key]
-    else:
-        with torch.inference_mode(False):
-            table = build()
-        # What a CUDA graph computes has no contents until the graph is replayed.
-        if not is_capturing():
-            if on_gpu:
-                _note_build(device)
-            table = tables.setdefault(key, table)  # Another thread's kernel may be reading the one that it built.
-    if on_gpu:
-        _wait_for_builds(device)
-    keep_if_capturing(table)
-    return table
+class _Entry(NamedTuple):
+    table: Any
+    index: int  # of the GPU that holds it, or -1
+    built: torch.cuda.Event | None
+    streams: set[int]  # that have waited for it, and that the allocator knows to read it
 
 
-def _note_build(device: Any) -> None:
-    own = device.index, stream_handle(device)
-    with _lock:
-        _last_builds[own] = torch.cuda.current_stream(device).record_event()
-        _up_to_date.intersection_update({own})
+class Tables:
+    """The tables of one owner. A table must not refer to its owner, or both outlive their users."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, _Entry] = {}
+        self._partners: weakref.WeakKeyDictionary[Tables, Tables] | None = None
+        self._is_captured = is_capturing()
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries
+
+    def get(self, key: Hashable, build: Callable[..., Table], *arguments: Any) -> Table:
+        """The table under `key`, which is `build(*arguments)` the first time."""
+        table, index, _, streams = entry = self._entries.get(key) or self._add(key, build, arguments)
+        if index >= 0 and ((stream := raw_stream(index)) or stream not in streams):  # No graph captures stream 0.
+            _share(entry, stream)
+        return table
+
+    def _add(self, key: Hashable, build: Callable[..., Any], arguments: tuple[Any, ...]) -> _Entry:
+        table = outside_graph_pool(torch.inference_mode(False)(lambda: build(*arguments)))
+        index = next((x.get_device() for x in _gpu_tensors(table)), -1)
+        if is_capturing():
+            entry = _Entry(table, index, None, set())
+            # What a graph computes has no contents until it is replayed, which matters unless the owner has none either.
+            if table is None or (index >= 0 and not self._is_captured):
+                return entry._replace(index=-1)
+        elif index < 0:
+            entry = _Entry(table, index, None, set())
+        else:
+            entry = _Entry(table, index, torch.cuda.current_stream(index).record_event(), {raw_stream(index)})
+        with _lock:
+            if len(self._entries) >= _MOST_TABLES:
+                del self._entries[next(iter(self._entries))]
+            return self._entries.setdefault(key, entry)  # Another thread's kernel may be reading the one that it built.
+
+    def shared_with(self, other: "Tables") -> "Tables":
+        """The tables that are derived from both owners."""
+        with _lock:
+            if self._partners is None:
+                self._partners = weakref.WeakKeyDictionary()
+            return self._partners.get(other) or self._partners.setdefault(other, Tables())
 
 
-def _wait_for_builds(device: Any) -> None:
-    """Makes the current stream, not the host, wait for the tables that other streams may still be building."""
-    own = device.index, stream_handle(device)
-    if own in _up_to_date or is_capturing():
-        return
-    with _lock:
-        for stream, event in _last_builds.items():
-            if stream != own and stream[0] == own[0]:
-                torch.cuda.current_stream(device).wait_event(event)
-        _up_to_date.add(own)
+def _gpu_tensors(x: Any) -> Iterator[Tensor]:
+    if isinstance(x, Tensor):
+        yield from [x] * x.is_cuda
+    elif isinstance(x, tuple | list):
+        for item in x:
+            yield from _gpu_tensors(item)
+    elif hasattr(x, "__dict__") and not (isinstance(x, Tables) or callable(x)):
+        yield from _gpu_tensors(list(vars(x).values()))
+
+
+def _share(entry: _Entry, stream: int) -> None:
+    if is_capturing():
+        _captured[id(entry.table)] = entry.table
+    elif stream not in entry.streams:
+        current = torch.cuda.current_stream(entry.index)
+        if entry.built is not None:
+            current.wait_event(entry.built)
+        for tensor in _gpu_tensors(entry.table):
+            tensor.record_stream(current)
+        entry.streams.add(stream)
+
+
+def keep_if_capturing(owner: object) -> None:
+    """For an owner that is found by its address, which must not go to another while a graph holds its tables."""
+    if is_capturing():
+        _captured[id(owner)] = owner
+
+
+def tables_of(first: Tensor, *others: Tensor) -> Tables:
+    """The tables that are derived from what some tensors hold, until PyTorch sees one of them written."""
+    if first.is_inference():  # It has no version counter.
+        return Tables()
+    known = _of_tensors.get(first)
+    if known is None or known[0] != versions([first]):
+        known = _of_tensors[first] = versions([first]), Tables()
+    return known[1].shared_with(tables_of(*others)) if others else known[1]
+
+
+def derived(build: Callable[Parameters, Table]) -> Callable[Parameters, Table]:
+    """Makes `build(owner, *key)` a table of `owner`, which a planner may ask for. Pass the key by position."""
+
+    def get(owner: Any, *key: Hashable) -> Any:
+        return owner._cached((build, key), lambda: build(owner, *key))  # type: ignore[call-arg]
+
+    get.__name__, get.__doc__ = build.__name__, build.__doc__
+    return observed(get)  # type: ignore[return-value]
+
+
+def remembered(tables: dict[Hashable, Any], key: Hashable, build: Callable[[], Table], device: Any) -> Table:
+    return (tables.get(Tables) or tables.setdefault(Tables, Tables())).get(key, build)

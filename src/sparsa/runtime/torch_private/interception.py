@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
 
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # Its modes have a stack of their own.
 
@@ -50,6 +51,16 @@ def is_eager(tensor: torch.Tensor) -> bool:
     if torch.compiler.is_compiling() or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return False
     return not (tensor.is_meta or dispatch_is_intercepted() or torch._C._is_tracing())
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward mode is at work, which an `autograd.Function` serves and a library op does not."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    innermost = torch._C._functorch.peek_interpreter_stack()
+    if innermost is None:
+        return forward_mode_is_active()
+    return innermost.key() != torch._C._functorch.TransformType.Functionalize
 
 
 def is_literal(tensor: torch.Tensor) -> bool:

@@ -13,12 +13,12 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 _INDICES = ("row_offsets", "column_indices", "bitmap_ids", "bitmaps")
 
 
-def may_skip_dispatcher(tensors: Sequence[Tensor]) -> bool:
-    """Whether it would do nothing with these operands but autograd's work."""
+def may_skip_dispatcher(tensors: Sequence[Any]) -> bool:
+    """Whether it would do nothing with these operands but autograd's work. All but the first may be None."""
     if not is_eager(tensors[0]) or forward_mode_is_active():
         return False
     for x in tensors:  # noqa: SIM110  (a generator takes twice as long)
-        if type(x) not in _PLAIN or x.is_meta or not is_literal(x):
+        if x is not None and (type(x) not in _PLAIN or x.is_meta or not is_literal(x)):
             return False
     return True
 
@@ -27,10 +27,17 @@ def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
 
 
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` without the Python that looks for `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def allocator_for(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
     """`torch.empty_strided` as Inductor calls it, in half the time. A CUDA device must be the current one."""
     natives: Any = torch._C._dynamo.guards
-    return natives._empty_strided_cuda if device.type == "cuda" else natives._empty_strided_cpu
+    if device.type in ("cuda", "cpu"):
+        return natives._empty_strided_cuda if device.type == "cuda" else natives._empty_strided_cpu
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def operand_places(op: Any) -> list[int]:
@@ -43,9 +50,9 @@ def operand_places(op: Any) -> list[int]:
 
 
 class _Shortcut:
-    def __init__(self, op: Any, body: Callable[..., Any]) -> None:
-        self.dispatched, self.body = op._op, body
-        self.count, self.operands = len(op._schema.arguments), operand_places(op)
+    def __init__(self, op: Any, body: Callable[..., Any], operands: Sequence[int]) -> None:
+        self.dispatched, self.body, self.operands = op._op, body, operands
+        self.count = sum(not argument.has_default_value() for argument in op._schema.arguments)
 
     def __hash__(self) -> int:
         return hash(self.dispatched)  # which is the operator's hash too
@@ -53,14 +60,13 @@ class _Shortcut:
     @eager_after_breaks
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_watched = torch._C._is_torch_function_mode_enabled() or torch._C._autograd._profiler_enabled()
-        if len(args) == self.count and not (kwargs or is_watched):
-            tensors = [x for place in self.operands if (x := args[place]) is not None]
+        if len(args) >= self.count and not (kwargs or is_watched):
+            tensors = [args[place] for place in self.operands]
             if may_skip_dispatcher(tensors) and not needs_gradient(tensors):
                 return self.body(*args)
         return self.dispatched(*args, **kwargs)
 
 
-def shorten(op: Any, body: Callable[..., Any]) -> None:
+def shorten(op: Any, body: Callable[..., Any], operands: Any = None) -> None:
     """Lets compiled and exported graphs, which call the overload `op` by name, reach its `body` directly."""
-    if hasattr(op, "_op"):
-        op._op = _Shortcut(op, body)
+    op._op = _Shortcut(op, body, operands or operand_places(op))

@@ -77,7 +77,6 @@ class Memory:
 
     def __init__(self) -> None:
         self._known: dict[tuple[str, ...], Choice | None] = {}
-        self.revision = 0
         self._recorders: list[dict[str, Choice]] = []
         self._lock = threading.Lock()
         self.may_have_any = any(entry.kind == KIND for entry in cache.entries())
@@ -92,11 +91,6 @@ class Memory:
 
     def learn(self, choice: Choice) -> None:
         self._known[choice[:4]], self.may_have_any = choice, True
-        self.revision += 1
-
-    @property
-    def is_recording(self) -> bool:
-        return bool(self._recorders)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[dict[str, Choice]]:

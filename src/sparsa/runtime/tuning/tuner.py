@@ -1,4 +1,4 @@
-"""`sparsa.tune`, and the decorator that lets it choose for a kernel."""
+"""`sparsa.tune`, and how it chooses for a kernel."""
 
 import contextlib
 import functools
@@ -10,22 +10,22 @@ import os
 import platform
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 
-from sparsa.runtime.lifetime import is_capturing
+from sparsa.runtime.env import is_capturing, is_deterministic, thread_count, uses_tf32
+from sparsa.runtime.plan import Planned, observed, step
+from sparsa.runtime.specs import first_spec
+from sparsa.runtime.symbols import fixed
 from sparsa.runtime.tuning import choices
 from sparsa.runtime.tuning.choices import RULE, Choice
-from sparsa.runtime.tuning.pool import tensors_in
 from sparsa.runtime.tuning.trial import Candidate, compete, log
 
 __all__ = ["tune"]
-
-Kernel = TypeVar("Kernel", bound=Callable[..., None])
 
 
 def _is_set(name: str) -> bool:
@@ -51,19 +51,8 @@ class _State:
             log.addHandler(logging.StreamHandler(sys.stderr))
             log.setLevel(logging.INFO)
 
-    @property
-    def sees_every_call(self) -> bool:
-        return bool(self.sessions) or self.requires_hits or self.logs
-
 
 state = functools.cache(_State)
-
-
-class _Thread(threading.local):
-    is_choosing = False  # A kernel that another one calls follows its rule.
-
-
-_thread = _Thread()
 
 
 @contextlib.contextmanager
@@ -82,14 +71,7 @@ def tune(*, force: bool = False, progress: bool = True) -> Iterator[None]:
         state().sessions[:] = [other for other in state().sessions if other is not session]
 
 
-def standing_choices() -> Hashable | None:
-    """Changes whenever a choice may have. None while the tuner must see every call."""
-    now = state()
-    if now.sees_every_call or now.memory.is_recording:
-        return None
-    return now.memory, now.memory.revision
-
-
+@observed
 def bucket(size: float) -> str:
     """Sizes within about a fifth of one another share a choice."""
     return f"{2 ** (round(2 * math.log2(size)) / 2):.3g}" if size > 0 else "0"
@@ -117,61 +99,62 @@ def _device_name(device: torch.device, threads: int) -> str:
     return f"{name}, {threads} threads"
 
 
-def tunable(
+def tuned(
     operation: str,
+    rule: Candidate,
     describe: Callable[..., str],
     candidates: Callable[..., Mapping[str, Candidate]],
     written: Sequence[int],
-) -> Callable[[Kernel], Kernel]:
-    """Marks a back end's entry point, which by itself follows the rules. A call with keywords is left alone.
+) -> Candidate:
+    """A planner that follows a stored choice where there is one, and else `rule`.
 
-    `describe`, `candidates` and each candidate take its arguments, of which those at `written` hold its outputs.
+    `describe`, `candidates` and each candidate take the rule's arguments, of which those at `written` hold its outputs.
     """
+    name = f"{operation} ({rule.__module__.split('.')[:4][-1]})"
 
-    def decorate(rule: Kernel) -> Kernel:
-        name = f"{operation} ({rule.__module__.rpartition('.')[2]})"
+    def plan(*arguments: Any) -> None:
+        if not _is_in_use():
+            return rule(*arguments)
+        device = first_spec(arguments[written[0]]).device
+        modes = " deterministic" * is_deterministic() + " tf32" * uses_tf32(torch.float32, device)
+        machine = _device_name(device, thread_count()), _kernel_version(rule.__module__)
+        problem = Choice(name, describe(*arguments) + modes, *machine)
+        winner = _winner(problem)
+        if winner is None:
+            step(_time_and_run, problem, {RULE: rule, **candidates(*arguments)}, written, arguments)
+        else:
+            (rule if winner == RULE else candidates(*arguments).get(winner, rule))(*arguments)
 
-        def choose(*arguments: Any) -> Candidate:
-            device = tensors_in(arguments[written[0]])[0].device
-            modes = " deterministic" * torch.are_deterministic_algorithms_enabled()
-            modes += " tf32" * (device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32")
-            machine = _device_name(device, torch.get_num_threads()), _kernel_version(rule.__module__)
-            problem = Choice(name, describe(*arguments) + modes, *machine)
-
-            def time_candidates(progress: bool) -> tuple[str, float]:
-                label = f"sparsa.tune: {name} {problem.problem}"
-                with torch.no_grad():
-                    return compete(label, {RULE: rule, **candidates(*arguments)}, arguments, written, progress)
-
-            winner = _winner(problem, time_candidates)
-            return rule if winner == RULE else candidates(*arguments).get(winner, rule)
-
-        @functools.wraps(rule)
-        def call(*arguments: Any, **keywords: Any) -> None:
-            now = state()
-            if keywords or not (now.memory.may_have_any or now.sees_every_call) or _thread.is_choosing:
-                return rule(*arguments, **keywords)
-            _thread.is_choosing = True
-            try:
-                return choose(*arguments)(*arguments)
-            finally:
-                _thread.is_choosing = False
-
-        return cast(Kernel, call)
-
-    return decorate
+    return plan
 
 
-def _winner(problem: Choice, time_candidates: Callable[[bool], tuple[str, float]]) -> str:
+@observed
+def _is_in_use() -> bool:
     now = state()
-    choice, session = now.memory.find(problem), next(reversed(now.sessions), None)
-    if session and (choice is None or (session.force and choice.key not in session.timed)) and not is_capturing():
-        with now.timing:
-            choice = Choice(*problem[:4], *time_candidates(session.progress))
+    return now.memory.may_have_any or bool(now.sessions) or now.requires_hits or now.logs
+
+
+def _time_and_run(
+    problem: Choice, candidates: Mapping[str, Candidate], written: Sequence[int], arguments: tuple[Any, ...]
+) -> None:
+    now, planned = state(), {name: Planned(candidate) for name, candidate in candidates.items()}
+    if _winner(problem) is None:
+        session, label = now.sessions[-1], f"sparsa.tune: {problem.operation} {problem.problem}"
+        with now.timing, torch.no_grad():
+            choice = Choice(*problem[:4], *compete(label, planned, arguments, written, session.progress))
         session.timed.add(choice.key)
         now.memory.learn(choice)
         choices.write(choice)
-        now.memory.find(choice)
+    planned.get(_winner(problem) or RULE, planned[RULE])(*arguments)
+
+
+@observed
+def _winner(problem: Choice) -> str | None:
+    """None for a problem that is to be timed first."""
+    now = state()
+    choice, session = now.memory.find(problem), next(reversed(now.sessions), None)
+    if session and (choice is None or (session.force and choice.key not in session.timed)) and not is_capturing():
+        return None
     if choice is None and now.requires_hits:
         raise RuntimeError(
             f"SPARSA_REQUIRE_TUNED is set, but {problem.operation} has no tuned choice for {problem.problem} on "
@@ -187,4 +170,8 @@ def _winner(problem: Choice, time_candidates: Callable[[bool], tuple[str, float]
 
 def named(function: Candidate, label: str, configs: Sequence[Any], keyword: str = "config") -> dict[str, Candidate]:
     """A candidate for each configuration of a kernel."""
-    return {f"{label} {config}": functools.partial(function, **{keyword: config}) for config in configs}
+    return {f"{label} {config}": functools.partial(function, **{keyword: config}) for config in map(fixed, configs)}
+
+
+def tunable(*_: Any, **__: Any) -> Any:
+    return lambda rule: rule
