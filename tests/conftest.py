@@ -16,7 +16,9 @@ if not HAS_GPU:
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2)
 
+from sparsa.runtime import plan  # noqa: E402
 from sparsa.runtime.backend import backend  # noqa: E402
+from sparsa.runtime.torch_private import shortcuts  # noqa: E402
 from sparsa.runtime.tuning import tuner  # noqa: E402
 from tests.support.interpreter import type_comparisons_as_booleans  # noqa: E402
 from tests.support.targets import TARGETS  # noqa: E402
@@ -54,6 +56,9 @@ def poisoned_allocations(request, monkeypatch):
     Tracing knows these functions by identity, so tests named for compile, export or opcheck keep the real ones.
     """
     torch.manual_seed(0)
+    plan.forget_plans()  # They would bypass what a test replaces.
+    allocator_for = shortcuts.allocator_for
+    monkeypatch.setattr(shortcuts, "allocator_for", lambda device: _poisoning(allocator_for(device)))
     if any(word in request.node.nodeid for word in ("compil", "export", "opcheck", "test_docs")):
         return
     for name in ("empty", "empty_like", "empty_strided"):
@@ -62,10 +67,12 @@ def poisoned_allocations(request, monkeypatch):
         monkeypatch.setattr(torch.Tensor, name, _poisoning(getattr(torch.Tensor, name)))
 
 
-@pytest.fixture(autouse=True)
-def no_replays_of_other_tests():
-    """Equal masks share their recorded calls, which would bypass what a test replaces."""
-    tuner.state().memory.revision += 1
+@pytest.fixture
+def plans_made(monkeypatch):
+    """The plans that the test has made so far."""
+    made, make = [], plan.make_plan
+    monkeypatch.setattr(plan, "make_plan", lambda *arguments: made.append(make(*arguments)) or made[-1])
+    return made
 
 
 @pytest.fixture(params=TARGETS, ids=str)

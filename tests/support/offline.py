@@ -1,7 +1,7 @@
 """Compiling Triton and Gluon kernels for a GPU that is not present.
 
-Inside `with compiling_for(90) as kernels:`, call a GPU back end's own functions on CPU tensors: each launch is compiled
-instead of run. That needs a process without TRITON_INTERPRET, which `run_uninterpreted` gives a test.
+Inside `with compiling_for("sm_90") as kernels:`, CPU tensors stand for that card's: a call is planned and its kernels
+are compiled, but none runs. That needs a process without TRITON_INTERPRET, which `run_uninterpreted` gives a test.
 """
 
 import contextlib
@@ -11,36 +11,69 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
-from sparsa.runtime import launch
+import torch
+
+import sparsa
+from sparsa.runtime import env, gpu_launch, launcher, plan
+from sparsa.runtime.env import Card
+
+CARDS = {
+    "sm_75": Card("cuda", 75, 40, 64 * 1024),
+    "sm_86": Card("cuda", 86, 82, 99 * 1024),
+    "sm_90": Card("cuda", 90, 132, 227 * 1024),
+    "sm_120": Card("cuda", 120, 170, 99 * 1024),
+    "gfx942": Card("hip", 0, 304, 64 * 1024, 64),
+}
 
 
-def compile_kernel(capability, kernel, *args, **options):
+def compile_kernel(name, kernel, arguments, options):
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, make_backend
     from triton.experimental.gluon._runtime import GluonASTSource
     from triton.runtime.jit import create_function_from_signature
 
-    target = GPUTarget("cuda", capability, 32)
+    card = CARDS[name]
+    target = GPUTarget(card.vendor, card.capability or name, card.warp_size)
     backend = make_backend(target)
-    bound, specialization, extra = create_function_from_signature(kernel.signature, kernel.params, backend)(
-        *args, **options
-    )
-    parsed, signature, constants, attributes = kernel._pack_args(backend, options, bound, specialization, extra)
+    binder = create_function_from_signature(kernel.signature, kernel.params, backend)
+    parsed, signature, constants, attributes = kernel._pack_args(backend, options, *binder(**arguments, **options))
     source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, attributes)
     return triton.compile(source, target=target, options=parsed.__dict__)
 
 
 @contextlib.contextmanager
-def compiling_for(capability):
-    """Yields the list of compiled kernels; `kernel.metadata.shared` is the shared memory that one needs."""
-    kernels = []
-    launch.interceptor = lambda *args, **options: kernels.append(compile_kernel(capability, *args, **options))
-    try:
+def compiling_for(name, backend="triton"):
+    """Yields the list of the kernels that fitted the card. `backend` is forced, so a call that none fits raises."""
+    card, kernels, understands = CARDS[name], [], launcher.understands
+
+    def compile_and_check(kernel, arguments, options, device):
+        compiled = compile_kernel(name, kernel, arguments, options)
+        if compiled.metadata.shared > card.shared_bytes or compiled.metadata.num_warps * card.warp_size > 1024:
+            raise gpu_launch.CannotLaunch(f"{compiled.name} needs {compiled.metadata.shared} bytes")
+        compiled.function = 0
+        kernels.append(compiled)
+        return compiled
+
+    def must_understand(compiled, parameters):
+        assert understands(compiled, parameters) == (card.vendor == "cuda"), compiled.name
+        return card.vendor == "cuda"
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(env._CARDS, {torch.device("cpu"): card}))
+        stack.enter_context(mock.patch.multiple(gpu_launch, _compile=compile_and_check, _through_triton=lambda *_: 0))
+        stack.enter_context(mock.patch.multiple(launcher, understands=must_understand, _launch_function=lambda: _done))
+        stack.enter_context(mock.patch("sparsa.runtime.backend.unavailable", return_value=None))
+        stack.enter_context(sparsa.backend(backend))
+        stack.callback(plan.forget_plans)
+        plan.forget_plans()
         yield kernels
-    finally:
-        launch.interceptor = None
+
+
+def _done(recipe, values):
+    return 0
 
 
 def resources(kernel):

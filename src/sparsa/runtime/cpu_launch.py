@@ -24,7 +24,10 @@ def _words(draft: Draft, x: Any) -> Iterator[tuple[str, str]]:
             raise ValueError(f"a C++ kernel takes CPU tensors, got one on {x.device}")
         yield "q", draft.address(x)
     else:
-        yield "d" if isinstance(x.value if isinstance(x, Number) else x, float) else "q", draft.spell(0 if x is None else x)
+        yield (
+            "d" if isinstance(x.value if isinstance(x, Number) else x, float) else "q",
+            draft.spell(0 if x is None else x),
+        )
 
 
 def _fail(name: str) -> None:
@@ -45,4 +48,6 @@ def call_kernel(library: Library, name: str, *arguments: Any, may_fail: bool = F
         types.append(ctypes.c_char_p if is_structure else _TYPES[forms[0]])
         codes.append(f"{pack}({', '.join(expressions)})")
     code = f"{draft.constant(library.bind(name, *types))}({', '.join(codes)})"
-    draft.steps.append(Step(name, f"if {code}: {draft.constant(functools.partial(_fail, name))}()" if may_fail else code))
+    draft.steps.append(
+        Step(name, f"if {code}: {draft.constant(functools.partial(_fail, name))}()" if may_fail else code)
+    )

@@ -78,7 +78,9 @@ class _Arguments:
             self.parameters.append(Parameter("map", x))
             self.parameters += [self._integer(size) for size in x.shape] + [Parameter("q", n) for n in x.strides]
             rank, pointer = len(x.shape), _Pointer(x.base.dtype, True)
-            return _tensor_descriptor(pointer, [1] * rank, [16] * (rank - 1) + [1], fixed(tuple(x.block_shape)), x.layout)
+            return _tensor_descriptor(
+                pointer, [1] * rank, [16] * (rank - 1) + [1], fixed(tuple(x.block_shape)), x.layout
+            )
         if isinstance(x, tuple):
             return getattr(x, "_make", tuple)(self.example(item, False, on_alignment) for item in x)
         if isinstance(x, Spec):

@@ -71,7 +71,13 @@ def launch_code(draft: Draft, compiled: Any, programs: int, parameters: Sequence
         return None
     assert draft.device is not None
     maps = [(place, value) for place, (kind, value) in enumerate(parameters) if kind == "map"]
-    words: list[Any] = [compiled.function, draft.device.index, "stream", programs, 32 * compiled.metadata.num_warps]
+    words: list[Any] = [
+        compiled.function,
+        draft.device.index or 0,
+        "stream",
+        programs,
+        32 * compiled.metadata.num_warps,
+    ]
     words += [compiled.metadata.shared, len(parameters) + _SCRATCH_POINTERS, len(maps)]
     words += [0 if one.kind == "map" else one if one.kind == "f" else one.value for one in parameters]
     words += [0] * _SCRATCH_POINTERS

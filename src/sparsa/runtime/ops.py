@@ -28,9 +28,6 @@ class Wire(NamedTuple):
     restore: Callable[..., Any]
 
 
-_AS_IT_IS = Wire(1, lambda x: (x,), lambda x: x)
-
-
 class Operator(Generic[Call]):
     """An operator of the `sparsa` namespace. Its arguments are one named tuple, with a field for each in the schema.
 
@@ -63,8 +60,8 @@ class Operator(Generic[Call]):
     ) -> None:
         self.run, self._type, self._save, self._gradient, self._batched = run, call_type, save, gradient, batched
         self._make = functools.partial(tuple.__new__, call_type)
-        self._wires = [wires.get(name, _AS_IT_IS) for name in call_type._fields]
-        self._starts = [0, *itertools.accumulate(wire.width for wire in self._wires)]
+        self._wires = [(at, wires[name]) for at, name in enumerate(call_type._fields) if name in wires]
+        self._starts = [0, *itertools.accumulate(wires[x].width if x in wires else 1 for x in call_type._fields[:-1])]
         places = [at for at, kind in enumerate(call_type.__annotations__.values()) if kind in (Tensor, Tensor | None)]
         self._operands = operator.itemgetter(*places, places[0])  # Two or more give a tuple.
 
@@ -85,11 +82,16 @@ class Operator(Generic[Call]):
 
     def restore(self, arguments: Sequence[Any]) -> Call:
         """The call that the schema's arguments stand for."""
-        spans = zip(self._wires, itertools.pairwise(self._starts), strict=True)
-        return self._type(*[wire.restore(*arguments[a:b]) for wire, (a, b) in spans if a < len(arguments)])  # type: ignore[call-overload]
+        fields = list(arguments)
+        for at, wire in self._wires:
+            fields[at : at + wire.width] = [wire.restore(*fields[at : at + wire.width])]
+        return self._type(*fields)  # type: ignore[call-overload]
 
     def _dispatch(self, call: Call) -> Any:
-        return self.op(*[x for wire, field in zip(self._wires, call, strict=True) for x in wire.flatten(field)])
+        arguments = list(call)
+        for at, wire in reversed(self._wires):
+            arguments[at : at + 1] = wire.flatten(call[at])
+        return self.op(*arguments)
 
     def _backward(self, ctx: Any, needs: Sequence[Any], grads: Sequence[Any]) -> tuple[Tensor | None, ...]:
         if self._gradient is None:
@@ -100,11 +102,13 @@ class Operator(Generic[Call]):
         self._save(ctx, self.restore(inputs), output)
 
     def _flat_backward(self, ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        needs, starts = ctx.needs_input_grad, self._starts[:-1]
+        needs, starts = ctx.needs_input_grad, self._starts
         found = self._backward(ctx, [at < len(needs) and needs[at] is True for at in starts], grads)
         by_place = dict(zip(starts, found, strict=True))
         # Autograd wants the inputs' structure back: a list for each list of tensors.
-        return tuple([None] * len(need) if isinstance(need, list) else by_place.get(at) for at, need in enumerate(needs))
+        return tuple(
+            [None] * len(need) if isinstance(need, list) else by_place.get(at) for at, need in enumerate(needs)
+        )
 
     def _define_functions(self, name: str, tangent: Callable[[Any, Call], Any] | None) -> None:
         """Two from the same formula. `torch.func` needs a `setup_context`, which makes each call 10 us slower."""

@@ -142,7 +142,9 @@ class Draft(Source):
             if users := [at for at, names in enumerate(used) if buffer.name in names or buffer.pointer in names]:
                 self.device = buffer.device if buffer.is_cuda else self.device
                 allocate = shortcuts.allocator_for(buffer.device)
-                allocations.append(f"{buffer.name} = {self.spell_call(allocate, (buffer.shape, buffer.strides, buffer.dtype))}")
+                allocations.append(
+                    f"{buffer.name} = {self.spell_call(allocate, (buffer.shape, buffer.strides, buffer.dtype))}"
+                )
                 before[users[0]] += allocations[-1:]
                 if any(buffer.pointer in names for names in used):
                     before[users[0]].append(f"{buffer.pointer} = {buffer.name}.data_ptr()")
@@ -151,14 +153,17 @@ class Draft(Source):
         signature, body = f"run({', '.join(parameters)})", []
         if self.narrow:
             fits = self.constant(struct.Struct(f"{len(self.narrow)}i").pack)
-            body += [f"try: {fits}({', '.join(sorted(self.narrow))})", f"except {self.constant(struct.error)}: return MISS"]
+            body += [
+                f"try: {fits}({', '.join(sorted(self.narrow))})",
+                f"except {self.constant(struct.error)}: return MISS",
+            ]
         if self.device is not None and (index := self.device.index) is not None:
             body.append(f"if {self.constant(current_device)}() != {index}:")
             body.append(f"    with {self.constant(torch.cuda.device)}({index}): return {signature}")
             body.append(f"stream = {self.constant(raw_stream)}({index})")
         body += [line for lines, code in zip(before, codes, strict=True) for line in (*lines, code)]
         source = "\n    ".join([f"def {signature}:", *self.text(body), *body])
-        namespace = {**self.namespace, "MISS": MISS}
+        namespace = {**self.namespace, "MISS": MISS, "stream": 0}
         exec(compile(source, "<sparsa plan>", "exec"), namespace)
         return Plan(tuple(allocations), tuple(self.steps), source, namespace["run"])
 

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from sparsa.kernels.gluon_compat import load_tile, make_barriers, start_store, sync_group
+from sparsa.kernels.common.gluon import load_tile, make_barriers, start_store, sync_group
 from sparsa.kernels.matmul.gpu_epilogue import activate, place_tile, through_activation
 
 

@@ -31,7 +31,11 @@ def outside_graph_pool(build: Callable[[], Result]) -> Result:
     """
     trees: Any = torch.cuda.is_initialized() and sys.modules.get("torch._inductor.cudagraph_trees")
     manager = trees and trees.get_manager(current_device(), create_if_none_exists=False)
-    if not manager or (stream := torch.cuda.current_stream()) != manager.stream or torch.cuda.is_current_stream_capturing():
+    if (
+        not manager
+        or (stream := torch.cuda.current_stream()) != manager.stream
+        or torch.cuda.is_current_stream_capturing()
+    ):
         return build()
 
     def on_same_stream() -> Result:

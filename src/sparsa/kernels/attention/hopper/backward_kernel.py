@@ -42,7 +42,7 @@ from sparsa.kernels.attention.hopper.rings import (
     store_tile,
     write_note,
 )
-from sparsa.kernels.gluon_compat import add_tile, load_tile, make_barriers, reinterpret, sync_group
+from sparsa.kernels.common.gluon import add_tile, load_tile, make_barriers, reinterpret, sync_group
 
 
 class Shared(NamedTuple):

@@ -31,7 +31,7 @@ from sparsa.kernels.attention.hopper.rings import (
     store_tile,
     write_note,
 )
-from sparsa.kernels.gluon_compat import load_tile
+from sparsa.kernels.common.gluon import load_tile
 
 
 class Shared(NamedTuple):

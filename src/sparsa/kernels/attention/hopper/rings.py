@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from sparsa.kernels.attention.gpu.arguments import small
 from sparsa.kernels.attention.gpu.schedule import Walk
 from sparsa.kernels.attention.gpu.walk import Item, item_of
-from sparsa.kernels.gluon_compat import make_barriers, start_store, sync_group
+from sparsa.kernels.common.gluon import make_barriers, start_store, sync_group
 
 # More items than the loader can be ahead of the last that a group still has to store.
 NOTED_ITEMS = gl.constexpr(4)

@@ -1,0 +1,18 @@
+"""The element types that kernels are built for."""
+
+import torch
+
+from sparsa.runtime.env import uses_tf32
+
+KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+ELEMENT_NAMES = {torch.float32: "float", torch.float16: "float16", torch.bfloat16: "bfloat16"}  # as in simd.h
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What arithmetic on `dtype` is done in."""
+    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point or dtype.is_complex else dtype
+
+
+def dot_precision(dtype: torch.dtype, device: torch.device) -> str:
+    """How `tl.dot` is to multiply: float32 is exact unless the user allows TF32."""
+    return "tf32" if uses_tf32(dtype, device) else "ieee"
