@@ -67,7 +67,7 @@ def multiply(product: Product, out: Tensor, *, packs: bool | None = None) -> Non
 
 def multiply_vector(values: Tensor, structure: Structure, x: Tensor, bias: Tensor | None, out: Tensor) -> None:
     """One matrix times one vector, all contiguous. It is over so soon that every step in Python counts."""
-    sizes, order = structure.table("one vector", lambda: _describe_one_vector(structure)), structure.order
+    sizes, order = structure._cached("one vector", lambda: _describe_one_vector(structure)), structure.order
     _vector_function(out.dtype)(
         sizes, structure.offsets.data_ptr(), structure.columns.data_ptr(), None if order is None else order.data_ptr(),
         values.data_ptr(), x.data_ptr(), None if bias is None else bias.data_ptr(), out.data_ptr(),

@@ -167,7 +167,7 @@ def _expand(values: Tensor, structure: Structure, first_row: int, panel: Tensor)
 
     launch(
         gpu_kernels.expand_tiles, (batch * row_count * chunks,),
-        values, structure.table(("cuts", chunk), cuts), structure.columns, structure.order, panel,
+        values, structure._cached(("cuts", chunk), cuts), structure.columns, structure.order, panel,
         _strides(values)[0], first_row, row_count, height, width, chunks,
         BLOCK=size, TRANSPOSED=structure.transposed, CHUNK=chunk, ENTRIES=max(1, min(256, 4096 // size**2)),
         num_warps=8 if size == 128 else 4,

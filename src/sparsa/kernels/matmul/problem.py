@@ -10,16 +10,13 @@ features)`, with either of its last two dimensions innermost. It is dense in mem
 residual. No size is zero.
 """
 
-import math
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsa.pattern import Pattern
-from sparsa.runtime.lifetime import is_capturing
-from sparsa.runtime.tables import remembered
+from sparsa.kernels.common.structure import Structure, structure_of  # noqa: F401
 from sparsa.runtime.tuning.tuner import bucket
 
 Table = TypeVar("Table")
@@ -36,55 +33,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 def check_activation(activation: str | None) -> None:
     if activation is not None and (not isinstance(activation, str) or activation not in ACTIVATIONS):
         raise ValueError(f"activation must be None or one of {', '.join(ACTIVATIONS)}, got {activation!r}")
-
-
-class Structure:
-    """The rows of a sparse left operand, and where each of their blocks lies in the values.
-
-    Entry `e` of `columns` is block `order[e]` of the values, or block `e` if there is no order. It holds no reference
-    to its pattern, whose cache owns it.
-    """
-
-    def __init__(self, rows: Pattern, order: Tensor | None = None, transposed: bool = False) -> None:
-        self.offsets, self.columns = rows.row_offsets, rows.column_indices
-        self.order = order
-        self.transposed = transposed  # Whether each block is to be read transposed.
-        self.block_size = rows.block_size
-        self.height, self.depth = rows.shape[-2:]
-        self.block_rows = -(-self.height // self.block_size)
-        self.block_columns = -(-self.depth // self.block_size)
-        self.nnz, self.device = rows.nnz, rows.device
-        self._tables: dict[Hashable, Any] = {}
-
-    def table(self, key: Hashable, build: Callable[[], Table]) -> Table:
-        """A schedule that a back end derives from the structure, built once."""
-        return remembered(self._tables, key, build, self.device)
-
-    def skew(self) -> str:
-        """Roughly, the longest row over the mean one. Unknown if a CUDA graph is being captured before it was read."""
-        if is_capturing() and "skew" not in self._tables:
-            return "unknown"
-        rows = len(self.offsets) - 1
-        return self.table(
-            "skew", lambda: str(4 ** round(math.log(int(self.offsets.diff().max()) * rows / self.nnz, 4)))
-        )
-
-    @property
-    def density(self) -> float:
-        """The share of blocks that are stored."""
-        return self.nnz / ((len(self.offsets) - 1) * self.block_columns)
-
-
-def structure_of(pattern: Pattern, transpose: bool) -> Structure:
-    """The structure of the pattern, or of its transpose over the same values."""
-
-    def build() -> Structure:
-        if not transpose:
-            return Structure(pattern)
-        rows, order = pattern._transposed()
-        return Structure(rows, order, transposed=pattern.block_size > 1)
-
-    return pattern._cached(("matmul", transpose), build)
 
 
 class Epilogue(NamedTuple):
@@ -127,5 +75,5 @@ def describe_product(product: Product, out: Tensor) -> str:
     return (
         f"{str(out.dtype)[6:]} matrices={bucket(batch * leads)} shape={bucket(structure.height)}x{bucket(depth)}x"
         f"{bucket(features)} block={structure.block_size} density={bucket(structure.density)} "
-        f"skew={structure.skew()} layouts={layouts}{' transposed' * (structure.order is not None)}"
+        f"layouts={layouts}{' transposed' * (structure.order is not None)}"
     )

@@ -19,12 +19,12 @@ class RowGroups(NamedTuple):
 
 
 def row_groups_of(structure: Structure, members: int) -> RowGroups:
-    return structure.table(("row groups", members), lambda: _build(structure, members))
+    return structure._cached(("row groups", members), lambda: _build(structure, members))
 
 
 def can_have_row_groups(structure: Structure, members: int) -> bool:
     """Building them waits for the device, which nothing may do while a CUDA graph is captured."""
-    return not is_capturing() or ("row groups", members) in structure._tables
+    return not is_capturing() or ("row groups", members) in structure._cached.__self__
 
 
 def _build(structure: Structure, members: int) -> RowGroups:

@@ -26,7 +26,7 @@ class Segments(NamedTuple):
 
 def segments_of(structure: Structure, limit: int) -> Segments:
     """Segments of at most `limit` entries that cover every row, empty rows included."""
-    return structure.table(("segments", min(limit, structure.block_columns)), lambda: _build(structure, limit))
+    return structure._cached(("segments", min(limit, structure.block_columns)), lambda: _build(structure, limit))
 
 
 def _build(structure: Structure, limit: int) -> Segments:

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from sparsa.kernels.matmul.problem import Structure
+from sparsa.kernels.common.structure import Structure
 from sparsa.kernels.paired.problem import Factor
 from sparsa.kernels.pattern_ops import ELEMENT_NAMES
 from sparsa.kernels.reduce.lines import stacked_rows

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from sparsa.kernels.matmul.problem import Structure, structure_of
+from sparsa.kernels.common.structure import Structure, structure_of
 from sparsa.pattern import Pattern
 
 
