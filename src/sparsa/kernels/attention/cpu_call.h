@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <memory>
 
-#include "simd.h"
+#include "common/simd.h"
 
 namespace sparsa::attention {
 

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "simd.h"
+#include "common/simd.h"
 
 #define EIG_INLINE SPARSA_INLINE
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from sparsa.kernels.common.lines import lines_of
 from sparsa.kernels.indexed.problem import Lookup
-from sparsa.kernels.reduce.lines import lines_of
 from sparsa.runtime.cpp import load_library
 
 _SOURCE = Path(__file__).with_name("cpu.cpp")
@@ -14,7 +14,7 @@ _SOURCE = Path(__file__).with_name("cpu.cpp")
 
 def locate(lookup: Lookup, flags: Tensor | None) -> Tensor:
     index, pattern, dim, table = lookup
-    positions, lines = index.to(torch.int64, copy=True), lines_of(pattern, columns=False)
+    positions, lines = index.to(torch.int64, copy=True), lines_of(pattern, False)
     load_library(_SOURCE).call(
         "locate", positions, flags, lookup.corners(), lines.bitmap_ids, lines.bitmaps, pattern.nnz, pattern.block_size,
         lookup.axis, lookup.lead_stride, table.shape[dim], table.row_offsets, table.column_indices, lookup.layout(),

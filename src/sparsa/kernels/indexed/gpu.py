@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsa.kernels.common.lines import lines_of
+from sparsa.kernels.common.triton import bitmap_has
 from sparsa.kernels.indexed import problem
 from sparsa.kernels.indexed.problem import Lookup
-from sparsa.kernels.reduce.gpu_lines import bitmap_has
-from sparsa.kernels.reduce.lines import lines_of
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.launch import launch
 
@@ -35,7 +35,7 @@ def add(lookup: Lookup, values: Tensor, table: Tensor, flags: Tensor | None) -> 
 
 def _launch(lookup: Lookup, values: Tensor, table_values: Tensor | None, flags: Tensor | None, adds: bool) -> None:
     index, pattern, dim, table = lookup
-    lines, slab = lines_of(pattern, columns=False), min(pattern.block_size**2, _SLAB)
+    lines, slab = lines_of(pattern, False), min(pattern.block_size**2, _SLAB)
     programs = ceil_div(pattern.nnz, _ELEMENTS // slab) * (pattern.block_size**2 // slab)
     launch(
         _follow, (programs,), index, values, table_values, flags, lookup.corners(),

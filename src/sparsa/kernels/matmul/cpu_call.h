@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "simd.h"
+#include "common/simd.h"
 
 namespace sparsa {
 

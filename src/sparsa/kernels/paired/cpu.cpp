@@ -1,7 +1,7 @@
 // Sparse @ sparse on a given pattern: each block of the result intersects a row on the left with a column on the right.
 #include <algorithm>
 
-#include "simd.h"
+#include "common/simd.h"
 
 using namespace sparsa;
 using Element = ELEMENT;

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from sparsa.kernels.common.lines import stacked_rows
 from sparsa.kernels.common.structure import Structure
 from sparsa.kernels.paired.problem import Factor
 from sparsa.kernels.pattern_ops import ELEMENT_NAMES
-from sparsa.kernels.reduce.lines import stacked_rows
 from sparsa.pattern import Pattern
 from sparsa.runtime.cpp import load_library
 

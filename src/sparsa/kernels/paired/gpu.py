@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsa.kernels.common.lines import stacked_rows
 from sparsa.kernels.paired.problem import Factor
-from sparsa.kernels.reduce.lines import stacked_rows
 from sparsa.kernels.sampled.gpu import dot_precision
 from sparsa.pattern import Pattern
 from sparsa.pattern.pattern import offsets_of

@@ -6,8 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from sparsa.kernels.common.lines import lines_of
 from sparsa.kernels.pattern_ops import ELEMENT_NAMES
-from sparsa.kernels.reduce.lines import KINDS, lines_of
+from sparsa.kernels.reduce.reference import KINDS
 from sparsa.pattern import Pattern
 from sparsa.runtime.cpp import load_library
 

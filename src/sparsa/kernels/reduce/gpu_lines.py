@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparsa.kernels.reduce.lines import Lines, lines_of
+from sparsa.kernels.common.lines import Lines, lines_of
+from sparsa.kernels.common.triton import bitmap_has
 from sparsa.pattern import Pattern
 from sparsa.pattern.validate import INDEX_LIMIT
 from sparsa.runtime.launch import launch
@@ -111,13 +112,6 @@ def _cut(offsets: Tensor, limit: int, step: int) -> Tensor:
     rank = torch.arange(len(owner), device=offsets.device) - first
     start, stop = (offsets[line] + lengths[line] * edge // count for edge in (rank, rank + 1))
     return torch.stack([line, start, stop, first, count], dim=1).int()
-
-
-@triton.jit
-def bitmap_has(bitmaps: tl.tensor, ids: tl.tensor, i: tl.tensor, j: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """Whether entry (i, j) is present in the blocks with these bitmap ids. The three broadcast together."""
-    word = (ids.to(tl.int64) * BLOCK + i) * ((BLOCK + 31) // 32) + j // 32
-    return (tl.load(bitmaps + word, ids >= 0, other=-1) >> (j % 32)) & 1 != 0
 
 
 @triton.jit

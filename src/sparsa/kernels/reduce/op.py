@@ -18,8 +18,7 @@ from sparsa.kernels.pattern_ops import (
     pattern_arguments,
     wide_dtype,
 )
-from sparsa.kernels.reduce.lines import KINDS
-from sparsa.kernels.reduce.reference import neutral_of
+from sparsa.kernels.reduce.reference import KINDS, neutral_of
 from sparsa.pattern import Pattern
 
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from sparsa.kernels.pattern_ops import wide_dtype
 from sparsa.pattern import Pattern
 
+KINDS = ("sum", "amax", "logsumexp")
+
 
 def neutral_of(kind: str, dtype: torch.dtype) -> float:
     """What an empty line reduces to."""

@@ -1,7 +1,7 @@
 // The sampled product, in float32, over one range of the inner dimension.
 #include <algorithm>
 
-#include "simd.h"
+#include "common/simd.h"
 
 using namespace sparsa;
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from sparsa.kernels.common.lines import stacked_rows
 from sparsa.kernels.pattern_ops import ELEMENT_NAMES
-from sparsa.kernels.reduce.lines import stacked_rows
 from sparsa.kernels.sampled import dense
 from sparsa.kernels.sampled.reference import clear_absent_
 from sparsa.pattern import Pattern

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from sparsa.kernels.reduce.lines import stacked_rows
+from sparsa.kernels.common.lines import stacked_rows
 from sparsa.kernels.sampled.reference import clear_absent_, pad_rows
 from sparsa.pattern import Pattern
 from sparsa.runtime.tuning.trial import Candidate

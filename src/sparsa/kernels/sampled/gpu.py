@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from sparsa.kernels.reduce.lines import stacked_rows
+from sparsa.kernels.common.lines import stacked_rows
 from sparsa.kernels.sampled import dense
 from sparsa.kernels.sampled.gpu_kernels import entries_kernel, sum_parts, tiles_kernel, walking_kernel
 from sparsa.kernels.sampled.tiles import tiles_of

@@ -8,8 +8,8 @@ divides the strides and the length of the contiguous dimension.
 import triton
 import triton.language as tl
 
+from sparsa.kernels.common.triton import bitmap_has
 from sparsa.kernels.matmul.gpu_epilogue import aligned
-from sparsa.kernels.reduce.gpu_lines import bitmap_has
 
 _SIZES = [
     *(f"{side}_{stride}" for side in ("left", "right") for stride in ("major", "minor", "pitch")),

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sparsa.kernels.common.lines import lines_of
 from sparsa.kernels.pattern_ops import wide_dtype
-from sparsa.kernels.reduce.lines import lines_of
 from sparsa.pattern import Pattern
 from sparsa.pattern.bitmaps import FULL, unpack
 
@@ -42,7 +42,7 @@ def pad_rows(operand: Tensor, multiple: int) -> Tensor:
 
 def clear_absent_(values: Tensor, pattern: Pattern) -> None:
     """Zero the absent positions of stored blocks, in values ``(batch, nnz, b, b)``."""
-    lines = lines_of(pattern, columns=False)
+    lines = lines_of(pattern, False)
     ids, bitmaps = lines.bitmap_ids, lines.bitmaps
     if ids is None or bitmaps is None:
         return

@@ -7,9 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsa.pattern import Pattern
-from sparsa.pattern.bitmaps import FULL, rectangles
-
-KINDS = ("sum", "amax", "logsumexp")
+from sparsa.pattern.bitmaps import FULL, rectangles, unpack
+from sparsa.runtime.tables import derived
 
 
 class Lines(NamedTuple):
@@ -26,22 +25,33 @@ class Lines(NamedTuple):
     length: int  # positions along a line
 
 
+@derived
 def lines_of(pattern: Pattern, columns: bool) -> Lines:
     """The pattern's rows, or its columns."""
-
-    def build() -> Lines:
-        source, order = pattern._transposed() if columns else (pattern, None)
-        offsets, bitmaps = source.row_offsets, pattern._cached("edge bitmaps", lambda: _edge_bitmaps(pattern))
-        return Lines(offsets, order, *bitmaps, pattern.block_size, len(offsets) - 1, pattern.nnz, *source.shape[-2:])
-
-    return pattern._cached(("lines", columns), build)
+    source, order = pattern._transposed() if columns else (pattern, None)
+    offsets, bitmaps = source.row_offsets, _edge_bitmaps(pattern)
+    return Lines(offsets, order, *bitmaps, pattern.block_size, len(offsets) - 1, pattern.nnz, *source.shape[-2:])
 
 
+@derived
 def stacked_rows(pattern: Pattern) -> Tensor:
     """Each block's int32 row, counted over all leading entries stacked."""
-    return pattern._cached("stacked rows", lambda: pattern._rows().int())
+    return pattern._rows().int()
 
 
+def clear_absent_(values: Tensor, pattern: Pattern) -> None:
+    """Zero the absent positions of stored blocks, in real values ``(batch, nnz, b, b)``. A plan runs it as a step."""
+    ids, bitmaps = _edge_bitmaps(pattern)
+    if ids is None or bitmaps is None:
+        return
+    if values.is_cpu:  # Elsewhere, finding the partial blocks would wait for the device.
+        partial = pattern._cached("partial blocks", lambda: (ids != FULL).nonzero().squeeze(1))
+        values[:, partial] = values[:, partial].masked_fill_(~unpack(bitmaps[ids[partial]], pattern.block_size), 0)
+    else:
+        values.masked_fill_(~unpack(bitmaps[ids], pattern.block_size) & (ids != FULL)[:, None, None], 0)
+
+
+@derived
 def _edge_bitmaps(pattern: Pattern) -> tuple[Tensor | None, Tensor | None]:
     """Four copies of each bitmap, the full one included: whole, and cut at the right, the bottom or both."""
     size, (height, width) = pattern.block_size, pattern.shape[-2:]
