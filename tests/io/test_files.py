@@ -93,6 +93,10 @@ def test_public_matrices_multiply_as_in_scipy(folder, data_dir, device):
     paths = sorted((data_dir / folder).iterdir())
     assert paths
     for path in paths:
+        if path.name.endswith(("real_skew-symmetric.mtx", "complex_hermitian.mtx")):  # with 30 and 30+3j at (3, 3)
+            with pytest.raises(ValueError, match="diagonal"):
+                sparsa.io.read(path)
+            continue
         s = sparsa.io.read(path)
         x = torch.randn(s.shape[1], 5, dtype=torch.promote_types(s.dtype, torch.float64))
         expected = torch.from_numpy(_by_scipy(path) @ x.numpy())

@@ -26,8 +26,9 @@ _LONGEST_HEADER = 1 << 16
 def read(path: str | os.PathLike[str], *, dtype: torch.dtype | None = None, max_rows: int = 2**28) -> SparseTensor:
     """The matrix in a Matrix Market, `.npz` or `.smtx` file, gzipped or not, as a `SparseCSRTensor` on the CPU.
 
-    The format is told from the contents. Values keep the file's precision unless `dtype` is given. A file that claims
-    more than `max_rows` rows or columns is refused before anything is allocated.
+    The format is told from the contents. Values keep the file's precision unless `dtype` is given, and one that `dtype`
+    cannot hold is a `ValueError`; floats may be rounded. A file that claims more than `max_rows` rows or columns is
+    refused before anything is allocated.
     """
     name, limit = os.fspath(path), operator.index(max_rows)
     if dtype is not None and not isinstance(dtype, torch.dtype):
@@ -35,25 +36,22 @@ def read(path: str | os.PathLike[str], *, dtype: torch.dtype | None = None, max_
     with open(name, "rb") as file:
         try:
             unzipped = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            matrix = _parse(cast(IO[bytes], unzipped), limit)
+            return _parse(cast(IO[bytes], unzipped), limit, dtype)
         except _BROKEN as error:
             raise ValueError(f"cannot read {name}: {error}") from error
-    if dtype is not None and matrix.is_complex() and not dtype.is_complex:
-        raise ValueError(f"cannot read {name} as {dtype}: its values are complex")
-    return matrix if dtype is None else cast(SparseTensor, matrix.to(dtype))
 
 
-def _parse(stream: IO[bytes], limit: int) -> SparseTensor:
+def _parse(stream: IO[bytes], limit: int, dtype: torch.dtype | None) -> SparseTensor:
     line = stream.readline(_LONGEST_HEADER).removeprefix(codecs.BOM_UTF8)
     if line.startswith(b"PK"):
         stream.seek(0)
-        return npz.read(stream, limit)
+        return npz.read(stream, limit, dtype)
     while line.isspace():
         line = stream.readline(_LONGEST_HEADER)
     if line.lstrip().startswith(b"%"):
-        return matrix_market.read(line, stream, limit)
+        return matrix_market.read(line, stream, limit, dtype)
     if b"," in line and line.lstrip()[:1].isdigit():
-        return smtx.read(line, stream, limit)
+        return smtx.read(line, stream, limit, dtype)
     if not line:
         raise ValueError("the file is empty")
     raise ValueError(f"it is no Matrix Market, .npz or .smtx file; it begins with {line[:40]!r}")

@@ -1,14 +1,16 @@
 """Matrix Market files. SciPy parses the numbers, once the text is in the one form that it reads reliably."""
 
 import io
+import math
 import re
 from typing import IO, Any
 
 import numpy as np
 import torch
 
+from sparsa.io import values
 from sparsa.io.claims import check_shape, parse_sizes
-from sparsa.tensor import SparseCSRTensor, SparseTensor, from_scipy
+from sparsa.tensor import SparseTensor
 
 _INTEGER = rb"[-+]?\d++"
 _REAL = rb"[-+]?(?:(?:\d++\.?+\d*+|\.\d++)(?:[eEdD][-+]?\d++)?+|(?i:inf(?:inity)?|nan))"
@@ -55,8 +57,46 @@ def _entry_lines(text: bytes, numbers: list[bytes], count: int) -> bytes:
     return text.translate(bytes.maketrans(b"dD", b"ee"), b"+")
 
 
-def read(banner: bytes, stream: IO[bytes], limit: int) -> SparseTensor:
+def _listed_entries(body: bytes, layout: str, field: str, sizes: tuple[int, ...]) -> Any:
+    """What the lines say, with no symmetry applied."""
     import scipy.io
+    import scipy.sparse
+
+    header = f"%%MatrixMarket matrix {layout} {field} general\n{' '.join(map(str, sizes))}\n"
+    try:
+        matrix = scipy.io.mmread(io.BytesIO(header.encode() + body))
+    except (ValueError, OverflowError) as error:
+        # SciPy counts the lines of the text above, not of the file.
+        raise ValueError(re.sub(r"^Line (\d+)", lambda found: f"entry {int(found[1]) - 2}", str(error))) from None
+    matrix = scipy.sparse.coo_array(matrix)
+    infinite = np.isinf(matrix.data.real).sum() + np.isinf(matrix.data.imag).sum()
+    if infinite and infinite > body.lower().count(b"inf"):
+        number = next(word for word in body.lower().split() if b"inf" not in word and math.isinf(float(word)))
+        raise ValueError(f"the value {number[:40].decode()} does not fit float64")
+    return matrix
+
+
+def _mirrored(rows: Any, columns: Any, data: Any, symmetry: str) -> tuple[Any, Any, Any]:
+    """The entries of both triangles, from those of one."""
+    images = {"symmetric": data, "skew-symmetric": -data, "hermitian": data.conj()}[symmetry]
+    below, above, off = rows > columns, rows < columns, rows != columns
+    if symmetry == "skew-symmetric" and data.dtype == np.int64 and (data == -(2**63)).any():
+        raise ValueError(f"the value {2**63} does not fit int64")
+    # The diagonal of a computed Hermitian matrix is real only up to rounding.
+    is_wrong = abs(data.imag) > 1e-6 * abs(data.real) if symmetry == "hermitian" else data != 0
+    if symmetry != "symmetric" and (wrong := ~off & is_wrong).any():
+        at = rows[wrong][0] + 1
+        raise ValueError(f"a {symmetry} matrix cannot have {data[wrong][0]} on its diagonal, at ({at}, {at})")
+    if below.any() and above.any():
+        keys = np.maximum(rows, columns).astype(np.int64) << 32 | np.minimum(rows, columns)
+        if (twice := np.intersect1d(keys[below], keys[above])).size:
+            i, j = (x + 1 for x in divmod(int(twice[0]), 2**32))
+            raise ValueError(f"a {symmetry} file lists one triangle, but this has both ({i}, {j}) and ({j}, {i})")
+    return np.r_[rows, columns[off]], np.r_[columns, rows[off]], np.r_[data, images[off]]
+
+
+def read(banner: bytes, stream: IO[bytes], limit: int, dtype: torch.dtype | None) -> SparseTensor:
+    import scipy.sparse
 
     layout, field, symmetry = _parse_banner(banner)
     line = next((line for line in stream if line.strip() and not line.lstrip().startswith(b"%")), b"")
@@ -68,29 +108,28 @@ def read(banner: bytes, stream: IO[bytes], limit: int) -> SparseTensor:
     triangle = rows * (rows - 1 if symmetry == "skew-symmetric" else rows + 1) // 2
     count = claimed[0] if listed else rows * columns if symmetry == "general" else triangle
     body = _entry_lines(stream.read(), [_INTEGER] * 2 * listed + _FIELDS[field], count)
-    if not listed and count == 0:
-        layout, claimed = "coordinate", [0]  # SciPy's array reader divides by the number of rows.
-    sizes = " ".join(map(str, (rows, columns, *claimed)))
-    text = f"%%MatrixMarket matrix {layout} {field} {symmetry}\n{sizes}\n".encode() + body
-    try:
-        matrix = scipy.io.mmread(io.BytesIO(text))
-    except (ValueError, OverflowError) as error:
-        # SciPy counts the lines of the text above, not of the file.
-        raise ValueError(re.sub(r"^Line (\d+)", lambda found: f"entry {int(found[1]) - 2}", str(error))) from None
-    if matrix.dtype == np.uint64:
-        if matrix.size and matrix.max() >= 2**63:
-            raise ValueError(f"the value {matrix.max()} does not fit int64")
-        matrix = matrix.astype(np.int64)
-    return SparseCSRTensor.from_dense(torch.tensor(matrix)) if isinstance(matrix, np.ndarray) else from_scipy(matrix)
+    if listed or count == 0:  # SciPy's array reader divides by the number of rows.
+        entries = _listed_entries(body, "coordinate", field, (rows, columns, count))
+        i, j = entries.row, entries.col
+    else:
+        entries = _listed_entries(body, "array", field, (count, 1))
+        if symmetry == "general":
+            j, i = np.divmod(entries.row, rows)
+        else:
+            j, i = (index[entries.row] for index in np.triu_indices(rows, int(symmetry == "skew-symmetric")))
+    dtype = dtype or values.natural_dtype(entries.dtype)
+    data = values.widened(entries.data, dtype)
+    if symmetry != "general":
+        i, j, data = _mirrored(i, j, data, symmetry)
+    return values.cast(values.summed(scipy.sparse.coo_array((data, (i, j)), (rows, columns))), dtype)
 
 
 def write(stream: IO[bytes], matrix: Any) -> None:
     import scipy.io
 
     # The shortest digits of a float32 would read back as a different float64.
-    field, dtype = {"f": ("real", np.float64), "c": ("complex", np.complex128)}.get(
-        matrix.dtype.kind, ("integer", np.int64)
-    )
+    field = {"f": "real", "c": "complex"}.get(matrix.dtype.kind, "integer")
+    matrix.data = values.widened(matrix.data, torch.int64) if matrix.dtype != bool else matrix.data.astype(np.int64)
     if matrix.nnz == 0:
         stream.write(
             f"%%MatrixMarket matrix coordinate {field} general\n{matrix.shape[0]} {matrix.shape[1]} 0\n".encode()
@@ -98,5 +137,5 @@ def write(stream: IO[bytes], matrix: Any) -> None:
         return
     # SciPy seeks in the stream that it is given, which gzip does not allow.
     text = io.BytesIO()
-    scipy.io.mmwrite(text, matrix.astype(dtype), field=field, symmetry="general")
+    scipy.io.mmwrite(text, matrix, field=field, symmetry="general")
     stream.write(text.getbuffer())

@@ -6,9 +6,13 @@ import zipfile
 from typing import IO, Any
 
 import numpy as np
+import torch
 
+from sparsa.io import values
 from sparsa.io.claims import check_shape
-from sparsa.tensor import SparseTensor, from_scipy
+from sparsa.tensor import SparseTensor
+
+_INDICES = {"coo": ("row", "col"), "dia": ("offsets",), **dict.fromkeys(("csr", "csc", "bsr"), ("indices", "indptr"))}
 
 
 def _check_members(archive: zipfile.ZipFile) -> None:
@@ -23,24 +27,40 @@ def _check_members(archive: zipfile.ZipFile) -> None:
             raise ValueError(f"{member.filename} claims shape {shape} but holds only {member.file_size} bytes")
 
 
-def read(stream: IO[bytes], limit: int) -> SparseTensor:
+def _arrays(stream: IO[bytes]) -> dict[str, Any]:
     try:
-        return _read(stream, limit)
+        with np.load(stream) as file:
+            if not {"format", "shape"} <= set(file):
+                raise ValueError(f"it holds {file.zip.namelist()}, which is no matrix from scipy.sparse.save_npz")
+            _check_members(file.zip)
+            return dict(file)
     except (SyntaxError, tokenize.TokenError, OSError, RuntimeError, AttributeError, IndexError) as error:
         raise ValueError(f"it is a damaged zip of arrays ({type(error).__name__}: {error})") from None
 
 
-def _read(stream: IO[bytes], limit: int) -> SparseTensor:
+def _checked_index(name: str, index: Any) -> Any:
+    """SciPy casts indices without looking, so 1.5 and 2**32 + 1 could both become 1."""
+    if index.size and index.dtype.kind not in "iu":
+        raise ValueError(f"{name} must hold integers, got {index.dtype}")
+    if index.size and not -(2**31) <= int(index.min()) <= int(index.max()) < 2**31:
+        raise ValueError(f"{name} must fit int32, got numbers from {index.min()} to {index.max()}")
+    return index.astype(np.int32)
+
+
+def read(stream: IO[bytes], limit: int, dtype: torch.dtype | None) -> SparseTensor:
     import scipy.sparse
 
-    with zipfile.ZipFile(stream) as archive:
-        if not {"format.npy", "shape.npy"} <= set(archive.namelist()):
-            raise ValueError(f"it holds {archive.namelist()}, which is no matrix from scipy.sparse.save_npz")
-        _check_members(archive)
-        with archive.open("shape.npy") as file:
-            check_shape(np.lib.format.read_array(file).tolist(), limit)
-    stream.seek(0)
-    return from_scipy(scipy.sparse.load_npz(stream))
+    arrays = _arrays(stream)
+    check_shape(shape := tuple(arrays["shape"].tolist()), limit)
+    if (layout := arrays["format"].astype(str).item()) not in _INDICES:
+        raise ValueError(f"its format must be one of {', '.join(_INDICES)}, got {layout!r}")
+    if "coords" in arrays:
+        arrays["row"], arrays["col"] = arrays["coords"]
+    indices = tuple(_checked_index(name, arrays[name]) for name in _INDICES[layout])
+    natural = values.natural_dtype(arrays["data"].dtype)
+    data = values.widened(arrays["data"], dtype or natural)
+    matrix = getattr(scipy.sparse, f"{layout}_array")((data, indices) if layout == "coo" else (data, *indices), shape)
+    return values.cast(values.summed(matrix), dtype or natural)
 
 
 def write(stream: IO[bytes], matrix: Any) -> None:

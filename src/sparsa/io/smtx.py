@@ -5,6 +5,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
+from sparsa.io import values
 from sparsa.io.claims import check_shape, parse_sizes
 from sparsa.pattern import validate
 from sparsa.pattern.pattern import rows_of
@@ -12,7 +13,7 @@ from sparsa.tensor import SparseTensor
 from sparsa.tensor.interop import from_coordinates
 
 
-def read(header: bytes, stream: IO[bytes], limit: int) -> SparseTensor:
+def read(header: bytes, stream: IO[bytes], limit: int, dtype: torch.dtype | None) -> SparseTensor:
     rows, columns, count = parse_sizes(header.replace(b",", b" ").split(), ("rows", "columns", "entries"))
     check_shape((rows, columns), limit)
     text = stream.read()
@@ -23,7 +24,8 @@ def read(header: bytes, stream: IO[bytes], limit: int) -> SparseTensor:
         raise ValueError(f"expected {rows + 1} row offsets and {count} columns, got {len(numbers)} numbers in all")
     offsets, indices = numbers.split([rows + 1, count])
     validate.check_structure(offsets, indices, validate.checked_shape((rows, columns), 1), 1)
-    return from_coordinates((rows_of(offsets, count), indices), torch.ones(count, device="cpu"), (rows, columns))
+    matrix = from_coordinates((rows_of(offsets, count), indices), torch.ones(count, device="cpu"), (rows, columns))
+    return values.cast(matrix, dtype or matrix.dtype)
 
 
 def write(stream: IO[bytes], matrix: Any) -> None:
