@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import sparsa
 from sparsa import distributed, masks
+from sparsa.distributed._group import _wire_device
 from tests.attention.oracle import dense_attention
 from tests.distributed.ranks import run_on_ranks
 from tests.support.accuracy import assert_accurate
@@ -60,6 +61,14 @@ def _check_matmul(rank, world_size, block_size, reduce, device):
     )
 
 
+def _check_wide_sums(rank, world_size, device):
+    """Every rank reads the first one's row. Added one at a time in bfloat16, 256 + 1 + 1 + 1 would stay 256."""
+    x = torch.ones(int(rank == 0), 1, dtype=torch.bfloat16, device=device, requires_grad=True)
+    a = sparsa.SparseCSRTensor.from_dense(x.new_full((1, 1), 1 if rank else 256))
+    distributed.matmul(a, x).sum().backward()
+    assert torch.equal(x.grad, torch.full_like(x, 255 + world_size))
+
+
 def _check_disagreement(rank, device):
     x, world_size = torch.ones(1, 1, 64, 8, device=device), dist.get_world_size()
     made = distributed.plan(masks.sliding_window(64 * world_size, 64 * world_size, 64 * world_size), world_size)
@@ -95,16 +104,36 @@ def operations(rank, world_size, device):
         _check_disagreement(rank, device)
     for block_size, reduce in itertools.product((1, 4), ("sum", "mean", "amax")):
         _check_matmul(rank, world_size, block_size, reduce, device)
+    _check_wide_sums(rank, world_size, device)
 
 
-@pytest.mark.parametrize("world_size", [2, 4])
-def test_operations_equal_one_process(world_size, device):
-    run_on_ranks(operations, world_size, device)
+@pytest.mark.parametrize(("world_size", "backend"), [(2, "cpu:gloo"), (4, "gloo")])
+def test_operations_equal_one_process(world_size, backend, device):
+    run_on_ranks(operations, world_size, device, backend=backend)
 
 
 @pytest.mark.gpu
-def test_operations_through_nccl():
-    run_on_ranks(operations, 1, torch.device("cuda"), backend="nccl")
+@pytest.mark.parametrize(
+    ("backend", "inputs"), [("nccl", "cuda"), (None, "cpu"), (None, "cuda"), ("cpu:gloo,cuda:nccl", "cuda")]
+)
+def test_operations_through_nccl(backend, inputs):
+    run_on_ranks(operations, 1, torch.device(inputs), backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("name", "of_cpu", "of_gpu"),
+    [
+        ("gloo", "cpu", "cpu"),
+        ("cpu:gloo", "cpu", "cpu"),  # also a group with no name on a machine with no GPU
+        ("cuda:nccl", "cuda", "cuda:1"),  # also one on a machine with a GPU
+        ("nccl", "cuda", "cuda:1"),
+        ("cpu:gloo,cuda:nccl", "cpu", "cuda:1"),
+        ("cuda:gloo,cpu:gloo", "cpu", "cpu"),
+    ],
+)
+def test_tensors_are_sent_from_a_device_that_the_group_serves(name, of_cpu, of_gpu, monkeypatch):
+    monkeypatch.setattr(dist, "get_backend_config", lambda group: str(dist.BackendConfig(name)))
+    assert [str(_wire_device(None, torch.device(x))) for x in ("cpu", "cuda:1")] == [of_cpu, of_gpu]
 
 
 def _model(seed, sparsity=0.5):

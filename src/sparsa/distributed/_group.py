@@ -9,14 +9,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 Result = TypeVar("Result")
+_HOST = torch.device("cpu")
 
 
 def _wire_device(group: Any, device: torch.device) -> torch.device:
-    """gloo sends only from the host, and NCCL only from a GPU."""
-    backend = str(dist.get_backend(group))
-    if backend == "gloo":
-        return torch.device("cpu")
-    return torch.device("cuda", torch.cuda.current_device()) if backend == "nccl" and device.type == "cpu" else device
+    """Where a tensor on `device` must be for the group to send it. gloo sends only from the host."""
+    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    if backends.get(device.type, "gloo") != "gloo":
+        return device
+    return _HOST if "cpu" in backends else torch.device(next(iter(backends)))
 
 
 def gather_numbers(numbers: Sequence[int], group: Any, device: torch.device) -> list[list[int]]:
@@ -36,18 +37,23 @@ def agreed(
     """
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError("call torch.distributed.init_process_group first")
-    device = like.device if isinstance(like, Tensor) else torch.device("cpu")
+    wire = _wire_device(group, like.device if isinstance(like, Tensor) else _HOST)
+    # In a group with two back ends, the ranks must meet on the same one, wherever their inputs are.
+    device = _HOST if _wire_device(group, _HOST) == _HOST else wire
     try:
         result, description, numbers = check()
     except (TypeError, ValueError):
         gather_numbers([-1] * (1 + count), group, device)
         raise
+    description += f", sent from {wire.type}"
     digest = int.from_bytes(hashlib.sha256(description.encode()).digest()[:7])
     rows = gather_numbers([digest, *numbers], group, device)
     if failed := [rank for rank, row in enumerate(rows) if row[0] < 0]:
         raise ValueError(f"ranks {failed} were given bad input")
     if others := [rank for rank, row in enumerate(rows) if row[0] != digest]:
         raise ValueError(f"ranks {others} disagree with rank {dist.get_rank(group)}, which has {description}")
+    if wire != device:  # NCCL's first call needs every rank, and an exchange may leave some out.
+        dist.all_reduce(torch.zeros(1, device=wire), group=group)
     return result, [row[1:] for row in rows]
 
 
