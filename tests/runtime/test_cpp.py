@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
+import sparsa
 from sparsa.runtime import cpp
 from sparsa.runtime.sources import BuildError
+from tests.support.offline import run_uninterpreted
 
 KERNEL = """
 #include <stdint.h>
@@ -140,10 +142,61 @@ def test_no_compiler_is_one_warning(source, monkeypatch, compiler):
     assert compiler in str(caught[0].message)
 
 
+def _wrapper(folder, script):
+    (folder / "compiler").write_text(f"{script}\n")
+    return f"sh {folder / 'compiler'}"
+
+
+def test_a_compiler_without_the_vector_builtins_is_no_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", _wrapper(tmp_path, 'exec c++ -D__builtin_convertvector=unknown_builtin "$@"'))
+    with pytest.warns(RuntimeWarning, match="unknown_builtin"):
+        assert not cpp.compiler_available()
+
+
+def _use_every_kernel():
+    torch.manual_seed(0)
+    x = torch.randn(30, 30, requires_grad=True)
+    kept = (torch.rand(4, 4) < 0.5).fill_diagonal_(True)
+    pattern = sparsa.Pattern.from_layout(kept, 8, (30, 30))
+    kept, index = pattern.to_dense(), torch.randint(30, (30, 30))
+
+    def results(s, dense, scores, attention, index):
+        eigenvalues = (sparsa.linalg if scores is s else torch.linalg).eigvals(dense[:4, :4])
+        found = (
+            s @ dense,
+            s @ s,
+            scores.softmax(-1),
+            s.sum(-1),
+            s.gather(1, index).to_dense() * kept,
+            eigenvalues.abs().amax(),
+        )
+        found = [y.to_dense() for y in (*found, attention(*[dense[None, None]] * 3, kept))]
+        return *found, *torch.autograd.grad(sum(y.square().mean() for y in found), x)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        actual = results(s := pattern.sample(x), x, s, sparsa.attention, pattern.sample(index))
+        assert [str(w.message).count("no kernels") for w in caught if w.category is RuntimeWarning] == [1]
+    wide, attention = x.double(), torch.nn.functional.scaled_dot_product_attention
+    expected = results(wide * kept, wide, wide.masked_fill(~kept, -torch.inf), attention, index)
+    torch.testing.assert_close(actual, expected, check_dtype=False, rtol=1e-4, atol=1e-4)
+    with sparsa.backend("cpu"), pytest.raises(BuildError, match="no kernels"):
+        s @ x
+
+
+def test_kernels_that_do_not_build_are_one_warning(tmp_path, monkeypatch):
+    script = f'case "$*" in *cpu.cpp*) echo "$*" >> {tmp_path}/log; echo no kernels >&2; exit 1;; esac'
+    monkeypatch.setenv("CXX", _wrapper(tmp_path, f'{script}\nexec c++ "$@"'))
+    run_uninterpreted(_use_every_kernel)
+    builds = [line.partition(" -o ")[0] for line in (tmp_path / "log").read_text().splitlines()]
+    assert len(builds) == len(set(builds))
+    assert {Path(line.split()[-1]).parent.name for line in builds} >= {
+        "attention", "eig", "indexed", "matmul", "moves", "paired", "reduce", "sampled", "softmax"
+    }  # fmt: skip
+
+
 def test_a_compiler_without_openmp_runs_on_one_thread(tmp_path, monkeypatch):
-    wrapper = tmp_path / "without-openmp"
-    wrapper.write_text('case "$*" in *-fopenmp*) exit 1;; esac\nexec c++ "$@"\n')
-    monkeypatch.setenv("CXX", f"sh {wrapper}")
+    monkeypatch.setenv("CXX", _wrapper(tmp_path, 'case "$*" in *-fopenmp*) exit 1;; esac\nexec c++ "$@"'))
     assert not cpp.toolchain().openmp
     assert cpp.load_library(cpp._PROBE).call("count_threads", 2) == 1
 

@@ -11,6 +11,8 @@ from types import ModuleType
 
 import torch
 
+from sparsa.runtime.cpp_fallback import with_fallback
+
 __all__ = ["backend"]
 
 BACKENDS = ("reference", "cpu", "triton", "hopper", "cuda")
@@ -72,7 +74,7 @@ def unavailable(name: str, device: torch.device) -> str | None:
             return f"it needs CPU tensors, got {device}"
         from sparsa.runtime.cpp import compiler_available
 
-        return None if compiler_available() else "no C++ compiler was found"
+        return None if compiler_available() else "no working C++ compiler was found"
     if device.type != "cuda":
         interpreted = name == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
         return None if interpreted and _has_triton() else f"it needs CUDA tensors, got {device}"
@@ -106,4 +108,5 @@ def choose_backend(
 @functools.cache
 def kernel_module(folder: str, name: str) -> ModuleType:
     """A back end's module in ``kernels/<folder>``, imported at its first use."""
-    return importlib.import_module(f"sparsa.kernels.{folder}.{_MODULES.get(name, name)}")
+    module = importlib.import_module(f"sparsa.kernels.{folder}.{_MODULES.get(name, name)}")
+    return with_fallback(module, kernel_module(folder, "reference"), forced_backend) if name == "cpu" else module

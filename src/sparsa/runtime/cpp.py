@@ -81,7 +81,7 @@ def toolchain() -> Toolchain | None:
     except BuildError as error:
         warnings.warn(
             "sparsa has no working C++ compiler, so CPU operations use the slower reference back end. "
-            f"Install g++ or clang++, or point CXX at one.\n{error}",
+            f"Install g++ 9 or newer, or clang++, or point CXX at one.\n{error}",
             RuntimeWarning,
             stacklevel=2,
         )
@@ -95,15 +95,22 @@ def compiler_available() -> bool:
 
 def load_library(source: Path, defines: Mapping[str, object] = {}) -> Library:
     """The kernel in `source`, built with `defines` as macros. Raises BuildError with the compiler's message."""
-    return _load_once(source, tuple(defines.items()))
+    result = _load_once(source, tuple(defines.items()))
+    if isinstance(result, str):
+        raise BuildError(result)
+    return result
 
 
 @functools.cache
-def _load_once(source: Path, defines: tuple[tuple[str, object], ...]) -> Library:
+def _load_once(source: Path, defines: tuple[tuple[str, object], ...]) -> Library | str:
+    """A failure is kept too, as its message, so that the compiler does not run again for each call."""
     tools = toolchain()
     if tools is None:
-        raise BuildError(f"cannot build {source}: there is no working C++ compiler")
-    return _load(tools, source, dict(defines))
+        return f"cannot build {source}: there is no working C++ compiler"
+    try:
+        return _load(tools, source, dict(defines))
+    except BuildError as error:
+        return str(error)
 
 
 def _load(tools: Toolchain, source: Path, defines: Mapping[str, object]) -> Library:

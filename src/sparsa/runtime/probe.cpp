@@ -5,6 +5,10 @@
 #endif
 
 typedef float Floats __attribute__((vector_size(16)));
+typedef int32_t Ints __attribute__((vector_size(16)));
+
+// GCC 8 has C++17, but lacks this builtin of simd.h.
+Floats convert(Ints lanes) { return __builtin_convertvector(lanes, Floats); }
 
 extern "C" int count_threads(int64_t threads) {
   int count = 0;
