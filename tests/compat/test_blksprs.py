@@ -1,6 +1,8 @@
 """The blksprs layer, against dense tensors everywhere and against blksprs itself on a GPU."""
 
+import copy
 import inspect
+import io
 
 import pytest
 import torch
@@ -207,13 +209,14 @@ def _functions(bs):
 
 
 def test_every_function_has_a_case():
-    names = {name for _, name in _functions(ours) if not name.startswith(("validate", "enable", "disable"))}
+    elsewhere = ("validate", "en", "disable", "build_causal", "flash_attention_relative", "flash_attention_warm_up")
+    names = {name for _, name in _functions(ours) if not name.startswith(elsewhere)}
     assert names == CASES.keys()
 
 
 def test_the_signatures_are_those_of_blksprs():
     theirs, own = _functions(pytest.importorskip("blksprs")), _functions(ours)
-    assert theirs.keys() == own.keys()
+    assert theirs.keys() <= own.keys()
     for key, function in theirs.items():
         wanted, found = (
             [(p.name, p.default) for p in inspect.signature(f).parameters.values()] for f in (function, own[key])
@@ -233,28 +236,102 @@ def test_larger_blocks_round_the_shape_up():
     assert layout.tolist() == [[[False, True]]] and values[0, :16, :16].sum() == values.sum() == 256
 
 
+@pytest.mark.parametrize("dim", [0, 1, 2])
+@pytest.mark.parametrize("size", [16, 256])
+def test_an_index_out_of_range_reads_zero_and_writes_nothing(dim, size, device):
+    t = Inputs(size, device)
+    extent = t.X.shape[dim]
+    index = torch.rand_like(t.X).argsort(dim) * 3 - extent  # distinct along `dim`; a third are in range
+    inside = (index >= 0) & (index < extent)
+    packed, spare = t.pack(index, t.full), index.where(inside, extent)
+    longer = F.pad(t.X, (0, 0) * (2 - dim) + (0, 1))
+    gathered = ours.ops.gather(t.x, t.lx, dim, packed, t.full, size)
+    _assert_same(gathered, t.pack(longer.gather(dim, spare), t.full), t, 0)
+    scattered = torch.zeros_like(longer).scatter_add(dim, spare, t.X).narrow(dim, 0, extent)
+    for scatter in (ours.ops.scatter, ours.ops.scatter_reduce):
+        _assert_same(scatter(t.x, t.lx, dim, t.pack(index, t.lx), t.ly, size), t.pack(scattered, t.ly), t, 0)
+    layout = ours.layouting.build_distribution_layout(t.pack(index, t.lx), t.lx, dim, t.X.shape, size)
+    assert torch.equal(layout, t.blocks(scattered, size))
+
+
+def test_wrap_gives_the_class_and_keeps_the_gradient():
+    x = torch.randn(1, 16, 16, requires_grad=True)
+    for wrapped in (ours.BlksprsTensor.wrap(x), ours.BlksprsTensor(x)):
+        assert type(wrapped) is ours.BlksprsTensor and wrapped.data_ptr() == x.data_ptr()
+        out = ours.ops.transpose(wrapped, torch.ones(1, 1, 1), 16)[0]
+        assert isinstance(out, ours.BlksprsTensor) and torch.equal(torch.autograd.grad(out, x, x)[0], x.mT)
+
+
+def test_a_wrapped_tensor_is_a_parameter_that_copies_and_loads():
+    module = torch.nn.ParameterList([torch.nn.Parameter(ours.BlksprsTensor.wrap(x := torch.randn(1, 16, 16)))])
+    torch.save(module.state_dict(), file := io.BytesIO())
+    (twin,) = copy.deepcopy(module).parameters()
+    assert torch.equal(twin, x) and torch.equal(torch.load(io.BytesIO(file.getvalue()))["0"], x)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_wrapped_inputs_give_the_same(name):
+    inputs, (call, dense) = Inputs(16, "cpu"), CASES[name]
+    expected = dense(inputs)
+    for field in ("x", "y", "i", "Y", "lx", "ly"):
+        setattr(inputs, field, ours.BlksprsTensor.wrap(getattr(inputs, field)))
+    _assert_same(call(ours, inputs), expected, inputs, 1e-3)
+
+
+def test_errors_have_the_phrases_that_programs_match():
+    x, layout, odd = torch.ones(1, 16, 16), torch.ones(1, 1, 1), torch.ones(1, 17)
+    for phrase, call in [
+        ("divisible", lambda: ours.ops.to_sparse(torch.ones(1, 17, 16), layout, 16)),
+        ("divisible", lambda: ours.ops.misc.broadcast_add(odd, odd, layout, 16)),
+        ("divisible", lambda: ours.ops.split(x, layout, 2, 2, 16)),
+        ("divisible", lambda: ours.layouting.build_distribution_layout(x.int(), layout, 2, (1, 16, 17), 16)),
+        ("divisible", lambda: ours.utils.apply_torch_linear(x, layout, 16, torch.nn.Linear(17, 16))),
+        ("row-striped", lambda: ours.ops.to_dense_row_striped(x, torch.tensor([[[1, 0]]]), 16)),
+        ("not supported", lambda: ours.ops.scatter_reduce(x, layout, 2, x.int(), layout, 16, "max")),
+        ("sparsity_layout_mask", lambda: ours.ops.flash_attention(*(x, layout) * 3, layout, 16, attention_mask=x)),
+    ]:
+        with pytest.raises(ValueError, match=phrase):
+            call()
+
+
 def test_validation():
     check, x, layout = ours.utils.validation, torch.ones(2, 16, 16), torch.ones(1, 1, 3)
     calls = [
-        lambda: check.validate_dimensions(x[0]),
-        lambda: check.validate_contiguous(x.mT),
-        lambda: check.validate_dtype_float(x, x.half()),
-        lambda: check.validate_dtype_int(x),
-        lambda: check.validate_device(x, x.to("meta")),
-        lambda: check.validate_positive_integer(0, "n"),
-        lambda: check.validate_positive_integer_tuple((1, 2), 3, "n"),
-        lambda: check.validate_sparsity(16, (x, layout)),
-        lambda: check.validate_sparsity_dense(16, (x, layout)),
-        lambda: check.validate_sparsity_layout(layout * 2),
-        lambda: check.validate_sparsity_block_size(32, x),
+        ("dimensions", lambda: check.validate_dimensions(x[0])),
+        ("contiguous", lambda: check.validate_contiguous(x.mT)),
+        ("same dtype", lambda: check.validate_dtype_float(x, x.half())),
+        ("float", lambda: check.validate_dtype_float(x.int())),
+        ("float32", lambda: check.validate_dtype_float_32(x.half())),
+        ("int32", lambda: check.validate_dtype_int(x)),
+        ("int8", lambda: check.validate_dtype_integral(x)),
+        ("not supported", lambda: check.validate_dtype_supported(x.cfloat())),
+        ("same device", lambda: check.validate_device(x, x.to("meta"))),
+        ("positive integer", lambda: check.validate_positive_integer(0, "n")),
+        ("positive integers", lambda: check.validate_positive_integer_tuple((1, 2), 3, "n")),
+        ("non-negative", lambda: check.validate_non_negative_integer(-1, "n")),
+        ("non-negative", lambda: check.validate_non_negative_integer_tuple((0, -1), 2, "n")),
+        ("must not exceed", lambda: check.validate_distribution_shape((1, 32, 16), x.shape, 2)),
+        ("shape", lambda: check.validate_sparsity(16, (x, layout))),
+        ("shape", lambda: check.validate_sparsity_dense(16, (x, layout))),
+        ("divisible", lambda: check.validate_sparsity_dense(16, (x[:, 1:], layout))),
+        ("0 or 1", lambda: check.validate_sparsity(16, (x, layout * 2))),
+        ("divisible", lambda: check.validate_sparsity_block_size(32, x)),
+        ("at least 16", lambda: check.validate_sparsity_block_size(8)),
+        ("power of 2", lambda: check.validate_sparsity_block_size(48)),
     ]
-    for call in calls:
-        with pytest.raises(ValueError, match="got"):
+    for phrase, call in calls:
+        with pytest.raises(ValueError, match=f"{phrase}.*got"):
             call()
+    for call in (lambda: check.validate_dimension(3), lambda: check.validate_indices(x.int() * 2, 0, x.shape)):
+        with pytest.raises(IndexError, match="out of"):
+            call()
+    assert check.validate_dimension(-1) == 2 and check.ensure_contiguous(x.mT).is_contiguous()
     ours.utils.disable_validation()
+    ours.utils.disable_contiguous()
     try:
-        assert all(call() is None for call in calls)
+        assert all(call() is None for _, call in calls) and not check.ensure_contiguous(x.mT).is_contiguous()
         with pytest.raises(ValueError, match=r"\(3, 16, 16\)"):
             ours.ops.softmax(x, layout, 16)
     finally:
         ours.utils.enable_validation()
+        ours.utils.enable_contiguous()

@@ -6,28 +6,42 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from sparsa.compat.blksprs.validation import check_divides
 from sparsa.pattern import Pattern
 from sparsa.runtime.torch_private.versions import versions
 from sparsa.tensor import BlockSparseTensor, SparseTensor
 from sparsa.tensor.classes import check_dense
 
+Cache = dict[Any, Any] | None
 LARGEST_BLOCK = 128  # of sparsa; larger blocks are cut into these
 
 
-class _IsTensor(type):
+class _IsTensor(type(Tensor)):  # type: ignore[misc]
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, Tensor)
 
 
-class BlksprsTensor(metaclass=_IsTensor):
-    """A name for annotations and casts: compressed tensors are plain tensors here."""
+class BlksprsTensor(Tensor, metaclass=_IsTensor):
+    """A label for a compressed tensor. Operations return plain tensors, which count as instances too."""
+
+    __torch_function__ = torch.nn.Parameter.__torch_function__  # It costs nothing, and does not pass the class on.
 
     def __new__(cls, tensor: Tensor) -> Any:
-        return tensor
+        return cls.wrap(tensor)
 
     @staticmethod
     def wrap(tensor: Tensor) -> Tensor:
-        return tensor
+        return tensor if torch.compiler.is_compiling() else tensor.as_subclass(BlksprsTensor)
+
+    # `nn.Parameter` and `deepcopy` need these two to keep the class.
+    def detach(self) -> Tensor:
+        return self.wrap(super().detach())
+
+    def new_empty(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.wrap(super().new_empty(*args, **kwargs))
+
+
+torch.serialization.add_safe_globals([BlksprsTensor])
 
 
 class _Known(NamedTuple):
@@ -84,6 +98,8 @@ def unpack(x: Tensor, layout: Tensor, block_size: int) -> SparseTensor:
 def to_blocks(x: Tensor, pattern: Pattern, block_size: int) -> Tensor:
     """A compressed tensor as blocks of the pattern's own size."""
     check_dense("a compressed tensor", x)
+    if type(x) is BlksprsTensor:
+        x = x.as_subclass(Tensor)
     ratio = _ratio(block_size)
     if x.shape != (expected := (pattern.nnz // ratio**2, block_size, block_size)):
         raise ValueError(f"the sparsity layout needs a compressed tensor of shape {expected}, got {tuple(x.shape)}")
@@ -91,6 +107,14 @@ def to_blocks(x: Tensor, pattern: Pattern, block_size: int) -> Tensor:
         pieces = x.unflatten(2, (ratio, -1)).unflatten(1, (ratio, -1)).transpose(2, 3).flatten(0, 2)
         x = pieces[_piece_order(pattern, ratio).argsort()]
     return x
+
+
+def compress(x: Tensor, layout: Tensor, block_size: int) -> Tensor:
+    pattern = pattern_of(layout, block_size)
+    if x.shape != pattern.shape:
+        check_divides(x.shape, block_size)
+        raise ValueError(f"the sparsity layout needs a tensor of shape {tuple(pattern.shape)}, got {tuple(x.shape)}")
+    return pack(pattern.sample(x), block_size)
 
 
 def pack(sparse: Any, block_size: int) -> Tensor:

@@ -5,13 +5,22 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from sparsa.compat.blksprs._causal import (
+    build_causal_self_attention_layout,
+    build_causal_self_attention_mask,
+    build_causal_window_self_attention_layout,
+    build_causal_window_self_attention_mask,
+)
 from sparsa.compat.blksprs._packed import LARGEST_BLOCK, unpack
 from sparsa.compat.blksprs.validation import check_divides
 from sparsa.functional.indexed import unshared
-from sparsa.kernels.indexed.op import check_range
 from sparsa.kernels.indexed.reference import named_entries
 
 __all__ = [
+    "build_causal_self_attention_layout",
+    "build_causal_self_attention_mask",
+    "build_causal_window_self_attention_layout",
+    "build_causal_window_self_attention_mask",
     "build_distribution_layout",
     "build_sparsity_layout",
     "build_sparsity_layout_adaption",
@@ -31,11 +40,12 @@ def build_distribution_layout(
     indices: Tensor, sparsity_layout_indices: Tensor, dim: int, size_target: Sequence[int], sparsity_block_size: int
 ) -> Tensor:
     """The blocks of a tensor of shape `size_target` that a gather reads, or a scatter writes."""
+    check_divides(size_target, sparsity_block_size)
     blocks, pattern = unshared(unpack(indices, sparsity_layout_indices, sparsity_block_size))
-    check_range(blocks, size_target[dim % 3], dim)
-    return _marked(
-        size_target, *named_entries(blocks, pattern, dim % 3 - 3, torch.Size(size_target)), sparsity_block_size
-    )
+    named = named_entries(blocks, pattern, dim % 3 - 3, torch.Size(size_target))
+    inside = (blocks >= 0) & (named[0] < size_target[0]) & (named[1] < size_target[1]) & (named[2] < size_target[2])
+    lead, rows, columns = (x[inside] for x in named)
+    return _marked(size_target, lead, rows, columns, sparsity_block_size)
 
 
 def build_sparsity_layout(x: Tensor, sparsity_block_size: int) -> Tensor:

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsa.compat.blksprs._packed import pack, pattern_of, unpack
+from sparsa.compat.blksprs.validation import check_divides
 from sparsa.functional.rows import outer_add
 
 __all__ = ["broadcast_add", "broadcast_sub", "row_wise_add", "row_wise_max", "row_wise_sub", "row_wise_sum"]
@@ -45,6 +46,8 @@ def row_wise_sub(x: Tensor, sparsity_layout_x: Tensor, y: Tensor, sparsity_block
 
 
 def broadcast_add(x: Tensor, y: Tensor, sparsity_layout_output: Tensor, sparsity_block_size: int) -> Tensor:
+    for slices in (x, y):
+        check_divides(slices.shape, sparsity_block_size, dims=2)
     return pack(outer_add(x, y, pattern_of(sparsity_layout_output, sparsity_block_size)), sparsity_block_size)
 
 

@@ -1,14 +1,29 @@
-"""blksprs's `ops`. Every `layout_cache` is accepted and left alone: tables are kept with each layout tensor."""
+"""blksprs's `ops`. No `layout_cache` is needed: tables are kept with each layout tensor."""
 
-from typing import Any
+from collections.abc import Callable
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sparsa.compat.blksprs import misc
-from sparsa.compat.blksprs._packed import from_blocks, pack, pack_with_layout, pattern_of, to_blocks, unpack
+from sparsa.compat.blksprs._attention import (
+    flash_attention,
+    flash_attention_build_layout_cache,
+    flash_attention_relative_embedding,
+    flash_attention_relative_embeddings,
+    flash_attention_warm_up,
+)
+from sparsa.compat.blksprs._packed import (
+    Cache,
+    compress,
+    from_blocks,
+    pack,
+    pack_with_layout,
+    pattern_of,
+    to_blocks,
+    unpack,
+)
 from sparsa.compat.blksprs.layouting import build_sparsity_layout_adaption
-from sparsa.functional.attention import attention
 from sparsa.functional.indexed import scatter_within
 from sparsa.functional.matmul import matmul as sparse_matmul
 from sparsa.functional.shapes import merge_heads, split_heads
@@ -19,6 +34,9 @@ __all__ = [
     "adapt_layout",
     "flash_attention",
     "flash_attention_build_layout_cache",
+    "flash_attention_relative_embedding",
+    "flash_attention_relative_embeddings",
+    "flash_attention_warm_up",
     "from_blksprs",
     "gather",
     "is_row_striped_layout",
@@ -42,14 +60,9 @@ __all__ = [
     "transpose",
 ]
 
-Cache = dict[Any, Any] | None
-
 
 def to_sparse(x: Tensor, sparsity_layout: Tensor, sparsity_block_size: int, layout_cache: Cache = None) -> Tensor:
-    pattern = pattern_of(sparsity_layout, sparsity_block_size)
-    if x.shape != pattern.shape:
-        raise ValueError(f"the sparsity layout needs a tensor of shape {tuple(pattern.shape)}, got {tuple(x.shape)}")
-    return pack(pattern.sample(x), sparsity_block_size)
+    return compress(x, sparsity_layout, sparsity_block_size)
 
 
 def to_dense(
@@ -69,7 +82,7 @@ def is_row_striped_layout(sparsity_layout: Tensor, layout_cache: Cache = None) -
 
 def _striped(layout: Tensor) -> Tensor:
     if not is_row_striped_layout(layout):
-        raise ValueError(f"each row of the layout, of shape {tuple(layout.shape)}, must be full or empty")
+        raise ValueError(f"the layout of shape {tuple(layout.shape)} is not row-striped: a row is partly filled")
     return layout
 
 
@@ -103,6 +116,19 @@ def adapt_layout(
     return pack(source.with_pattern(target), sparsity_block_size_to), sparsity_layout_to
 
 
+def _ignoring_range(
+    run: Callable[[Tensor, Tensor], Tensor], layout: Tensor, dim: int, idx: Tensor, size: int
+) -> Tensor:
+    """`run(layout, idx)`, where an index out of range names an absent block that is added after the last."""
+    extent = pattern_of(layout, size).shape[dim]
+    try:
+        return run(layout, idx)
+    except ValueError:  # The kernels check the range as they go, so other calls pay nothing.
+        if not (outside := (idx < 0) | (idx >= extent)).any():
+            raise
+    return run(F.pad(layout, (0, 0) * (2 - dim) + (0, 1)), idx.masked_fill(outside, extent))
+
+
 def gather(
     src: Tensor,
     sparsity_layout_src: Tensor,
@@ -112,8 +138,13 @@ def gather(
     sparsity_block_size: int,
     layout_cache: Cache = None,
 ) -> Tensor:
-    table = unpack(src, sparsity_layout_src, sparsity_block_size)
-    return pack(table.gather(dim % 3, unpack(idx, sparsity_layout_idx, sparsity_block_size)), sparsity_block_size)
+    """An index that is out of range, or names an absent block, reads 0."""
+    size, dim = sparsity_block_size, dim % 3
+
+    def run(layout: Tensor, index: Tensor) -> Tensor:
+        return pack(unpack(src, layout, size).gather(dim, unpack(index, sparsity_layout_idx, size)), size)
+
+    return _ignoring_range(run, sparsity_layout_src, dim, idx, size)
 
 
 def scatter_reduce(
@@ -126,13 +157,17 @@ def scatter_reduce(
     reduce_op: str = "sum",
     layout_cache: Cache = None,
 ) -> Tensor:
-    """Writes outside the target layout are dropped."""
+    """Writes outside the target layout, or out of range, are dropped."""
     if reduce_op not in ("none", "sum"):
-        raise ValueError(f"reduce_op must be 'none' or 'sum', got {reduce_op!r}")
-    size = sparsity_block_size
-    pattern, target = pattern_of(sparsity_layout_src, size).to(src.device), pattern_of(sparsity_layout_tgt, size)
-    index, source = to_blocks(idx, pattern, size), to_blocks(src, pattern, size)
-    return from_blocks(scatter_within(target, dim % 3, index, source, pattern, reduce_op == "sum"), target, size)
+        raise ValueError(f"reduce_op {reduce_op!r} is not supported: pass 'none' or 'sum'")
+    size, dim = sparsity_block_size, dim % 3
+    pattern = pattern_of(sparsity_layout_src, size).to(src.device)
+
+    def run(layout: Tensor, index: Tensor) -> Tensor:
+        target, blocks = pattern_of(layout, size), (to_blocks(index, pattern, size), to_blocks(src, pattern, size))
+        return from_blocks(scatter_within(target, dim, *blocks, pattern, reduce_op == "sum"), target, size)
+
+    return _ignoring_range(run, sparsity_layout_tgt, dim, idx, size)
 
 
 def scatter(
@@ -159,7 +194,7 @@ def matmul(
     a, b = unpack(x, sparsity_layout_x, sparsity_block_size), unpack(y, sparsity_layout_y, sparsity_block_size)
     pattern = pattern_of(sparsity_layout_output, sparsity_block_size)
     if not len(a) == len(b) == pattern.shape[0]:
-        raise ValueError(f"the three layouts need one batch size, got {len(a)}, {len(b)} and {pattern.shape[0]}")
+        raise ValueError(f"the layouts' batch sizes must match, got {len(a)}, {len(b)} and {pattern.shape[0]}")
     return pack(sparse_matmul(a, b, pattern=pattern), sparsity_block_size)
 
 
@@ -188,7 +223,7 @@ def repeat(
     layout_cache: Cache = None,
 ) -> tuple[Tensor, Tensor]:
     if len(repeats) != 3 or min(repeats) < 1:
-        raise ValueError(f"repeats must be 3 positive numbers, got {repeats}")
+        raise ValueError(f"repeats must be 3 positive integers, got {repeats}")
     repeated = unpack(x, sparsity_layout_x, sparsity_block_size).repeat(repeats)
     return pack_with_layout(repeated, sparsity_block_size, sparsity_layout_x, sparsity_layout_output)
 
@@ -202,16 +237,16 @@ def repeat_interleave(
     layout_cache: Cache = None,
 ) -> tuple[Tensor, Tensor]:
     if repeats < 1:
-        raise ValueError(f"repeats must be positive, got {repeats}")
+        raise ValueError(f"repeats must be a positive integer, got {repeats}")
     repeated = unpack(x, sparsity_layout_x, sparsity_block_size).repeat_interleave(repeats, 0)
     return pack_with_layout(repeated, sparsity_block_size, sparsity_layout_x, sparsity_layout_output)
 
 
 def _check_partitions(count: int, partitions: int, dim: int) -> None:
     if dim % 3 != 2:
-        raise NotImplementedError(f"only the last dimension can be split and merged, got {dim}")
+        raise NotImplementedError(f"only dim=2 can be split and merged, got {dim}")
     if partitions < 1 or count % partitions:
-        raise ValueError(f"partitions must divide {count}, got {partitions}")
+        raise ValueError(f"partitions must be a positive integer by which {count} is divisible, got {partitions}")
 
 
 def split(
@@ -229,56 +264,3 @@ def merge(
     sparse = unpack(x, sparsity_layout, sparsity_block_size)
     _check_partitions(len(sparse), partitions, dim)
     return pack_with_layout(merge_heads(sparse.unflatten(0, (-1, partitions))), sparsity_block_size, sparsity_layout)
-
-
-def flash_attention(
-    q: Tensor,
-    sparsity_layout_q: Tensor,
-    k: Tensor,
-    sparsity_layout_k: Tensor,
-    v: Tensor,
-    sparsity_layout_v: Tensor,
-    attention_layout: Tensor,
-    sparsity_block_size: int,
-    scale: float | None = None,
-    attention_mask: Tensor | None = None,
-    sparsity_layout_mask: Tensor | None = None,
-    attention_bias: Tensor | None = None,
-    sparsity_layout_bias: Tensor | None = None,
-    layout_cache: Cache = None,
-    sparsity_layout_o: Tensor | None = None,
-) -> Tensor:
-    """True in `attention_mask` hides a key."""
-    size, pairs = sparsity_block_size, ((q, sparsity_layout_q), (k, sparsity_layout_k), (v, sparsity_layout_v))
-    queries, keys, values = (to_dense(x, layout, size)[None] for x, layout in pairs)
-    if sparsity_layout_o is None and values.shape[-1] != queries.shape[-1]:
-        raise ValueError(f"head sizes of {queries.shape[-1]} and {values.shape[-1]} need a sparsity_layout_o")
-
-    def optional(name: str, x: Tensor | None, layout: Tensor | None) -> Any:
-        if x is not None and layout is None:
-            raise ValueError(f"attention_{name} needs a sparsity_layout_{name}")
-        return None if x is None or layout is None else unpack(x, layout, size)
-
-    mask: Any = pattern_of(attention_layout, size)
-    if (hidden := optional("mask", attention_mask, sparsity_layout_mask)) is not None:
-        mask = torch.eq(hidden.detach().with_pattern(mask), 0)
-    out = attention(
-        queries, keys, values, mask, scale=scale, bias=optional("bias", attention_bias, sparsity_layout_bias)
-    )
-    return to_sparse(out[0], sparsity_layout_q if sparsity_layout_o is None else sparsity_layout_o, size)
-
-
-def flash_attention_build_layout_cache(
-    attention_layout: Tensor,
-    sparsity_layout_q: Tensor | None = None,
-    sparsity_layout_k: Tensor | None = None,
-    sparsity_layout_v: Tensor | None = None,
-    n_seq_blocks_q: int | None = None,
-    n_seq_blocks_k: int | None = None,
-    n_head_blocks: int | None = None,
-    sparsity_layout_o: Tensor | None = None,
-    n_head_blocks_v: int | None = None,
-    layout_cache: Cache = None,
-) -> dict[Any, Any]:
-    """A dictionary to pass as `layout_cache`. The first call with these layouts builds the tables."""
-    return {} if layout_cache is None else layout_cache

@@ -9,6 +9,13 @@ from torch import Tensor, nn
 from sparsa.compat.blksprs import validation
 from sparsa.compat.blksprs._packed import pack, unpack
 from sparsa.compat.blksprs.ops import to_sparse
+from sparsa.compat.blksprs.validation import (
+    check_divides,
+    disable_contiguous,
+    disable_validation,
+    enable_contiguous,
+    enable_validation,
+)
 from sparsa.functional.rows import map_rows
 
 __all__ = [
@@ -31,6 +38,7 @@ def apply_torch_linear(
     x: Tensor, sparsity_layout: Tensor, sparsity_block_size: int, linear: nn.Linear, bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """With a bias the result has every block; without, those of the rows that had any."""
+    check_divides((1, *linear.weight.shape), sparsity_block_size)
     bias = linear.bias if bias is None else bias
     out = F.linear(unpack(x, sparsity_layout, sparsity_block_size), linear.weight.to(x.dtype))
     out = out if bias is None else out + bias
@@ -75,20 +83,3 @@ def do_shape_blocksparse(x: Tensor) -> tuple[Tensor, Sequence[int]]:
 
 def undo_shape_blocksparse(x: Tensor, shape: Sequence[int]) -> Tensor:
     return x.reshape(*shape[:-2], *x.shape[-2:])
-
-
-def disable_validation() -> None:
-    """Turns the functions of `validation` off on this thread. The operations always check their input."""
-    validation.switch.on = False
-
-
-def enable_validation() -> None:
-    validation.switch.on = True
-
-
-def disable_contiguous() -> None:
-    """Changes nothing: the operations take any strides."""
-
-
-def enable_contiguous() -> None:
-    """Changes nothing: the operations take any strides."""
