@@ -27,12 +27,13 @@ def _check_members(archive: zipfile.ZipFile) -> None:
             raise ValueError(f"{member.filename} claims shape {shape} but holds only {member.file_size} bytes")
 
 
-def _arrays(stream: IO[bytes]) -> dict[str, Any]:
+def _arrays(stream: IO[bytes], limit: int) -> dict[str, Any]:
     try:
         with np.load(stream) as file:
             if not {"format", "shape"} <= set(file):
                 raise ValueError(f"it holds {file.zip.namelist()}, which is no matrix from scipy.sparse.save_npz")
             _check_members(file.zip)
+            check_shape(file["shape"].tolist(), limit)
             return dict(file)
     except (SyntaxError, tokenize.TokenError, OSError, RuntimeError, AttributeError, IndexError) as error:
         raise ValueError(f"it is a damaged zip of arrays ({type(error).__name__}: {error})") from None
@@ -50,8 +51,8 @@ def _checked_index(name: str, index: Any) -> Any:
 def read(stream: IO[bytes], limit: int, dtype: torch.dtype | None) -> SparseTensor:
     import scipy.sparse
 
-    arrays = _arrays(stream)
-    check_shape(shape := tuple(arrays["shape"].tolist()), limit)
+    arrays = _arrays(stream, limit)
+    shape = tuple(arrays["shape"].tolist())
     if (layout := arrays["format"].astype(str).item()) not in _INDICES:
         raise ValueError(f"its format must be one of {', '.join(_INDICES)}, got {layout!r}")
     if "coords" in arrays:

@@ -68,11 +68,10 @@ def _attend(
     parts = []
     for (start, stop), terms in (runs or {(0, len(q)): []}).items():
         run = None if stop - start == len(q) else (start, stop)
-        *inputs, ignored = (x if run is None or x is None else x[start:stop] for x in (q, k, v, hidden))
         mask: Any = _attended(layout, size, run, padding is not None)
-        if ignored is not None:
-            mask = torch.eq(ignored.detach().with_pattern(mask), 0)
-        queries, keys, values = (x[None] for x in inputs)
+        if hidden is not None:
+            mask = torch.eq((hidden[start:stop] if run else hidden).detach().with_pattern(mask), 0)
+        queries, keys, values = (x[None, start:stop] if run else x[None] for x in (q, k, v))
         parts.append(attention(queries, keys, values, mask, scale=scale, bias=bias, relative=terms or None)[0])
     out = parts[0] if len(parts) == 1 else torch.cat(parts)
     if layout_o is None:
