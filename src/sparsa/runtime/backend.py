@@ -78,7 +78,7 @@ def unavailable(name: str, device: torch.device) -> str | None:
             return f"it needs CPU tensors, got {device}"
         from sparsa.runtime.cpp import compiler_available
 
-        return None if compiler_available() else "no C++ compiler was found"
+        return None if compiler_available() else "no working C++ compiler was found"
     if device.type != "cuda":
         interpreted = name == "triton" and device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
         return None if interpreted and not _triton_obstacle(False) else f"it needs CUDA tensors, got {device}"
