@@ -4,8 +4,7 @@ from sparsa import distributed, hf, io, jagged, linalg, masks, nn
 from sparsa.compiler.compiling import Explanation, compile, explain
 from sparsa.compiler.export.api import export, load_exported
 from sparsa.compiler.profiling import Profile, profile
-from sparsa.functional.attention import attention
-from sparsa.functional.attention_relative import Relative
+from sparsa.functional.attention import Relative, attention
 from sparsa.functional.linear import linear
 from sparsa.functional.masked_matmul import masked_matmul
 from sparsa.functional.matmul import matmul

@@ -6,7 +6,7 @@ import torch
 from sparsa.kernels.attention import gpu, hopper
 from sparsa.kernels.attention.problem import Bias, Gradients, Problem, RelativeTerms, Scoring
 from sparsa.masks import random_blocks
-from sparsa.pattern.support import Support
+from sparsa.support.support import Support
 from sparsa.runtime import backend
 from tests.support.offline import barriers_reused_as_memory, compiling_for, run_uninterpreted
 

@@ -6,7 +6,7 @@ import torch
 
 from sparsa.masks import Mask
 from sparsa.pattern.bitmaps import unpack
-from sparsa.pattern.tiles import FULL
+from sparsa.support.tiles import FULL
 
 
 def read_tiles(tiles, shape):

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from sparsa.pattern import Pattern
-from sparsa.pattern.rules import Axis, Box, Lines
-from sparsa.pattern.support import Support
+from sparsa.support.rules import Axis, Box, Lines
+from sparsa.support.support import Support
 
 
 def grid(rows, columns):

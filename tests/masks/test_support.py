@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from sparsa.pattern import Pattern, covering
-from sparsa.pattern.rules import Band
-from sparsa.pattern.support import Support
-from sparsa.pattern.tiles import FULL, SPANS
+from sparsa.support.rules import Band
+from sparsa.support.support import Support
+from sparsa.support.tiles import FULL, SPANS
 from tests.masks.checks import read_tiles
 from tests.masks.random_supports import grid, random_case
 

@@ -11,12 +11,12 @@ from torch.autograd.function import once_differentiable
 
 from sparsa.distributed._group import Exchange, agreed
 from sparsa.distributed._plan import Plan, Step
-from sparsa.functional.attention_checks import broadcast_lead, checked_inputs, checked_number
-from sparsa.kernels.attention import passes
-from sparsa.kernels.attention.call import DIFFERENTIABLE, Operands, Settings
+from sparsa.functional.attention.checks import broadcast_lead, checked_inputs, checked_number
+from sparsa.kernels.attention import op
+from sparsa.kernels.attention.call import DIFFERENTIABLE, BackwardCall, Call
+from sparsa.kernels.common.dtypes import wide_dtype
 from sparsa.runtime.autocast import without_autocast
 from sparsa.runtime.backend import forced_backend
-from sparsa.runtime.torch_private.interception import literal
 from sparsa.runtime.torch_private.shortcuts import needs_gradient
 from sparsa.tensor.tracing import untraced
 
@@ -25,7 +25,7 @@ _KEYS, _GRADIENTS = 0, 1  # tags
 
 class _Ring(NamedTuple):
     steps: list[Step]
-    settings: Settings
+    options: dict[str, Any]  # fields of `Call`
     group: Any
 
 
@@ -61,13 +61,13 @@ def attention(
         ]
         if softcap is not None and softcap <= 0:
             raise ValueError(f"softcap must be positive, got {softcap}")
-        settings = Settings(lead, (1, 1), (), numbers[0], numbers[1], "softmax", 1.0, 0.0, forced_backend())
+        options = {"mask_lead": lead, "scale": numbers[0], "softcap": numbers[1], "backend": forced_backend()}
         learns = needs_gradient(inputs)
         description = (
             f"plan {plan._fingerprint.hex()[:16]}, batch {batch}, heads {heads} and {key_heads}, head sizes "
             f"{q.shape[3]} and {v.shape[3]}, {inputs[0].dtype}, scale and softcap {numbers}, gradients {learns}"
         )
-        return (*inputs, _Ring(plan._steps_of(rank, q.device), settings, group)), description, []
+        return (*inputs, _Ring(plan._steps_of(rank, q.device), options, group)), description, []
 
     arguments = agreed(check, 0, group, q)[0]
     with without_autocast(q.device):
@@ -100,11 +100,11 @@ def _unpacked(packed: Tensor, k: Tensor) -> tuple[Tensor, ...]:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: _Ring) -> Tensor:
-        q, k, v, wide = literal(q), literal(k), literal(v), passes.accumulator_dtype(q.dtype)
+        wide = wide_dtype(q.dtype)
         total, lse = q.new_zeros((*q.shape[:3], v.shape[3]), dtype=wide), q.new_full(q.shape[:3], -math.inf, dtype=wide)
         for step, keys, values in _circulate(k, v, ring, Exchange(ring.group)):
             if step.support is not None:
-                part, own = passes.forward(Operands(q, keys, values), step.support, None, ring.settings)
+                part, own = op.attention(Call(q, keys, values, mask=step.support, **ring.options))
                 merged = torch.logaddexp(lse, own)
                 origin = merged.masked_fill(merged == -math.inf, 0)
                 total.mul_((lse - origin).exp()[..., None]).addcmul_(part, (own - origin).exp()[..., None])
@@ -120,7 +120,7 @@ class _Attention(torch.autograd.Function):
         """A turn's gradients go back to the owner of its keys during the next turn."""
         (q, k, v, out, lse), ring = ctx.saved_tensors, ctx.ring
         grad_q, sums = torch.zeros_like(q, dtype=lse.dtype), lse.new_zeros(_packed_shape(k, v, k.shape[2]))
-        needed, results = [place < 3 for place in range(DIFFERENTIABLE)], (out, lse, literal(grad_out), None)
+        needed = [name in ("q", "k", "v") for name in DIFFERENTIABLE]
         exchange, returning = Exchange(ring.group), list[tuple[Tensor, Tensor]]()
 
         def add_returned() -> None:
@@ -132,8 +132,8 @@ class _Attention(torch.autograd.Function):
         for step, keys, values in _circulate(k, v, ring, exchange):
             packed = None
             if step.support is not None:
-                grads: Any = passes.backward(
-                    Operands(q, keys, values), step.support, None, ring.settings, results, needed
+                grads = op.attention_backward(
+                    BackwardCall(out, lse, grad_out, None, needed, q, keys, values, mask=step.support, **ring.options)
                 )
                 grad_q += grads[0]
                 packed = torch.cat(grads[1:3], 3)

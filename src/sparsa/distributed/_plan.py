@@ -14,8 +14,8 @@ from sparsa.distributed._survey import survey
 from sparsa.masks import Mask
 from sparsa.pattern import Pattern
 from sparsa.pattern.relocation import take_runs
-from sparsa.pattern.rules.base import Array
-from sparsa.pattern.support import Support
+from sparsa.support.rules.base import Array
+from sparsa.support.support import Support
 from sparsa.pattern.validate import check_block_size
 
 _LARGEST_BLOCK = 128

@@ -7,10 +7,10 @@ import torch
 
 from sparsa.pattern import Pattern
 from sparsa.pattern.algebra import entries_per_block
-from sparsa.pattern.rules import factors
-from sparsa.pattern.rules.base import Array, Spans
-from sparsa.pattern.spans import banded_spans
-from sparsa.pattern.support import Support
+from sparsa.support.rules import factors
+from sparsa.support.rules.base import Array, Spans
+from sparsa.support.spans import banded_spans
+from sparsa.support.support import Support
 
 
 class Survey(Protocol):

@@ -1,7 +1,7 @@
 """Public operations. Importing a module registers its PyTorch spellings."""
 
 from sparsa.functional import (  # noqa: F401
-    attention_torch,
+    attention,
     indexed,
     leading,
     linear,

@@ -13,9 +13,9 @@ from sparsa.hf.placement import BLOCK_SIZE, Piece, placed
 from sparsa.hf.sequences import Frame, MaskFunction, documents_of, restriction, same_document, unpadded
 from sparsa.masks import Mask
 from sparsa.pattern import Pattern
-from sparsa.pattern.rules import Band, Box, Lines, Rule, all_of
-from sparsa.pattern.rules.base import Array
-from sparsa.pattern.support import Support
+from sparsa.support.rules import Band, Box, Lines, Rule, all_of
+from sparsa.support.rules.base import Array
+from sparsa.support.support import Support
 
 Predicate = Callable[..., Any]
 _STRIP_ENTRIES = 1 << 24

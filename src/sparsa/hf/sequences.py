@@ -9,9 +9,9 @@ import numpy as np
 
 from sparsa.hf.placement import Piece, placed
 from sparsa.masks import Mask
-from sparsa.pattern.rules import Box, Documents, Rule, any_of
-from sparsa.pattern.rules.base import Array
-from sparsa.pattern.support import Support
+from sparsa.support.rules import Box, Documents, Rule, any_of
+from sparsa.support.rules.base import Array
+from sparsa.support.support import Support
 
 MaskFunction = Callable[[int, int], Mask]
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from sparsa.masks.mask import Mask
-from sparsa.pattern.rules.base import Array
-from sparsa.pattern.support import DEFAULT_BLOCK_SIZE, Support
+from sparsa.support.rules.base import Array
+from sparsa.support.support import DEFAULT_BLOCK_SIZE, Support
 from sparsa.pattern.validate import INDEX_LIMIT, checked_shape
 
 Device = torch.device | str | int | None

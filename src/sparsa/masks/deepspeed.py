@@ -6,9 +6,9 @@ from sparsa.masks.arguments import Device, Integers, flag, integer, integers, pl
 from sparsa.masks.blocks import BlockGrid
 from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import builder
-from sparsa.pattern.rules import Lines
-from sparsa.pattern.rules.base import Array
-from sparsa.pattern.support import Support
+from sparsa.support.rules import Lines
+from sparsa.support.rules.base import Array
+from sparsa.support.support import Support
 from sparsa.pattern.validate import INDEX_LIMIT
 
 

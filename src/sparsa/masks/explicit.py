@@ -16,8 +16,8 @@ from sparsa.masks.tracing import builder, placed
 from sparsa.pattern import Pattern, bitmaps, covering
 from sparsa.pattern.bitmaps import BitmapPool
 from sparsa.pattern.pattern import as_blocks, offsets_of
-from sparsa.pattern.rules import Lines
-from sparsa.pattern.support import DEFAULT_BLOCK_SIZE, Support
+from sparsa.support.rules import Lines
+from sparsa.support.support import DEFAULT_BLOCK_SIZE, Support
 from sparsa.pattern.validate import ceil_div, checked_shape
 from sparsa.tensor.tracing import untraced
 

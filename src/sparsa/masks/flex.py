@@ -12,7 +12,7 @@ from sparsa.masks.arguments import Device, finished
 from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import placed
 from sparsa.pattern import Pattern, bitmaps, covering
-from sparsa.pattern.support import Support
+from sparsa.support.support import Support
 from sparsa.pattern.validate import ceil_div, check_range, checked_shape
 from sparsa.tensor.tracing import untraced
 

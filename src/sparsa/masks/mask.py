@@ -13,7 +13,7 @@ from torch import Tensor
 from sparsa.masks import picture, saving
 from sparsa.masks.reading import pattern_tensors
 from sparsa.pattern import Pattern
-from sparsa.pattern.support import Support
+from sparsa.support.support import Support
 from sparsa.runtime.dispatch import HANDLERS, dispatch, unsupported
 from sparsa.runtime.torch_private.subclass import (
     eager_after_breaks,

@@ -8,9 +8,9 @@ from torch import Tensor
 from sparsa.masks.arguments import Device, Integers, finished, flag, integer, integers
 from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import builder
-from sparsa.pattern.rules import Box
-from sparsa.pattern.rules.base import Array
-from sparsa.pattern.support import Support
+from sparsa.support.rules import Box
+from sparsa.support.rules.base import Array
+from sparsa.support.support import Support
 from sparsa.pattern.validate import INDEX_LIMIT
 
 

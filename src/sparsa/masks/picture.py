@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from sparsa.pattern.bitmaps import chunks, unpack
-from sparsa.pattern.rules.base import Array
-from sparsa.pattern.support import Support
+from sparsa.support.rules.base import Array
+from sparsa.support.support import Support
 from sparsa.pattern.validate import ceil_div
 
 _TEXT_CELLS = 32

@@ -7,7 +7,7 @@ from sparsa.masks.mask import Mask
 from sparsa.masks.packing import first_keys
 from sparsa.masks.tracing import builder
 from sparsa.masks.windows import causal_support
-from sparsa.pattern.support import Support
+from sparsa.support.support import Support
 
 
 def _shape(q_len: Any, prefix: Any, **keywords: Any) -> tuple[Any, ...]:

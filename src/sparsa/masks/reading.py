@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparsa.kernels.pattern_ops import Outline, define_pattern_op
 from sparsa.pattern import Pattern
-from sparsa.pattern.support import Support
+from sparsa.support.support import Support
 from sparsa.tensor.tracing import traced
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from sparsa.pattern import Pattern, covering
-from sparsa.pattern.rules.encoding import Reader, encode
-from sparsa.pattern.support import DEFAULT_BLOCK_SIZE, Support
+from sparsa.support.rules.encoding import Reader, encode
+from sparsa.support.support import DEFAULT_BLOCK_SIZE, Support
 from sparsa.pattern.validate import check_index_tensor, checked_shape
 
 _FORMAT_VERSION = 1

@@ -3,7 +3,7 @@
 from sparsa.masks.arguments import Device, both_lengths, finished, integer, plain_shape
 from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import builder
-from sparsa.pattern.support import Support
+from sparsa.support.support import Support
 from sparsa.pattern.validate import INDEX_LIMIT
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsa.functional.attention import Options, run_attention
-from sparsa.functional.attention_masks import AnyMask
+from sparsa.functional.attention.masks import AnyMask
 from sparsa.masks import Mask
 from sparsa.runtime.backend import forced_backend
 from sparsa.tensor import SparseTensor

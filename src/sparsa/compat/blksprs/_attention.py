@@ -12,7 +12,7 @@ from sparsa.compat.blksprs._causal import checked_lengths
 from sparsa.compat.blksprs._packed import Cache, compress, pattern_of, unpack
 from sparsa.compat.blksprs.layouting import build_sparsity_layout_matmul
 from sparsa.functional.attention import attention
-from sparsa.functional.attention_relative import Relative
+from sparsa.functional.attention.relative import Relative
 from sparsa.pattern import Pattern
 
 _Compressed = tuple[Tensor, Tensor]  # blocks and their layout

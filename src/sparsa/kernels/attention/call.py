@@ -1,38 +1,53 @@
-"""One attention call as autograd and `torch.library` see it: flat tensors, and settings that hold none."""
+"""The arguments of the attention operators."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
+from sparsa.kernels.attention.mask_source import MaskSource
+from sparsa.pattern import Pattern
+from sparsa.support.support import Support
 
-class Operands(NamedTuple):
-    """The tensors of a call. The first `DIFFERENTIABLE` may need gradients."""
+NO_COORDINATE = -(2**63)
+
+
+class Call(NamedTuple):
+    """Most fields are described in `Scoring` and `Problem`."""
 
     q: Tensor
     k: Tensor
     v: Tensor
     bias: Tensor | None = None  # as `Bias.values`
-    alibi_slopes: Tensor | None = None  # as in `Scoring`
-    sinks: Tensor | None = None  # as in `Scoring`
+    alibi_slopes: Tensor | None = None
+    sinks: Tensor | None = None
     table: Tensor | None = None  # every relative term's rows, one after another: (H | 1, rows, D), typed like lse
     q_coords: Tensor | None = None  # int64 (B | 1, terms, Lq), with `NO_COORDINATE` for a token that is not valid
     k_coords: Tensor | None = None
     seed: Tensor | None = None
+    mask: Support | MaskSource = MaskSource("none", [], [])
+    bias_pattern: Pattern | None = None
+    mask_lead: tuple[int, int] = (1, 1)
+    bias_lead: tuple[int, int] = (1, 1)
+    relative_bounds: tuple[int, ...] = ()  # each term's lo and hi
+    scale: float | None = None  # None is 1 / sqrt(D), left unevaluated so that a symbolic D stays symbolic
+    softcap: float | None = None
+    activation: str = "softmax"
+    out_scale: float = 1.0
+    dropout_p: float = 0.0
+    backend: str | None = None
+    split_lse: bool = False  # Whether `lse` comes with its remainder, as `(2, B, H, Lq)`.
 
 
-DIFFERENTIABLE = 7
-NO_COORDINATE = -(2**63)
+DIFFERENTIABLE = Call._fields[:7]
 
 
-class Settings(NamedTuple):
-    """The rest of a call; see `Scoring` and `Problem`."""
+def _extended(name: str, **first: object) -> type:
+    kind = NamedTuple(name, [*first.items(), *Call.__annotations__.items()])  # type: ignore[misc]
+    kind.__new__.__defaults__ = Call.__new__.__defaults__
+    return kind
 
-    mask_lead: tuple[int, int]
-    bias_lead: tuple[int, int]
-    relative_bounds: tuple[int, ...]  # each term's lo and hi
-    scale: float | None  # None is 1 / sqrt(D), left unevaluated so that a symbolic D stays symbolic
-    softcap: float | None
-    activation: str
-    out_scale: float
-    dropout_p: float
-    backend: str | None
+
+# `out` has a last stride of 1.
+IntoCall = _extended("IntoCall", out=Tensor)
+# `needed` has a bool for each of `DIFFERENTIABLE`.
+BackwardCall = _extended("BackwardCall", out=Tensor, lse=Tensor, grad_out=Tensor, grad_lse=Tensor | None, needed=list)

@@ -8,6 +8,8 @@ one of the index's `FINE_BITS`, which in a tensor core's layout are known when c
 import torch
 from torch import Tensor
 
+from sparsa.runtime.symbols import smaller
+
 STEP = 0x9E3779B1
 FINE_BITS = 0b111001
 QUERY_SALT, KEY_SALT = 0x100, 0x200
@@ -18,7 +20,7 @@ _WORD = 0xFFFFFFFF
 
 def drop_threshold(dropout_p: float) -> int:
     """A weight is kept when its draw, an unsigned 32-bit word, is at least this."""
-    return min(round(dropout_p * 2**32), _WORD)
+    return smaller(round(dropout_p * 2**32), _WORD)
 
 
 def _mix(word: Tensor) -> Tensor:

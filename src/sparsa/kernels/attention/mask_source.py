@@ -10,8 +10,13 @@ from torch import Tensor
 
 from sparsa.pattern import Pattern, bitmaps
 from sparsa.pattern.pattern import as_blocks
-from sparsa.pattern.support import Support
+from sparsa.pattern.validate import ceil_div
+from sparsa.runtime.env import is_capturing
+from sparsa.runtime.tables import tables_of
+from sparsa.support.rules import Band
+from sparsa.support.support import Support
 
+JAGGED = ("documents", "causal_documents")
 _DENSE_BLOCK_SIZE = 64
 
 
@@ -36,34 +41,48 @@ class MaskSource(NamedTuple):
     def support(self, q_len: int, kv_len: int) -> Support:
         """The entries that take part. The last three kinds read their tensors, and so wait for a GPU."""
         if self.kind == "none":
-            support = Support.everything(q_len, kv_len)
-        elif self.kind == "support":
+            return Support((q_len, kv_len), Band(-q_len, kv_len if self.last_diagonal is None else self.last_diagonal))
+        if self.kind == "support":
             support = Support.from_tensors(self.tensors, tuple(self.shape))
         elif self.kind == "dense":
             support = Support.of(_broadcast_entries(self.tensors[0], q_len, kv_len))
-        elif self.kind in ("documents", "causal_documents"):
+        elif self.kind in JAGGED:
             support = _documents(self.tensors, q_len, kv_len, causal=self.kind == "causal_documents")
         else:
             pattern = Pattern._from_tensors(self.tensors[:4], self.shape, self.block_size)
             support = Support.of(pattern if self.kind == "pattern" else _true_entries(pattern, self.tensors[4]))
         return support if self.last_diagonal is None else up_to_diagonal(support, self.last_diagonal)
 
+    def checked(self, q_len: int, kv_len: int) -> "MaskSource":
+        """A jagged batch's source. Its offsets are read only when new: kernels read them afresh, and clamp them."""
+        if not is_capturing():
+            tables = tables_of(*{id(x): x for x in self.tensors}.values())
+            tables.get((q_len, kv_len, *map(id, self.tensors)), lambda: bool(self.support(q_len, kv_len)))
+        return self
+
+
+def source_of(mask: Support | MaskSource) -> MaskSource:
+    if isinstance(mask, MaskSource):
+        return mask
+    return MaskSource("support", list(mask.to_tensors(torch.device("cpu"))), list(mask.shape))
+
 
 def up_to_diagonal(support: Support, diagonal: int) -> Support:
     """The part of `support` where `j - i <= diagonal`."""
     q_len, kv_len = support.shape[-2:]
-    return support.cached(
-        ("up to diagonal", diagonal), lambda: support & Support.of_band(q_len, kv_len, -q_len, diagonal)
-    )
+    band = Support.of_band(q_len, kv_len, -q_len, diagonal)
+    if support.diagonals() is not None:  # It needs no tables, and a new length would have to look for them.
+        return support & band
+    return support.cached(("up to diagonal", diagonal), lambda: support & band)
 
 
 def _broadcast_entries(mask: Tensor, q_len: int, kv_len: int) -> Pattern:
     """A broadcast dimension is expanded to one block only, so a mask over keys alone never becomes `Lq x Lk`."""
     size, lead = _DENSE_BLOCK_SIZE, mask.shape[:-2]
     compact = mask.expand(*lead, *(size if length == 1 else length for length in mask.shape[-2:]))
-    height, width = (-(-length // size) for length in compact.shape[-2:])
+    height, width = (ceil_div(length, size) for length in compact.shape[-2:])
     blocks = as_blocks(compact, size).view(math.prod(lead), height, size, width, size)
-    layout = blocks.any(-1).any(-2).expand(-1, -(-q_len // size), -(-kv_len // size))
+    layout = blocks.any(-1).any(-2).expand(-1, ceil_div(q_len, size), ceil_div(kv_len, size))
     entry, row, column = layout.nonzero(as_tuple=True)
     return Pattern._from_blocks(
         entry * layout.shape[1] + row,

@@ -1,24 +1,26 @@
 """What every attention back end is given.
 
-A back end is a module with three functions::
+A back end is a module with two functions::
 
-    obstacle(problem) -> str | None     # why it cannot serve the call
     forward(problem, out, lse) -> None
-    backward(problem, out, lse, grad_out, grad_lse, grads) -> None
+    backward(problem, results, grads) -> None
 
 The caller allocates the results, and the back end writes every element of them. `out` is `(B, H, Lq, Dv)`; it, `q`,
-`k`, `v` and the gradients of those three have a last stride of 1 and any other strides. `grad_out` has any strides.
-`lse` and `grad_lse` (or None) are contiguous `(B, H, Lq)`, float32 (float64 for float64 inputs). `lse` is a natural
-logarithm with sinks included, minus infinity for an empty row, and unspecified without softmax. No size is zero.
+`k`, `v` and the gradients of those three have a last stride of 1 and any other strides. No size is zero.
+
+`lse` is two contiguous `(B, H, Lq)` planes of float32 (float64 for float64 inputs). The first is the natural logarithm
+of each row's sum with sinks included: minus infinity for an empty row, and unspecified without softmax. The second is
+its remainder, the part that rounding lost. Beside a bias of -1e9, that is all that tells how many keys share the weight.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from sparsa.pattern import Pattern
-from sparsa.pattern.support import Support
+from sparsa.runtime.specs import low_bits
 
+LONGEST = 2**30 - 256  # on a GPU, so that the sum of two positions fits 32 bits
 ACTIVATIONS = ("softmax", "silu", "relu", "identity")
 
 
@@ -74,10 +76,19 @@ class Problem(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    support: Support
+    support: Any  # a `Support`; on a GPU, a jagged batch keeps its `MaskSource`
     # The support's leading entries as (B | 1, H | Hk | 1); head h uses entry h // (H // mask_lead[1]).
     mask_lead: tuple[int, int]
     scoring: Scoring
+
+
+class Results(NamedTuple):
+    """What the forward pass gave, and the gradients of that."""
+
+    out: Tensor
+    lse: Tensor
+    grad_out: Tensor  # with any strides
+    grad_lse: Tensor | None  # contiguous (B, H, Lq)
 
 
 class Gradients(NamedTuple):
@@ -89,3 +100,15 @@ class Gradients(NamedTuple):
     bias: Tensor | None = None  # shaped like the bias's values; the caller clears absent entries
     projected: Tensor | None = None
     alibi_slopes: Tensor | None = None
+
+
+def alignment(*tensors: Tensor) -> int:
+    """The number of elements in 16 bytes if every row of every tensor starts at a multiple of that, else 1."""
+    vector = 16 // tensors[0].element_size()
+    for x in tensors:
+        batch, head, token, _ = x.stride()
+        if low_bits(x) % 16 != 0:
+            return 1
+        if (batch | head | token) % vector != 0 and any(x.stride(dim) % vector != 0 and x.shape[dim] > 1 for dim in range(3)):
+            return 1
+    return vector

@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.attention import weighting
-from sparsa.kernels.attention.problem import Gradients, Problem
+from sparsa.kernels.attention.mask_source import MaskSource
+from sparsa.kernels.attention.problem import Gradients, Problem, Results
+from sparsa.kernels.attention.routes.tiled import write_empty_rows
 from sparsa.kernels.attention.weighting import Index, stored_blocks
 from sparsa.pattern import Pattern
+from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.autocast import without_autocast
 
 STRIP_HEIGHT = 128
@@ -27,34 +30,26 @@ class Strip(NamedTuple):
     allowed: Tensor  # (queries, keys)
 
 
-def obstacle(problem: Problem) -> str | None:
-    """The reference serves every call."""
-    return None
-
-
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     """Write the output and the log-sum-exp of every row."""
     scoring = problem.scoring
-    out.zero_()
-    lse.fill_(-math.inf)
-    if scoring.sinks is not None:
-        lse.copy_(scoring.sinks[:, None])
+    write_empty_rows(out, lse, scoring.sinks)
     with without_autocast(out.device):
         for strip in _strips(problem):
             q, k, v = _operands(problem, strip, lse.dtype)
             scores = weighting.capped(scoring, q @ k.mT) + weighting.addends(problem, strip.grid)
             if scoring.activation == "softmax":
-                of_keys = scores.masked_fill(~strip.allowed, -math.inf).logsumexp(-1)
-                lse[strip.queries] = torch.logaddexp(lse[strip.queries], of_keys)
+                of_rows, remainders = (plane[strip.queries] for plane in lse)
+                with_sinks = torch.cat([scores.masked_fill(~strip.allowed, -math.inf), of_rows[..., None]], -1)
+                of_rows.copy_(with_sinks.logsumexp(-1))
+                remainders.copy_((with_sinks - of_rows[..., None]).logsumexp(-1).masked_fill_(of_rows == -math.inf, 0))
             weights = _weights(problem, strip, scores, lse) * weighting.factors(problem, strip.grid, lse.dtype)
             out[strip.queries] = weights @ v
 
 
-def backward(
-    problem: Problem, out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor | None, grads: Gradients
-) -> None:
+def backward(problem: Problem, results: Results, grads: Gradients) -> None:
     """Write the gradients, recomputing each strip's scores."""
-    scoring = problem.scoring
+    scoring, (out, lse, grad_out, grad_lse) = problem.scoring, results
     grads.q.zero_()
     key_sums, value_sums = lse.new_zeros(problem.k.shape), lse.new_zeros(problem.v.shape)
     with without_autocast(out.device):
@@ -69,7 +64,7 @@ def backward(
                 grad_weights -= (weights * grad_weights).sum(-1, keepdim=True)
                 if grad_lse is not None:
                     grad_weights += grad_lse[strip.queries][..., None]
-            grad_scores = torch.where(strip.allowed, grad_weights * weighting.slope(scoring, scores, weights), 0)
+            grad_scores = torch.where(strip.allowed, grad_weights * weighting.derivative(scoring, scores, weights), 0)
             weighting.add_table_gradients(problem, strip.grid, grad_scores, grads)
             if grads.alibi_slopes is not None:
                 distances = weighting.distances(problem, strip.grid)
@@ -87,16 +82,17 @@ def _strips(problem: Problem) -> Iterator[Strip]:
     batch, heads, q_len, _ = problem.q.shape
     kv_len, device = problem.k.shape[2], problem.q.device
     group = heads // problem.k.shape[1]
-    pattern = problem.support.pattern(problem.support.block_size or BLOCK_SIZE).to(device)
+    support = problem.support.support(q_len, kv_len) if isinstance(problem.support, MaskSource) else problem.support
+    pattern = support.pattern(support.block_size or BLOCK_SIZE).to(device)
     size = pattern.block_size
-    block_rows = -(-q_len // size)
+    block_rows = ceil_div(q_len, size)
     offsets = pattern.row_offsets.tolist()
     items, head_count = batch // problem.mask_lead[0], heads // problem.mask_lead[1]
     for lead in range(math.prod(problem.mask_lead)):
         item, head = lead // problem.mask_lead[1] * items, lead % problem.mask_lead[1] * head_count
         for row in range(0, q_len, STRIP_HEIGHT):
             stop = min(row + STRIP_HEIGHT, q_len)
-            first, last = offsets[lead * block_rows + row // size], offsets[lead * block_rows - (-stop // size)]
+            first, last = offsets[lead * block_rows + row // size], offsets[lead * block_rows + ceil_div(stop, size)]
             if first == last:
                 continue
             columns = pattern.column_indices[first:last].unique().long()
@@ -131,5 +127,7 @@ def _add_to_keys(sums: Tensor, strip: Strip, per_query_head: Tensor) -> None:
 
 
 def _weights(problem: Problem, strip: Strip, scores: Tensor, lse: Tensor) -> Tensor:
-    weights = weighting.weights(problem.scoring, scores, lse[strip.queries], lambda of_rows: of_rows[..., None])
+    weights = weighting.weights(problem.scoring, scores, lse[0][strip.queries], lambda of_rows: of_rows[..., None])
+    if problem.scoring.activation == "softmax":
+        weights /= lse[1][strip.queries].exp()[..., None]
     return torch.where(strip.allowed, weights, 0)

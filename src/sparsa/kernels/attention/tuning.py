@@ -2,25 +2,35 @@
 
 from typing import Any
 
+from sparsa.kernels.attention.mask_source import MaskSource
 from sparsa.kernels.attention.problem import Problem
+from sparsa.runtime.symbols import larger, smaller
+from sparsa.runtime.tables import derived
 from sparsa.runtime.tuning.tuner import bucket
+from sparsa.support.support import Support
 
 
 def describe_problem(problem: Problem, *_: Any) -> str:
     q, k, v, support, mask_lead, scoring = problem
     (batch, heads, q_len, size), kv_len = q.shape, k.shape[2]
-
-    def statistics() -> str:
-        # Tiles for each row at two sizes: the density, and how much finer tiles would save.
-        rows = [max(1, support.entries * q_len // side) for side in (128, 32)]
-        counts = (bucket(support.tile_count(side, side) / count) for side, count in zip((128, 32), rows, strict=True))
-        return f"block={support.block_size} tiles={'/'.join(counts)}"
-
+    if isinstance(support, MaskSource):
+        mask = f"{support.kind}={bucket(support.tensors[0].shape[0])}"
+    elif (band := support.diagonals()) is not None and band[2] == 1:
+        mask = f"band={bucket(smaller(band[1], kv_len) - larger(band[0], -q_len) + 1)}"
+    else:
+        mask = _describe_tiles(support)
     features = [
         name for name in ("softcap", "relative", "alibi_slopes", "bias", "seed") if getattr(scoring, name) is not None
     ]
     return (
         f"{str(q.dtype)[6:]} heads={bucket(batch * heads)} group={heads // k.shape[1]} "
         f"length={bucket(q_len)}x{bucket(kv_len)} size={size}/{v.shape[3]} shared={mask_lead[1] == 1} "
-        f"{support.cached('statistics', statistics)} {'+'.join([scoring.activation, *features])}"
+        f"{mask} {'+'.join([scoring.activation, *features])}"
     )
+
+
+@derived
+def _describe_tiles(support: Support) -> str:
+    """Tiles for each row at two sizes: the density, and how much finer tiles would save."""
+    counts = (support.tile_count(side, side) / max(1, support.entries * support.shape[-2] // side) for side in (128, 32))
+    return f"block={support.block_size} tiles={'/'.join(map(bucket, counts))}"

@@ -79,7 +79,7 @@ def add_table_gradients(problem: Problem, grid: Index, grad_scores: Tensor, grad
 
 
 def weights(scoring: Scoring, scores: Tensor, lse: Tensor, spread: Callable[[Tensor], Tensor]) -> Tensor:
-    """The activation of the scores. `spread` gives each score the number of its row."""
+    """The activation of the scores, which still lacks the remainder of `lse`. `spread` gives each its row's number."""
     if scoring.activation == "softmax":
         return (scores - spread(lse.masked_fill(lse == -math.inf, 0))).exp_()
     if scoring.activation == "silu":
@@ -87,7 +87,7 @@ def weights(scoring: Scoring, scores: Tensor, lse: Tensor, spread: Callable[[Ten
     return scores.relu() if scoring.activation == "relu" else scores
 
 
-def slope(scoring: Scoring, scores: Tensor, weights: Tensor) -> Tensor | float:
+def derivative(scoring: Scoring, scores: Tensor, weights: Tensor) -> Tensor | float:
     """The derivative of a weight by its own score; softmax's normalisation is the caller's."""
     if scoring.activation == "silu":
         gate = scores.sigmoid()

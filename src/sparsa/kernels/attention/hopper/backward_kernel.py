@@ -1,7 +1,7 @@
 """The warp-specialised backward kernel, which computes each tile's scores once.
 
 An item keeps 64 keys and values for each of its groups, and walks over tiles of 64 queries with the scores
-transposed. The copy engine adds each step's share of the queries' gradient into a float32 sum. At head size 128 the
+transposed. TMA adds each step's share of the queries' gradient into a float32 sum. At head size 128 the
 groups pool the gradients of their scores and take half of the features each, which halves that traffic.
 
 Blocks of 64 have one group to a program and two programs to a multiprocessor. That leaves no shared memory to stage
@@ -20,12 +20,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from sparsa.kernels.attention.gpu.addends import Spot
-from sparsa.kernels.attention.gpu.arguments import small
-from sparsa.kernels.attention.gpu.features import Scores
-from sparsa.kernels.attention.gpu.schedule import Walk
-from sparsa.kernels.attention.gpu.scores import drop, head_state, score, weights_again
-from sparsa.kernels.attention.gpu.walk import FULL, hide_in_tile, item_of, row_bounds, tile_at
+from sparsa.kernels.attention.triton.addends import Spot
+from sparsa.kernels.attention.triton.features import Scores
+from sparsa.kernels.attention.triton.schedule import Walk
+from sparsa.kernels.attention.triton.scores import drop, head_state, score, weights_again
+from sparsa.kernels.attention.triton.walk import FULL, hide_in_tile, item_of, row_bounds, column_at, full_columns, kind_at
 from sparsa.kernels.attention.hopper.rings import (
     DRAW_AHEAD,
     Ring,
@@ -38,7 +37,7 @@ from sparsa.kernels.attention.hopper.rings import (
     read_note,
     release,
     stage,
-    store_piece,
+    store_split,
     store_tile,
     write_note,
 )
@@ -50,7 +49,7 @@ class Shared(NamedTuple):
     residents: gl.shared_memory_descriptor
     queries: gl.shared_memory_descriptor
     grad_outputs: gl.shared_memory_descriptor
-    statistics: gl.shared_memory_descriptor  # for each slot, exponent origins and then softmax corrections
+    statistics: gl.shared_memory_descriptor  # for each slot, the rows of `attn_bwd_preprocess`
     d_scores: gl.shared_memory_descriptor  # two tiles for each group, used by turns
     d_queries: gl.shared_memory_descriptor  # a tile for each group
     resident_ring: Ring
@@ -76,28 +75,29 @@ def _fill_resident(source: tma.tensor_descriptor, corner: gl.tuple, shared: Shar
 @gluon.jit
 def _load(sources: gl.tuple, shared: Shared, walk: Walk, counter: gl.tensor, C: gl.constexpr) -> None:
     q, k, v, grad_out, statistics = sources
-    item, taken, step = item_of(walk, gl.program_id(0)), 0, 0
+    PARTS: gl.constexpr = shared.statistics.shape[0] // C.stages
+    item, taken, step = item_of(walk, gl.program_id(0), 64 * C.groups, C.width), 0, 0
     while item.tiles > 0:
         batch, head, first, end = item.batch, item.head, item.first, item.first + item.tiles
-        corner = [batch, head // small(walk.group), item.row * 64 * C.groups, 0]
+        corner = [batch, head // walk.group, item.row * 64 * C.groups, 0]
         slot = claim(shared.resident_ring, 2 * taken)
         write_note(shared.notes, taken, item)
         _fill_resident(k, corner, shared, slot)
-        position, steps = first, item.tiles * small(walk.members)
+        position, steps = first, item.tiles * walk.packed_heads
         for number in range(steps):
-            top = tile_at(walk, position)[0] * 64
+            top = column_at(walk, position) * 64
             slot = claim(shared.query_ring, step)
             filled = shared.query_ring.filled.index(slot)
-            mbarrier.expect(filled, 2 * (q.block_type.nbytes + statistics.block_type.nbytes))
+            mbarrier.expect(filled, 2 * q.block_type.nbytes + PARTS * statistics.block_type.nbytes)
             load_tile(q, [batch, head, top, 0], filled, shared.queries.index(slot))
-            for part in gl.static_range(2):
-                load_tile(statistics, [batch, head, part, top], filled, shared.statistics.index(2 * slot + part))
+            for part in gl.static_range(PARTS):
+                load_tile(statistics, [batch, head, part, top], filled, shared.statistics.index(PARTS * slot + part))
             load_tile(grad_out, [batch, head, top, 0], filled, shared.grad_outputs.index(slot))
             # The values' slot is the last to come free, so the first queries set out before them.
             if number == 0:
                 _fill_resident(v, corner, shared, claim(shared.resident_ring, 2 * taken + 1))
             if number == gl.maximum(steps - DRAW_AHEAD, 0):
-                item = draw(walk, counter)
+                item = draw(walk, counter, C)
             step += 1
             position += 1
             if position == end:
@@ -129,6 +129,7 @@ def _compute(
     SIZE: gl.constexpr = shared.residents.shape[2]
     GROUPS: gl.constexpr = C.groups
     HEIGHT: gl.constexpr = 64 * GROUPS
+    PARTS: gl.constexpr = F.statistics
     dtype: gl.constexpr = shared.residents.dtype
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16])
     RESULT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SIZE, 16])
@@ -143,14 +144,15 @@ def _compute(
     while item.tiles > 0:
         rows = item.row * HEIGHT + down
         start, stop = row_bounds(walk, item.entry, rows)
+        full = full_columns(walk, item.row, HEIGHT)
         # Keys past the end read as zeros, but their weights could overflow and reach the queries' gradient.
-        ragged = (item.row + 1) * HEIGHT > small(walk.rows)
+        ragged = (item.row + 1) * HEIGHT > walk.rows
         d_keys, d_values = gl.zeros([64, SIZE], gl.float32, RESULT), gl.zeros([64, SIZE], gl.float32, RESULT)
         value_slot = acquire(shared.resident_ring, 2 * taken + 1)
-        for head in range(item.head, item.head + small(walk.members)):
+        for head in range(item.head, item.head + walk.packed_heads):
             state = head_state(s, item.batch, head)
             for position in range(item.first, item.first + item.tiles):
-                column, kind = tile_at(walk, position)
+                column, kind = column_at(walk, position), kind_at(walk, position, full, 64)
                 # Zero, but the compiler cannot know. It would keep 24 descriptors across the loop, and spill them.
                 zero = step >> 31
                 keys = shared.residents.index(GROUPS * (key_slot + zero) + GROUP)
@@ -161,16 +163,17 @@ def _compute(
                 pending_weights = warpgroup_mma(
                     values, grad_outputs.permute((1, 0)), unused, use_acc=False, is_async=True
                 )
-                origin = shared.statistics.index(2 * slot).load(COLUMNS)
+                shift = shared.statistics.index(PARTS * slot).load(COLUMNS)
 
                 corner = column * 64
-                at = Spot(step, step, (corner + across)[None, :], rows[:, None], step, step)
+                at = Spot(None, None, (corner + across)[None, :], rows[:, None], None, None)
                 scores, squashed = score(warpgroup_mma_wait(1, deps=[pending_products]), s, state, at, F)
                 if (kind != FULL) | ragged:
                     scores = hide_in_tile(scores, walk, kind, start - corner, stop - corner, down, across, HEIGHT)
-                weights, slope = weights_again(scores, origin[None, :], s, F)
+                remainder = shift if F.raw else shared.statistics.index(PARTS * slot + 2).load(COLUMNS)
+                weights, derivative = weights_again(scores, shift[None, :], remainder[None, :], s, F)
                 if s.softcap is not None:
-                    slope *= 1 - squashed * squashed
+                    derivative *= 1 - squashed * squashed
                 # As in the forward kernel, a branch here also keeps the exponentials above the wait.
                 if leaving_slot >= 0:
                     tma.store_wait(0)
@@ -183,8 +186,8 @@ def _compute(
                 first_operand = gl.convert_layout(weights.to(dtype), OPERAND)
                 pending_values = warpgroup_mma(first_operand, grad_outputs, d_values, is_async=True)
 
-                correction = shared.statistics.index(2 * slot + 1).load(COLUMNS)
-                d_scores = (slope * (d_weights * s.gain - correction[None, :])).to(dtype)
+                delta = shared.statistics.index(PARTS * slot + 1).load(COLUMNS)
+                d_scores = (derivative * (d_weights * s.gain - delta[None, :])).to(dtype)
                 own = shared.d_scores.index((GROUPS - 1) * 2 * (step & 1) + GROUP)
                 own.store(d_scores)
                 fence_async_shared()
@@ -222,14 +225,14 @@ def _compute(
         release(shared.resident_ring, key_slot)
         item = read_note(shared.notes, taken)
         if item.slot < 0:
-            place = [item.batch, item.head // small(walk.members), item.row * HEIGHT + GROUP * 64, 0]
+            place = [item.batch, item.head // walk.packed_heads, item.row * HEIGHT + GROUP * 64, 0]
             staging = shared.residents.index(GROUPS * value_slot + GROUP)
             store_tile(grad_v, place, staging, d_values * s.gain)
             store_tile(grad_k, place, staging, d_keys * s.scale)
         else:
             lanes = item.slot.to(gl.int64) * HEIGHT + GROUP * 64 + gl.arange(0, 64, gl.SliceLayout(1, RESULT))
-            store_piece(value_scratch, lanes, d_values * s.gain)
-            store_piece(key_scratch, lanes, d_keys * s.scale)
+            store_split(value_scratch, lanes, d_values * s.gain)
+            store_split(key_scratch, lanes, d_keys * s.scale)
         if GROUPS == 2:
             leaving_slot = value_slot
         else:
@@ -245,7 +248,7 @@ def _compute(
 
 
 @gluon.jit(do_not_specialize_on_alignment=["counter"])
-def differentiate(
+def attn_bwd_hopper(
     q: tma.tensor_descriptor,
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
@@ -267,7 +270,7 @@ def differentiate(
         make_tiles(q.dtype, C.groups * C.residents, 64, SIZE),
         make_tiles(q.dtype, C.stages, 64, SIZE),
         make_tiles(q.dtype, C.stages, 64, SIZE),
-        gl.allocate_shared_memory(gl.float32, [2 * C.stages, 64], gl.NVMMASharedLayout(0, 32, rank=1)),
+        gl.allocate_shared_memory(gl.float32, [F.statistics * C.stages, 64], gl.NVMMASharedLayout(0, 32, rank=1)),
         make_tiles(q.dtype, 4 if C.groups == 2 else 1, 64, 64),
         make_tiles(gl.float32, C.groups, 64 if C.groups == 2 else 8, 64 if C.groups == 2 else 32),
         make_ring(C.residents, C.groups),

@@ -12,7 +12,7 @@ class Config:
     stages: int  # Depth of the rings of streamed tiles.
     residents: int  # Depth of the ring of what an item keeps throughout: queries, or keys and values.
     programs: int = 1  # On each multiprocessor.
-    pieces: int = 3  # Long rows are cut until each program has about this many items.
+    items: int = 3  # Long rows are split until each program has about this many.
 
     @property
     def registers(self) -> int:

@@ -10,12 +10,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
-from sparsa.kernels.attention.gpu.addends import Spot
-from sparsa.kernels.attention.gpu.arguments import large, small
-from sparsa.kernels.attention.gpu.features import Scores
-from sparsa.kernels.attention.gpu.schedule import Walk
-from sparsa.kernels.attention.gpu.scores import drop, head_state, score, softmax_result, softmax_step
-from sparsa.kernels.attention.gpu.walk import FULL, HIDDEN, Item, hide_in_tile, item_of, row_bounds, tile_at
+from sparsa.kernels.attention.triton.addends import Spot
+from sparsa.kernels.attention.triton.combine import store_split_lse
+from sparsa.kernels.attention.triton.features import Scores
+from sparsa.kernels.attention.triton.schedule import Walk
+from sparsa.kernels.attention.triton.scores import drop, head_state, score, softmax_result, softmax_step
+from sparsa.kernels.attention.triton.walk import FULL, HIDDEN, Item, hide_in_tile, item_of, row_bounds, column_at, full_columns, kind_at
 from sparsa.kernels.attention.hopper.rings import (
     DRAW_AHEAD,
     Ring,
@@ -27,7 +27,7 @@ from sparsa.kernels.attention.hopper.rings import (
     make_tiles,
     read_note,
     release,
-    store_piece,
+    store_split,
     store_tile,
     write_note,
 )
@@ -55,7 +55,7 @@ def _load(
     counter: gl.tensor,
     C: gl.constexpr,
 ) -> None:
-    item, taken, step = item_of(walk, gl.program_id(0)), 0, 0
+    item, taken, step = item_of(walk, gl.program_id(0), 64 * C.groups, C.width), 0, 0
     while item.tiles > 0:
         slot = claim(shared.query_ring, taken)
         write_note(shared.notes, taken, item)
@@ -64,9 +64,9 @@ def _load(
         for group in gl.static_range(gl.constexpr(C.groups)):
             top = (item.row * C.groups + group) * 64
             load_tile(q, [item.batch, item.head, top, 0], filled, shared.queries.index(slot * C.groups + group))
-        batch, key_head, first, tiles = item.batch, item.head // small(walk.group), item.first, item.tiles
+        batch, key_head, first, tiles = item.batch, item.head // walk.group, item.first, item.tiles
         for number in range(tiles):
-            corner = [batch, key_head, tile_at(walk, first + number)[0] * C.width, 0]
+            corner = [batch, key_head, column_at(walk, first + number) * C.width, 0]
             slot = claim(shared.key_ring, step)
             mbarrier.expect(shared.key_ring.filled.index(slot), k.block_type.nbytes)
             load_tile(k, corner, shared.key_ring.filled.index(slot), shared.key_tiles.index(slot))
@@ -75,7 +75,7 @@ def _load(
             load_tile(v, corner, shared.value_ring.filled.index(slot), shared.value_tiles.index(slot))
             step += 1
             if number == gl.maximum(tiles - DRAW_AHEAD, 0):
-                item = draw(walk, counter)
+                item = draw(walk, counter, C)
         taken += 1
     # The groups finish their last item under the scores of one more tile, which they take from stale memory and drop.
     slot = claim(shared.query_ring, taken)
@@ -90,19 +90,19 @@ def _store(
     staging: gl.shared_memory_descriptor,
     item: Item,
     result: gl.tensor,
-    peak: gl.tensor,
-    total: gl.tensor,
+    row_max: gl.tensor,
+    row_sum: gl.tensor,
     s: Scores,
     GROUP: gl.constexpr,
     F: gl.constexpr,
     C: gl.constexpr,
 ) -> gl.tensor:
     """Returns the normalised result, so that the caller need not keep the other in registers too."""
-    out, lse, scratch = results
+    out, lse, remainders, scratch = results
     ROWS: gl.constexpr = gl.SliceLayout(1, result.type.layout)
     SIZE: gl.constexpr = result.shape[1]
-    peak, total = gl.convert_layout(peak, ROWS), gl.convert_layout(total, ROWS)
-    factor, logarithm = softmax_result(peak, total, s.sinks, item.head, item.slot < 0, F.raw)
+    row_max, row_sum = gl.convert_layout(row_max, ROWS), gl.convert_layout(row_sum, ROWS)
+    factor, row_lse, remainder = softmax_result(row_max, row_sum, s.sinks, item.head, item.slot < 0, F.raw)
     result *= (factor * s.gain)[:, None]
     if item.slot < 0:
         top = (item.row * C.groups + GROUP) * 64
@@ -113,13 +113,13 @@ def _store(
         else:
             store_tile(out, [item.batch, item.head, top, 0], staging, result)
         rows = top + gl.arange(0, 64, ROWS)
-        gl.store(
-            lse + (item.batch * large(s.heads) + item.head) * large(s.q_len) + rows, logarithm, rows < small(s.q_len)
-        )
+        offsets = (item.batch * s.heads.to(gl.int64) + item.head) * s.q_len + rows
+        gl.store(lse + offsets, row_lse, rows < s.q_len)
+        gl.store(remainders + offsets, remainder, rows < s.q_len)
     else:
         lanes = (item.slot.to(gl.int64) * C.groups + GROUP) * 64 + gl.arange(0, 64, ROWS)
-        store_piece(scratch, lanes, result)
-        gl.store(scratch + lanes * (SIZE + 4) + SIZE, logarithm)
+        store_split(scratch, lanes, result)
+        store_split_lse(scratch, lanes, row_lse, remainder, SIZE)
     return result
 
 
@@ -136,10 +136,10 @@ def _compute(
     down, across = GROUP * 64 + gl.arange(0, 64, ROWS), gl.arange(0, C.width, gl.SliceLayout(0, SCORES))
     unused, result = gl.zeros([64, WIDTH], gl.float32, SCORES), gl.zeros([64, SIZE], gl.float32, RESULT)
     operand = gl.zeros([64, WIDTH], shared.key_tiles.dtype, WEIGHTS)
-    peak, total = gl.zeros([64], gl.float32, ROWS), gl.zeros([64], gl.float32, ROWS)
+    row_max, row_sum = gl.zeros([64], gl.float32, ROWS), gl.zeros([64], gl.float32, ROWS)
     rows, start, stop, state = down, down, down, head_state(s, 0, 0)
     taken, step, position, end, query_slot = 0, 0, 0, 0, 0
-    running, continuing = True, False
+    running, continuing, full_start, full_stop = True, False, 0, 0
 
     while running:
         fresh = position == end
@@ -149,8 +149,9 @@ def _compute(
             position, end, running = item.first, item.first + item.tiles, item.tiles > 0
             rows, state = item.row * (64 * C.groups) + down, head_state(s, item.batch, item.head)
             start, stop = row_bounds(walk, item.entry, rows)
+            full_start, full_stop = full_columns(walk, item.row, 64 * C.groups)
             taken += 1
-        column, kind = tile_at(walk, position)
+        column, kind = column_at(walk, position), kind_at(walk, position, (full_start, full_stop), WIDTH)
         position += 1
         key_slot = acquire(shared.key_ring, step)
         queries, keys = shared.queries.index(query_slot * C.groups + GROUP), shared.key_tiles.index(key_slot)
@@ -163,13 +164,13 @@ def _compute(
         products = warpgroup_mma_wait(1, deps=[pending_products])
         release(shared.key_ring, key_slot)
         corner = column * C.width
-        at = Spot(step, step, rows[:, None], (corner + across)[None, :], step, step)
+        at = Spot(None, None, rows[:, None], (corner + across)[None, :], None, None)
         scores = score(products, s, state, at, F)[0]
         if kind != FULL:
             scores = hide_in_tile(scores, walk, kind, start - corner, stop - corner, down, across, 64 * C.groups)
-        last_peak, last_total = peak, total
-        weights, decay, peak, total = softmax_step(
-            scores, gl.where(fresh, HIDDEN, peak), gl.where(fresh, 0.0, total), s, F
+        last_max, last_sum = row_max, row_sum
+        weights, decay, row_max, row_sum = softmax_step(
+            scores, gl.where(fresh, HIDDEN, row_max), gl.where(fresh, 0.0, row_sum), s, F
         )
         if s.seed is not None:
             weights = drop(weights, weights, s, state, at, F)[0]
@@ -178,13 +179,13 @@ def _compute(
         # softmax above it.
         if position == end:
             release(shared.query_ring, query_slot)
-        result, operand, weights, total = warpgroup_mma_wait(0, deps=[pending, operand, weights, total])
+        result, operand, weights, row_sum = warpgroup_mma_wait(0, deps=[pending, operand, weights, row_sum])
         release(shared.value_ring, value_slot, step > 0)
         operand = gl.convert_layout(weights.to(shared.key_tiles.dtype), WEIGHTS)
         if fresh & (step > 0):
             finished = read_note(shared.notes, taken - 2)
             staging = shared.outputs.index(GROUP)
-            result = _store(results, staging, finished, result, last_peak, last_total, s, GROUP, F, C)
+            result = _store(results, staging, finished, result, last_max, last_sum, s, GROUP, F, C)
         else:
             result *= gl.convert_layout(decay, gl.SliceLayout(1, RESULT))[:, None]
         continuing = not fresh
@@ -192,13 +193,14 @@ def _compute(
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize_on_alignment=["counter"])
-def attend(
+@gluon.jit(do_not_specialize_on_alignment=["lse", "remainders", "counter"])
+def attn_fwd_hopper(
     q: tma.tensor_descriptor,
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
     out: tma.tensor_descriptor,
     lse: gl.tensor,
+    remainders: gl.tensor,
     scratch: gl.tensor,
     counter: gl.tensor,
     walk: Walk,
@@ -217,7 +219,7 @@ def attend(
         make_ring(C.stages, C.groups),
         make_notes(),
     )
-    results = out, lse, scratch
+    results = out, lse, remainders, scratch
     if C.groups == 1:
         gl.warp_specialize(
             [(_compute, (results, shared, walk, s, 0, F, C)), (_load, (q, k, v, shared, walk, counter, C))], [1], [32]

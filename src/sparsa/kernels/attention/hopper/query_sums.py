@@ -3,17 +3,17 @@
 import triton
 import triton.language as tl
 
-from sparsa.kernels.attention.gpu.arguments import Tokens, load_rows, small, store_rows
-from sparsa.kernels.attention.gpu.backward_kernel import softmax_correction
-from sparsa.kernels.attention.gpu.scores import exponent_origin
-from sparsa.kernels.attention.gpu.walk import HIDDEN
+from sparsa.kernels.attention.triton.arguments import Tokens, load_rows, store_rows
+from sparsa.kernels.attention.triton.backward_kernel import softmax_delta
+from sparsa.kernels.attention.triton.scores import exponent_shift
+from sparsa.kernels.attention.triton.walk import HIDDEN
 
 
 @triton.jit
 def _rows_of_program(heads: tl.tensor, q_len: tl.tensor) -> tuple[tl.tensor, ...]:
-    tiles = tl.cdiv(small(q_len), 64)
+    tiles = tl.cdiv(q_len, 64)
     stream, rows = tl.program_id(0) // tiles, tl.program_id(0) % tiles * 64 + tl.arange(0, 64)
-    return stream.to(tl.int64), stream // small(heads), stream % small(heads), rows, tiles * 64
+    return stream.to(tl.int64), stream // heads, stream % heads, rows, tiles * 64
 
 
 @triton.jit
@@ -26,36 +26,42 @@ def _sums_of_program(sums: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     )
 
 
-@triton.jit(do_not_specialize_on_alignment=["lse", "grad_lse"])
-def prepare(
+@triton.jit(do_not_specialize_on_alignment=["lse", "remainders", "grad_lse"], do_not_specialize=["heads", "q_len"])
+def attn_bwd_preprocess(
     out: Tokens,
     grad_out: Tokens,
     lse: tl.tensor,
+    remainders: tl.tensor,
     grad_lse: tl.tensor,
     statistics: tl.tensor,
     sums: tl.tensor,
     heads: tl.tensor,
     q_len: tl.tensor,
-    RAW: tl.constexpr,
+    F: tl.constexpr,
     H: tl.constexpr,
 ) -> None:
-    """Clears `sums`, `(B, H, padded Lq, D)`, and writes `statistics`, `(B, H, 2, padded Lq)`."""
+    """Clears `sums`, `(B, H, padded Lq, D)`, and writes `statistics`, `(B, H, 2 or 3, padded Lq)`.
+
+    Those are the shift of the exponent, softmax's delta, and unless scores are raw the remainder of `lse`.
+    """
     stream, batch, head, rows, padded = _rows_of_program(heads, q_len)
-    inside, offsets = rows < small(q_len), stream * small(q_len) + rows
+    inside, offsets = rows < q_len, stream * q_len + rows
     outputs, grad_outputs = (
         load_rows(out, batch, head, rows, inside, H),
         load_rows(grad_out, batch, head, rows, inside, H),
     )
-    origins = statistics + 2 * stream * padded + rows
-    tl.store(origins, exponent_origin(tl.load(lse + offsets, inside, HIDDEN), RAW))
+    shifts = statistics + F.statistics * stream * padded + rows
+    tl.store(shifts, exponent_shift(tl.load(lse + offsets, inside, HIDDEN), F.raw))
     products = outputs.to(tl.float32) * grad_outputs.to(tl.float32)
-    tl.store(origins + padded, softmax_correction(products, grad_lse, offsets, inside))
+    tl.store(shifts + padded, softmax_delta(products, grad_lse, offsets, inside))
+    if not F.raw:
+        tl.store(shifts + 2 * padded, tl.load(remainders + offsets, inside, 0.0))
     tl.store(_sums_of_program(sums, H.size), 0.0)
 
 
-@triton.jit
-def finish(
+@triton.jit(do_not_specialize=["heads", "q_len"])
+def attn_bwd_postprocess(
     grad_q: Tokens, sums: tl.tensor, scale: tl.tensor, heads: tl.tensor, q_len: tl.tensor, H: tl.constexpr
 ) -> None:
     _, batch, head, rows, _padded = _rows_of_program(heads, q_len)
-    store_rows(grad_q, batch, head, rows, rows < small(q_len), tl.load(_sums_of_program(sums, H.size)) * scale, H)
+    store_rows(grad_q, batch, head, rows, rows < q_len, tl.load(_sums_of_program(sums, H.size)) * scale, H)

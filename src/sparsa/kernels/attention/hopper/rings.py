@@ -6,9 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from sparsa.kernels.attention.gpu.arguments import small
-from sparsa.kernels.attention.gpu.schedule import Walk
-from sparsa.kernels.attention.gpu.walk import Item, item_of
+from sparsa.kernels.attention.triton.schedule import Walk
+from sparsa.kernels.attention.triton.walk import Item, item_of
 from sparsa.kernels.common.gluon import make_barriers, start_store, sync_group
 
 # More items than the loader can be ahead of the last that a group still has to store.
@@ -66,7 +65,7 @@ def release(ring: Ring, slot: gl.tensor, wanted: gl.tensor = True) -> None:
 
 @gluon.jit
 def stage(tile: gl.shared_memory_descriptor, values: gl.tensor) -> None:
-    """Puts `values` in shared memory for the copy engine, once that has read what was there."""
+    """Puts `values` in shared memory for TMA, once that has read what was there."""
     tma.store_wait(0)
     sync_group()
     tile.store(values.to(tile.dtype))
@@ -83,13 +82,13 @@ def store_tile(
 
 
 @gluon.jit
-def draw(walk: Walk, counter: gl.tensor) -> Item:
+def draw(walk: Walk, counter: gl.tensor, C: gl.constexpr) -> Item:
     """The next item that no program has taken; one with no tiles when there is none. The last draw resets `counter`."""
-    programs = small(walk.programs)
+    programs = walk.programs
     drawn = gl.atomic_add(counter, 1, sem="relaxed")
     gl.store(counter, 0, drawn == programs - 1)
     ticket = drawn + gl.num_programs(0)
-    batch, head, entry, row, first, tiles, slot = item_of(walk, gl.minimum(ticket, programs - 1))
+    batch, head, entry, row, first, tiles, slot = item_of(walk, gl.minimum(ticket, programs - 1), 64 * C.groups, C.width)
     return Item(batch, head, entry, row, first, gl.where(ticket < programs, tiles, 0), slot)
 
 
@@ -123,7 +122,7 @@ def read_note(notes: gl.shared_memory_descriptor, number: gl.tensor) -> Item:
 
 
 @gluon.jit
-def store_piece(scratch: gl.tensor, lanes: gl.tensor, values: gl.tensor) -> None:
-    """Writes a piece of a cut row, at int64 `lanes` of the scratch memory that `merge` reads."""
+def store_split(scratch: gl.tensor, lanes: gl.tensor, values: gl.tensor) -> None:
+    """Writes one split of a row, at int64 `lanes` of the scratch memory that `combine` reads."""
     features = gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))
     gl.store(scratch + lanes[:, None] * (values.shape[1] + 4) + features[None, :], values)

@@ -1,0 +1,145 @@
+"""`sparsa.attention`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsa.functional.attention import jagged
+from sparsa.functional.attention.checks import check_activation, checked_inputs, checked_number, per_head
+from sparsa.functional.attention.masks import AnyMask, is_float_mask, resolve_bias, resolve_mask, split_float_mask
+from sparsa.functional.attention.relative import Relative, flatten_terms, relative_operands
+from sparsa.kernels.attention import op
+from sparsa.kernels.attention.call import Call, IntoCall
+from sparsa.kernels.attention.mask_source import MaskSource
+from sparsa.pattern import Pattern
+from sparsa.runtime.backend import forced_backend
+from sparsa.runtime.torch_private.nested import jagged_values
+from sparsa.tensor import traced
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | Pattern | str | None = None,
+    *,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    dropout_p: float = 0,  # an int: under dynamic=True, a float makes the compiler trace everything twice
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    relative: Sequence[Relative] | None = None,
+    activation: str = "softmax",
+    out_scale: float | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Fused attention over the entries that `mask` keeps, differentiable in every float tensor.
+
+    Scores are built in this order: scale, soft cap, relative terms, ALiBi, bias, mask. A query with nothing to attend
+    to gives 0, and gets gradient 0.
+
+    Args:
+        q: `(B, H, Lq, D)`, or a jagged nested tensor `(B, H, ragged, D)`.
+        k: `(B, Hk, Lk, D)`, where `Hk` divides `H`.
+        v: `(B, Hk, Lk, Dv)`.
+        mask: A `Mask`, a `Pattern`, a sparse or dense tensor (bool: True takes part; float: added to the scores),
+            `"causal"` (the last query lines up with the last key) or None. Leading dimensions broadcast.
+        scale: Multiplies `q . k`; `1 / sqrt(D)` by default.
+        bias: Added to the scores. Dense and broadcastable, or sparse, with absent entries 0.
+        dropout_p: The probability of dropping each weight.
+        softcap: Turns a score `s` into `softcap * tanh(s / softcap)`.
+        alibi_slopes: `(H,)` or `(B, H)`; adds `-slope * |i + Lk - Lq - j|`.
+        sinks: `(H,)`; one more logit per head in the softmax's denominator.
+        relative: Up to 8 `Relative` terms.
+        activation: `"softmax"`, or `"silu"`, `"relu"` or `"identity"` applied to each score.
+        out_scale: Multiplies the output; 1 by default.
+        return_lse: Whether to return each row's log-sum-exp too.
+
+    Returns:
+        The output `(B, H, Lq, Dv)`, in `q`'s memory order; with `return_lse`, also `lse` `(B, H, Lq)`, in float32
+        (float64 for float64 inputs).
+    """
+    return run_attention(
+        q, k, v, mask, backend=forced_backend(), scale=scale, bias=bias, dropout_p=dropout_p, softcap=softcap,
+        alibi_slopes=alibi_slopes, sinks=sinks, relative=() if relative is None else flatten_terms(relative),
+        activation=activation, out_scale=out_scale, return_lse=return_lse,
+    )  # fmt: skip
+
+
+def run_attention(q: Tensor, k: Tensor, v: Tensor, mask: AnyMask, **options: Any) -> Any:
+    """`attention`, with the keywords of `dense_attention`."""
+    if type(q) is Tensor or not (isinstance(q, Tensor) and q.is_nested):
+        return _dense_attention(q, k, v, mask, **options)
+    jagged.check_batch(q, k, v, mask)
+    # Packing keeps the distances between queries and keys only if both are packed alike.
+    options["offsets"] = [jagged.offsets_of(x) for x in ((q, k, v) if options.get("alibi_slopes") is None else (q, k, v, q))]
+    options["relative"] = [
+        [x.values() if isinstance(x, Tensor) and x.is_nested else x for x in term] for term in options.get("relative", ())
+    ]
+    packed = [jagged_values(x).unsqueeze(0) for x in (q, k, v)]
+    results = _dense_attention(packed[0], packed[1], packed[2], mask, **options)
+    if options.get("return_lse"):
+        return jagged.unpack(results[0], q, k, v), jagged.unpack(results[1], q, k, v)
+    return jagged.unpack(results, q, k, v)
+
+
+def dense_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: AnyMask,
+    *,
+    backend: str | None,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    dropout_p: float = 0.0,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    relative: Sequence[Sequence[Any]] = (),  # the fields of each `Relative`
+    activation: str = "softmax",
+    out_scale: float | None = None,
+    return_lse: bool = False,
+    is_causal: bool = False,  # PyTorch's: the first query lines up with the first key
+    mask_shape: Sequence[int] | None = None,  # of a `Mask` with several batch dimensions, once those are merged
+    offsets: list[Tensor] | None = None,  # of a packed jagged batch, as in `MaskSource`
+    out: Tensor | None = None,  # for the compiler, when no gradient is wanted
+) -> Any:
+    """Checks the arguments, and calls the operator."""
+    q, k, v, sizes, key_heads = checked_inputs(q, k, v)
+    if offsets is not None:
+        kept, lead = MaskSource("documents" if mask is None else "causal_documents", offsets, []), (1, 1)
+    else:
+        if is_float_mask(mask):
+            mask, bias = split_float_mask(mask, bias, q, sizes, activation)
+        kept, lead = resolve_mask(mask, q, sizes, key_heads, is_causal, mask_shape)
+    if activation != "softmax":
+        check_activation(activation, sinks is not None, return_lse)
+    if scale is not None:
+        scale = checked_number("scale", scale)
+    if softcap is not None and (softcap := checked_number("softcap", softcap)) <= 0:
+        raise ValueError(f"softcap must be positive, got {softcap}")
+    out_scale = 1.0 if out_scale is None else checked_number("out_scale", out_scale)
+    if alibi_slopes is not None:
+        alibi_slopes = per_head("alibi_slopes", alibi_slopes, q, sizes[:2])
+    if sinks is not None:
+        sinks = per_head("sinks", sinks, q, sizes[1:2])
+    bias, bias_pattern, bias_lead = (None, None, (1, 1)) if bias is None else resolve_bias(bias, q, sizes)
+    table, q_coords, k_coords, bounds = relative_operands(relative, q, sizes) if relative else (None, None, None, ())
+    dropout_p = 0.0 if dropout_p == 0 else checked_number("dropout_p", dropout_p, 0, 1)
+    if dropout_p == 1:
+        dropout_p = out_scale = 0.0
+    seed = torch.randint(2**31, (2,), device=q.device) if dropout_p else None
+
+    call = Call(
+        q, k, v, bias, alibi_slopes, sinks, table, q_coords, k_coords, seed, kept, bias_pattern, lead, bias_lead, bounds,
+        scale, softcap, activation, out_scale, dropout_p, backend, split_lse=True,
+    )  # fmt: skip
+    out, lse = op.attention(call) if out is None else (out, op.attention_into(IntoCall(out, *call)))
+    return (out, lse[0]) if return_lse else out
+
+
+_dense_attention = traced(dense_attention)

@@ -1,0 +1,112 @@
+"""Argument checks for attention, which all run before any kernel."""
+
+import math
+import numbers
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sparsa.kernels.attention.problem import ACTIVATIONS
+from sparsa.kernels.common.dtypes import wide_dtype
+from sparsa.masks import Mask
+from sparsa.runtime.autocast import autocast
+from sparsa.tensor import SparseTensor
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_MAX_LENGTH = 2**31 - 1
+
+Sizes = tuple[int, int, int, int]  # of the scores: batch, heads, queries, keys
+
+
+def check_dense(name: str, x: object) -> None:
+    """`x` is an ordinary tensor."""
+    if type(x) is not Tensor and (not isinstance(x, Tensor) or isinstance(x, (SparseTensor, Mask))):
+        raise TypeError(f"{name} must be a dense tensor, got {type(x).__name__}")
+    if x.layout is not torch.strided or x.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got a {'nested' if x.is_nested else x.layout} one")
+
+
+def check_beside(name: str, x: Tensor, q: Tensor) -> None:
+    """`x` is on `q`'s device."""
+    if x.device != q.device:
+        raise ValueError(f"{name} is on {x.device}, but q is on {q.device}")
+
+
+def check_float_beside(name: str, x: Tensor, q: Tensor) -> None:
+    """`x` holds floats, on `q`'s device."""
+    if x.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {x.dtype}")
+    check_beside(name, x, q)
+
+
+def checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Sizes, int]:
+    """`q`, `k` and `v` after autocast, the shape of their scores, and the number of key heads."""
+    check_dense("q", q)
+    check_dense("k", k)
+    check_dense("v", v)
+    q, k, v = autocast(q, k, v)
+    q_shape, k_shape, v_shape, dtype, device = q.shape, k.shape, v.shape, q.dtype, q.device
+    if k.dtype is not dtype or v.dtype is not dtype or dtype not in FLOAT_DTYPES:
+        raise TypeError(
+            "q, k and v must share one of the dtypes float16, bfloat16, float32 and float64, "
+            f"got {dtype}, {k.dtype} and {v.dtype}"
+        )
+    if k.device != device or v.device != device:
+        raise ValueError(f"q, k and v must be on one device, got {device}, {k.device} and {v.device}")
+    if len(q_shape) != 4 or len(k_shape) != 4 or len(v_shape) != 4:
+        fault = "q, k and v must have the dimensions (batch, heads, length, head size)"
+    else:
+        (batch, heads, q_len, width), (k_batch, k_heads, kv_len, k_width) = q_shape, k_shape
+        if k_batch != batch or v_shape[0] != batch:
+            fault = "q, k and v must have the same batch size"
+        elif v_shape[1] != k_heads or v_shape[2] != kv_len:
+            fault = "k and v must have the same heads and length"
+        elif k_width != width or width == 0 or v_shape[3] == 0:
+            fault = "q and k must have the same head size, and no head size may be 0"
+        elif k_heads != heads and (k_heads == 0 or heads % k_heads):
+            fault = "q's heads must be a multiple of k's"
+        elif not torch.compiler.is_compiling() and (q_len > _MAX_LENGTH or kv_len > _MAX_LENGTH):
+            fault = "a length may be at most 2**31 - 1"
+        else:
+            return q, k, v, (batch, heads, q_len, kv_len), k_heads
+    raise ValueError(f"{fault}, got shapes {tuple(q_shape)}, {tuple(k_shape)} and {tuple(v_shape)}")
+
+
+def per_head(name: str, x: Tensor, q: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`x` as a contiguous tensor of `shape`, whose last dimension it must have, typed like lse."""
+    check_dense(name, x)
+    check_float_beside(name, x, q)
+    if x.shape not in (shape, shape[-1:]):
+        choices = " or ".join(dict.fromkeys([str(shape[-1:]), str(shape)]))
+        raise ValueError(f"{name} must have shape {choices}, got {tuple(x.shape)}")
+    return x.to(wide_dtype(q.dtype)).expand(shape).contiguous()
+
+
+def checked_number(name: str, value: float, lo: float = -math.inf, hi: float = math.inf) -> float:
+    """`value` as a finite float in `[lo, hi]`."""
+    if not isinstance(value, (float, int, torch.SymFloat, torch.SymInt, numbers.Real)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not (lo <= value <= hi and -math.inf < value < math.inf):
+        raise ValueError(f"{name} must be {'finite' if hi == math.inf else f'from {lo} to {hi}'}, got {value}")
+    return float(value)
+
+
+def check_activation(activation: str, has_sinks: bool, return_lse: bool) -> None:
+    """`activation` is known, and nothing that needs a softmax is asked of another."""
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {ACTIVATIONS}, got {activation!r}")
+    if activation != "softmax" and (has_sinks or return_lse):
+        raise ValueError(f"sinks and return_lse need the softmax, got activation={activation!r}")
+
+
+def broadcast_lead(name: str, shape: Sequence[int], sizes: Sizes, key_heads: int = 1) -> tuple[int, int]:
+    """The `(batch, heads)` of a mask or bias of this shape, whose last two dimensions must be the scores'."""
+    if len(shape) < 2 or shape[-2] != sizes[2] or shape[-1] != sizes[3]:
+        raise ValueError(f"{name} has shape {tuple(shape)}, but there are {sizes[2]} queries and {sizes[3]} keys")
+    if len(shape) == 2:
+        return 1, 1
+    batch, heads = shape[-4] if len(shape) > 3 else 1, shape[-3]
+    if len(shape) > 4 or batch not in (1, sizes[0]) or heads not in (1, sizes[1], key_heads):
+        raise ValueError(f"{name} has shape {tuple(shape)}, which does not broadcast to the scores' {sizes}")
+    return batch, heads

@@ -1,0 +1,52 @@
+"""The usual route: one back end's kernels walk the mask's tiles. This says which back ends can serve a call."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from sparsa.kernels.attention.problem import LONGEST, Gradients, Problem, Results, alignment
+from sparsa.kernels.common.dtypes import KERNEL_DTYPES
+from sparsa.kernels.common.routing import plan_kernel
+from sparsa.runtime.env import is_deterministic
+
+
+def _obstacles(problem: Problem, forced: str | None) -> dict[str, str | None]:
+    (q, k, v), scoring = problem[:3], problem.scoring
+    if q.dtype not in KERNEL_DTYPES:
+        return dict.fromkeys(("hopper", "triton", "cpu"), f"it takes float32, bfloat16 and float16, got {q.dtype}")
+    portable = hopper = None
+    if q.is_cpu and forced in (None, "cpu", "reference"):
+        return {"cpu": None}
+    if max(int(q.shape[3]), int(v.shape[3])) > 256:
+        portable = f"it takes head sizes up to 256, got {q.shape[3]} and {v.shape[3]}"
+    elif any(size > LONGEST for size in (q.shape[2], k.shape[2], q.stride(2), k.stride(2), v.stride(2))):
+        portable = f"it takes lengths and token strides up to {LONGEST}, got lengths {q.shape[2]} and {k.shape[2]}"
+    elif q.dtype is torch.float32:
+        hopper = f"it takes bfloat16 and float16, got {q.dtype}"
+    elif q.shape[3] not in (64, 128, 256) or v.shape[3] != q.shape[3]:
+        hopper = f"it takes equal head sizes of 64, 128 or 256, got {q.shape[3]} and {v.shape[3]}"
+    elif scoring.bias is not None or scoring.relative is not None or scoring.activation != "softmax":
+        hopper = "it takes no bias, relative terms or activation other than softmax"
+    elif alignment(q, k, v) == 1:
+        # Only an error may show the strides: a plan that did would serve no others.
+        strides = f", got strides {q.stride()}, {k.stride()} and {v.stride()}" if forced == "hopper" else ""
+        hopper = f"it needs rows aligned to 16 bytes{strides}"
+    return {"hopper": portable or hopper, "triton": portable, "cpu": None}
+
+
+def forward(problem: Problem, forced: str | None, out: Tensor, lse: Tensor) -> None:
+    plan_kernel("attention", "attention.forward", forced, _obstacles(problem, forced), problem, out, lse)
+
+
+def backward(problem: Problem, forced: str | None, results: Results, grads: Gradients) -> None:
+    adds_atomically = any(x is not None for x in (grads.bias, grads.projected, grads.alibi_slopes))
+    if adds_atomically and (problem.q.is_cuda or forced == "triton") and is_deterministic():
+        forced = "reference"
+    plan_kernel("attention", "attention.backward", forced, _obstacles(problem, forced), problem, results, grads)
+
+
+def write_empty_rows(out: Tensor, lse: Tensor, sinks: Tensor | None) -> None:
+    """The results of queries that see no key."""
+    out.zero_()
+    lse[0], lse[1] = -math.inf if sinks is None else sinks[:, None], 0

@@ -1,0 +1,62 @@
+"""The schedule that each pass over a problem needs."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsa.kernels.attention.mask_source import MaskSource
+from sparsa.kernels.attention.problem import Gradients, Problem
+from sparsa.kernels.attention.triton.computed import band_schedule, sequence_schedule
+from sparsa.kernels.attention.triton.listed import listed_schedule
+from sparsa.kernels.attention.triton.schedule import Demand, Schedule, packable_heads
+from sparsa.runtime.plan import step
+from sparsa.runtime.symbols import larger
+
+
+def by_queries(problem: Problem, packed_heads: int = 1, **tiling: int) -> Schedule:
+    """`tiling` is the fields of `Demand` from `height` to `items`."""
+    q, k, v = problem[:3]
+    read = k.shape[2] * ((q.shape[3] + v.shape[3]) * k.element_size()) * packed_heads // (q.shape[1] // k.shape[1])
+    return _schedule(problem, False, packed_heads, larger(read, 1), tiling)
+
+
+def by_keys(problem: Problem, sums_queries: bool = False, **tiling: int) -> Schedule:
+    """With `sums_queries`, the cache must also hold the float32 gradient of the queries."""
+    q, size, packed_heads = problem.q, problem.q.shape[3], packable_heads(problem)
+    read = q.shape[2] * ((size + problem.v.shape[3]) * q.element_size() + 4 * size * sums_queries) * packed_heads
+    return _schedule(problem, True, packed_heads, read, tiling)
+
+
+def _schedule(problem: Problem, transposed: bool, packed_heads: int, head_bytes: int, tiling: Any) -> Schedule:
+    q, k, _, support, mask_lead, _ = problem
+    demand = Demand(
+        transposed, **tiling, batch=q.shape[0], heads=q.shape[1] // packed_heads, packed_heads=packed_heads,
+        group=q.shape[1] // k.shape[1], mask_lead=(1, 1), head_bytes=head_bytes,
+    )  # fmt: skip
+    shape = (k.shape[2], q.shape[2]) if transposed else (q.shape[2], k.shape[2])
+    if isinstance(support, MaskSource):
+        offsets = support.tensors[transposed], support.tensors[not transposed]
+        return sequence_schedule(demand, shape, offsets, support.kind == "causal_documents")
+    if (band := support.diagonals()) is not None and band[2] == 1:
+        return band_schedule(demand, shape, *((-band[1], -band[0]) if transposed else band[:2]))
+    return listed_schedule(support, demand._replace(mask_lead=mask_lead), q.device)
+
+
+@contextlib.contextmanager
+def key_gradients(problem: Problem, grads: Gradients) -> Iterator[tuple[Tensor, Tensor]]:
+    """Where to write the gradients of keys and values. Query heads with masks of their own are summed afterwards."""
+    heads, key_heads = problem.q.shape[1] // packable_heads(problem), problem.k.shape[1]
+    if heads == key_heads:
+        yield grads.k, grads.v
+        return
+    grad_k, grad_v = (grad.new_empty((grad.shape[0], heads, *grad.shape[2:])) for grad in (grads.k, grads.v))
+    yield grad_k, grad_v
+    for grad, parts in ((grads.k, grad_k), (grads.v, grad_v)):
+        step(_sum_heads, parts.unflatten(1, (key_heads, heads // key_heads)), grad)
+
+
+def _sum_heads(parts: Tensor, grad: Tensor) -> None:
+    torch.sum(parts, 2, out=grad)

@@ -1,0 +1,187 @@
+"""From products to weights and back: the scoring features, softmax and dropout that every GPU kernel shares.
+
+Nothing here makes a tensor of its own, so Gluon kernels can call it too.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from sparsa.kernels.attention import dropout
+from sparsa.kernels.attention.triton.addends import Spot, add_looked_up
+from sparsa.kernels.attention.triton.features import Scores
+from sparsa.kernels.attention.triton.walk import HIDDEN
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+STEP, FINE_BITS = tl.constexpr(dropout.STEP), tl.constexpr(dropout.FINE_BITS)
+QUERY_SALT, KEY_SALT = tl.constexpr(dropout.QUERY_SALT), tl.constexpr(dropout.KEY_SALT)
+MIX_FIRST, MIX_SECOND = tl.constexpr(dropout.MIX_FIRST), tl.constexpr(dropout.MIX_SECOND)
+
+
+class HeadState(NamedTuple):
+    """What scoring needs of one head, loaded once."""
+
+    slope: tl.tensor
+    query_word: tl.tensor
+    key_word: tl.tensor
+
+
+@triton.jit
+def _mix(word: tl.tensor) -> tl.tensor:
+    word = (word ^ (word >> 16)) * MIX_FIRST
+    word = (word ^ (word >> 15)) * MIX_SECOND
+    return word ^ (word >> 16)
+
+
+@triton.jit
+def head_state(s: Scores, batch: tl.tensor, head: tl.tensor) -> HeadState:
+    stream = batch * s.heads + head
+    slope, query_word, key_word = stream, stream, stream
+    if s.slopes is not None:
+        slope = tl.load(s.slopes + stream)
+    if s.seed is not None:
+        first, second = tl.load(s.seed).to(tl.uint32), tl.load(s.seed + 1).to(tl.uint32)
+        query_word = _mix(_mix(first ^ stream.to(tl.uint32)) ^ second)
+        key_word = _mix(_mix(second ^ stream.to(tl.uint32)) + first)
+    return HeadState(slope, query_word, key_word)
+
+
+@triton.jit
+def _word(origin: tl.tensor, index: tl.tensor, SALT: tl.constexpr) -> tl.tensor:
+    coarse = _mix(origin + (index & (-1 - FINE_BITS)).to(tl.uint32) * STEP)
+    return (coarse | 1) * (_mix((index & FINE_BITS).to(tl.uint32) + SALT) | 1)
+
+
+@triton.jit
+def drop(
+    first: tl.tensor, second: tl.tensor, s: Scores, state: HeadState, at: Spot, F: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Two tiles, with 0 where dropout removes a weight; the twin of `dropout.kept`."""
+    draws = _word(state.query_word, at.query, QUERY_SALT) * _word(state.key_word, at.key, KEY_SALT)
+    threshold = s.threshold.to(tl.uint32)
+    if F.ptx:  # Left to itself, the compiler packs the comparisons into bit fields and unpacks them again.
+        return tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ge.u32 p, $4, $5; selp.f32 $0, $2, 0f00000000, p; selp.f32 $1, $3, 0f00000000, p; }",
+            "=&f,=&f,f,f,r,r", [first, second, draws, threshold], (tl.float32, tl.float32), is_pure=True, pack=1,
+        )  # fmt: skip
+    else:
+        return tl.where(draws >= threshold, first, 0.0), tl.where(draws >= threshold, second, 0.0)
+
+
+@triton.jit
+def _tanh(x: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    if F.ptx and F.precision is None:  # 11 bits are enough for half types.
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        # Near zero the exponential form cancels, and the series does not.
+        square = x * x
+        series = -17 / 315 + square * (62 / 2835 + square * (-1382 / 155925 + square * (21844 / 6081075)))
+        series = x + x * square * (-1 / 3 + square * (2 / 15 + square * series))
+        size = 1 - 2 / (tl.exp2(tl.abs(x) * (2 * LOG2_E)) + 1)
+        return tl.where(square < 0.16, series, tl.where(x < 0, -size, size))
+
+
+@triton.jit
+def distance(s: Scores, at: Spot) -> tl.tensor:
+    """ALiBi's `|i - j|`, with the last query lined up with the last key."""
+    query = at.query + (s.kv_len - s.q_len)
+    # Floats hold the multiples of 256 and the remainders exactly, and subtract at a quarter of a conversion's cost.
+    coarse = (query & -256).to(tl.float32) - (at.key & -256).to(tl.float32)
+    return tl.abs(coarse + (query & 255).to(tl.float32) - (at.key & 255).to(tl.float32))
+
+
+@triton.jit
+def score(products: tl.tensor, s: Scores, state: HeadState, at: Spot, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The scores before masking, and the soft cap's hyperbolic tangent if there is one. Raw scores stay unscaled."""
+    scores, squashed = products, products
+    if not F.raw:
+        if s.softcap is not None:
+            squashed = _tanh(products * (s.scale / s.softcap), F)
+            scores = squashed * s.softcap
+        else:
+            scores = products * s.scale
+        if s.slopes is not None:
+            scores -= state.slope * distance(s, at)
+        scores = add_looked_up(scores, s, at, F)
+    return scores, squashed
+
+
+@triton.jit
+def softmax_step(
+    scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, s: Scores, F: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """One tile of a running softmax: its weights, the factor on what came before, and the new maximum and sum.
+
+    The maximum of raw scores is scaled, and counts in powers of two.
+    """
+    highest = tl.max(scores, 1)
+    if F.raw:
+        highest *= s.scale * LOG2_E
+    highest = tl.maximum(row_max, highest)
+    origin = tl.where(highest == HIDDEN, 0.0, highest)
+    if F.raw:
+        weights, decay = tl.exp2(scores * (s.scale * LOG2_E) - origin[:, None]), tl.exp2(row_max - origin)
+    else:
+        weights, decay = tl.exp2((scores - origin[:, None]) * LOG2_E), tl.exp2((row_max - origin) * LOG2_E)
+    return weights, decay, highest, row_sum * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def softmax_result(
+    row_max: tl.tensor, row_sum: tl.tensor, sinks: tl.tensor, head: tl.tensor, whole: tl.tensor, RAW: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The factor that normalises the weighted sum, `lse` and its remainder. Only a `whole` row counts its sink."""
+    if RAW:
+        row_max *= LN_2
+    factor = 1.0
+    if sinks is not None:
+        sink = tl.where(whole, tl.load(sinks + head), HIDDEN)
+        highest = tl.maximum(row_max, sink)
+        origin = tl.where(highest == HIDDEN, 0.0, highest)
+        factor = tl.exp2((row_max - origin) * LOG2_E)
+        row_max, row_sum = highest, row_sum * factor + tl.exp2((sink - origin) * LOG2_E)
+    row_sum = tl.where(row_sum == 0, 1.0, row_sum)
+    log_sum = tl.log2(row_sum) * LN_2
+    lse = row_max + log_sum
+    return factor / row_sum, lse, tl.where(row_max == HIDDEN, 0.0, (row_max - lse) + log_sum)
+
+
+@triton.jit
+def activate(scores: tl.tensor, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A pointwise activation and its derivative, both 0 where hidden."""
+    if F.activation == "silu":
+        sigmoid = 1 / (1 + tl.exp2(scores * -LOG2_E))
+        weights, derivative = scores * sigmoid, sigmoid * (1 + scores * (1 - sigmoid))
+    elif F.activation == "relu":
+        weights, derivative = tl.where(scores < 0, 0.0, scores), (scores > 0).to(tl.float32)
+    else:
+        weights, derivative = scores, 1.0
+    return tl.where(scores == HIDDEN, 0.0, weights), tl.where(scores == HIDDEN, 0.0, derivative)
+
+
+@triton.jit
+def exponent_shift(lse: tl.tensor, RAW: tl.constexpr) -> tl.tensor:
+    """`lse` as `weights_again` wants it. Plus infinity gives an empty row weights of 0."""
+    if RAW:
+        lse *= LOG2_E
+    return tl.where(lse == HIDDEN, -HIDDEN, lse)
+
+
+@triton.jit
+def weights_again(
+    scores: tl.tensor, shift: tl.tensor, remainder: tl.tensor, s: Scores, F: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The forward pass's weights before dropout, and their derivative by the scores.
+
+    Raw scores have no addend to make them huge, and so do without the remainder and its cost.
+    """
+    if F.activation != "softmax":
+        return activate(scores, F)
+    else:
+        if F.raw:
+            weights = tl.exp2(scores * (s.scale * LOG2_E) - shift)
+        else:
+            weights = tl.exp2((scores - shift) * LOG2_E - remainder * LOG2_E)
+        return weights, weights

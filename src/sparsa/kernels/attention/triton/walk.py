@@ -1,0 +1,199 @@
+"""Reading a schedule inside a kernel: whose item it is, which columns a step takes, and which entries are hidden.
+
+Rows are queries and columns are keys, or the reverse under a transposed schedule. What takes no `Config` makes no
+tensor of its own, and so also serves the Gluon kernels, where every new tensor needs a layout.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from sparsa.kernels.attention.triton.schedule import Walk
+from sparsa.support import tiles
+
+FULL, SPANS = tl.constexpr(tiles.FULL), tl.constexpr(tiles.SPANS)
+HIDDEN = tl.constexpr(float("-inf"))
+
+
+class Item(NamedTuple):
+    batch: tl.tensor
+    head: tl.tensor  # the first query head that it serves
+    entry: tl.tensor
+    row: tl.tensor  # in tiles
+    first: tl.tensor
+    tiles: tl.tensor
+    slot: tl.tensor  # negative for a whole row
+
+
+@triton.jit
+def place(walk: Walk, tile_row: tl.tensor, repeat: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The batch, first query head, mask entry and row of one repeat of a tile row."""
+    entry, sharers = tile_row // walk.tile_rows, walk.heads_per_entry
+    batch = entry // walk.mask_heads + repeat // sharers
+    head = entry % walk.mask_heads * sharers + repeat % sharers
+    return batch, head * walk.packed_heads, entry, tile_row % walk.tile_rows
+
+
+@triton.jit
+def row_bounds(walk: Walk, entry: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The interval of columns that the band, the spans and the shape leave each row."""
+    inside, start, stop = rows < walk.rows, 0, walk.columns
+    if walk.table is not None:
+        spans = walk.table + (walk.spans_at + entry * walk.span_stride.to(tl.int64)) + rows * 2
+        listed = inside & (walk.spans_at >= 0)
+        start, stop = tl.load(spans, listed, 0), tl.load(spans + 1, listed, walk.columns)
+    elif walk.spans is not None:
+        start, stop = tl.load(walk.spans + rows * 2, inside, 0), tl.load(walk.spans + rows * 2 + 1, inside, 0)
+    return tl.maximum(start, rows + walk.band_lo), tl.where(inside, tl.minimum(stop, rows + walk.band_hi + 1), 0)
+
+
+@triton.jit
+def _edge_bounds(walk: Walk, row: tl.tensor, HEIGHT: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
+    """Those of a tile row's first and last rows. Without a table, both ends only ever move right from row to row."""
+    return row_bounds(walk, 0, row * HEIGHT), row_bounds(walk, 0, tl.minimum((row + 1) * HEIGHT, walk.rows) - 1)
+
+
+@triton.jit
+def row_of_rank(walk: Walk, rank: tl.tensor) -> tl.tensor:
+    """Without a table, tile rows are taken from the end that has the longer ones."""
+    return tl.where(walk.descending != 0, walk.tile_rows - 1 - rank, rank)
+
+
+@triton.jit
+def item_of(walk: Walk, ticket: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> Item:
+    repeat = ticket // walk.section // walk.items * walk.section + ticket % walk.section
+    number = ticket // walk.section % walk.items
+    if walk.table is not None:
+        fields = walk.table + number.to(tl.int64) * 4
+        tile_row, first, tiles, slot = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3)
+    else:
+        slot = tl.where(number < walk.slots, number, -1)
+        splits = tl.where(slot < 0, 1, walk.splits)
+        tile_row = row_of_rank(walk, tl.where(slot < 0, number - walk.slots + walk.split_rows, number // splits))
+        top, bottom = _edge_bounds(walk, tile_row, HEIGHT)
+        stop = (bottom[1] + (WIDTH - 1)) // WIDTH
+        share = (stop - top[0] // WIDTH + splits - 1) // splits
+        first = top[0] // WIDTH + number % splits * share
+        tiles = tl.where(share > 0, tl.minimum(share, stop - first), 0)
+        first, tiles = tl.where(tiles > 0, first, (walk.columns + (WIDTH - 1)) // WIDTH), tl.maximum(tiles, 1)
+    batch, head, entry, row = place(walk, tile_row, repeat)
+    return Item(batch, head, entry, row, first, tiles, tl.where(slot < 0, slot, repeat * walk.slots + slot))
+
+
+@triton.jit
+def full_columns(walk: Walk, row: tl.tensor, HEIGHT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """For `kind_at`: the columns that every row of a tile row keeps."""
+    if walk.table is not None:
+        return row * 0, row * 0
+    else:
+        top, bottom = _edge_bounds(walk, row, HEIGHT)
+        return bottom[0], top[1]
+
+
+@triton.jit
+def column_at(walk: Walk, position: tl.tensor) -> tl.tensor:
+    """A tile's column, in tiles."""
+    if walk.table is not None:
+        return tl.load(walk.table + walk.tiles_at + position.to(tl.int64) * 2)
+    else:
+        return position
+
+
+@triton.jit
+def kind_at(walk: Walk, position: tl.tensor, full: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
+    if walk.table is not None:
+        return tl.load(walk.table + walk.tiles_at + position.to(tl.int64) * 2 + 1)
+    else:
+        return tl.where((position * WIDTH >= full[0]) & ((position + 1) * WIDTH <= full[1]), FULL, SPANS)
+
+
+@triton.jit
+def _bits_from(bit: tl.tensor) -> tl.tensor:
+    return (-1 << tl.minimum(tl.maximum(bit, 0), 32).to(tl.int64)).to(tl.int32)
+
+
+@triton.jit
+def hide_in_tile(
+    scores: tl.tensor,
+    walk: Walk,
+    kind: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
+    HEIGHT: tl.constexpr,
+) -> tl.tensor:
+    """Sets the hidden scores to minus infinity. `start`, `stop`, `down` and `across` count from the tile's corner."""
+    WORDS: tl.constexpr = (across.shape[0] + 31) // 32
+    columns = across[None, :]
+    for word in tl.static_range(WORDS):
+        bits = _bits_from(start - 32 * word) & ~_bits_from(stop - 32 * word)
+        if walk.table is not None:
+            bitmap = walk.table + (walk.bitmaps_at + kind.to(tl.int64) * (HEIGHT * WORDS)) + down * WORDS
+            bits &= tl.load(bitmap + word, kind >= 0, -1)
+        if word == 0:  # noqa: SIM108
+            words = bits[:, None]
+        else:
+            words = tl.where(columns >> 5 == word, bits[:, None], words)
+    # In a tensor core's layout bits 1 and 2 of a column come from the lane, so the bit tested is a constant.
+    return tl.where((words >> (columns & 6)) & (1 << (columns & 25)) != 0, scores, HIDDEN)
+
+
+@triton.jit
+def item_rows(walk: Walk, head: tl.tensor, row: tl.tensor, lanes: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """For each lane: its head, its row in the tile, its row, and whether it exists.
+
+    A packed item lays the few queries of several heads one under another.
+    """
+    rows = walk.rows
+    if C.packed:
+        return (
+            head + tl.minimum(lanes // rows, walk.packed_heads - 1),
+            lanes % rows,
+            lanes % rows,
+            lanes < rows * walk.packed_heads,
+        )
+    else:
+        return head, lanes, row * C.height + lanes, row * C.height + lanes < rows
+
+
+@triton.jit
+def step_columns(
+    walk: Walk, item: Item, step: tl.tensor, full: tl.tuple, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A step's columns, which of them exist, and the first column and the kind of the tile or of each column's tile."""
+    lanes = tl.arange(0, C.width * C.gather)
+    if C.gather == 1:
+        corner = column_at(walk, item.first + step) * C.width
+        return corner + lanes, corner + lanes < walk.columns, corner, kind_at(walk, item.first + step, full, C.width)
+    else:
+        number = step * C.gather + lanes // C.width
+        position = item.first + tl.minimum(number, item.tiles - 1)
+        corner = column_at(walk, position) * C.width
+        columns = corner + lanes % C.width
+        return columns, (number < item.tiles) & (columns < walk.columns), corner, kind_at(walk, position, full, C.width)
+
+
+@triton.jit
+def hide(
+    scores: tl.tensor, walk: Walk, bounds: tl.tuple, down: tl.tensor, step: tl.tuple, C: tl.constexpr
+) -> tl.tensor:
+    """Sets a step's hidden scores to minus infinity, given `row_bounds` and `step_columns`."""
+    start, stop = bounds
+    columns, exist, corner, kind = step
+    if C.gather == 1:
+        if kind != FULL:
+            scores = hide_in_tile(
+                scores, walk, kind, start - corner, stop - corner, down, tl.arange(0, C.width), C.height
+            )
+    else:
+        seen = exist[None, :]
+        if not C.plain:
+            seen &= (columns[None, :] >= start[:, None]) & (columns[None, :] < stop[:, None])
+            if walk.table is not None:
+                bitmaps = walk.table + walk.bitmaps_at + kind.to(tl.int64) * C.height
+                words = tl.load(bitmaps[None, :] + down[:, None], (kind >= 0)[None, :], -1)
+                seen &= (words >> (columns - corner)[None, :]) & 1 != 0
+        scores = tl.where(seen, scores, HIDDEN)
+    return scores

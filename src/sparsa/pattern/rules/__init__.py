@@ -1,8 +1,0 @@
-"""Structured descriptions of masks: a few kinds of leaf, combined with and, or and not."""
-
-from sparsa.pattern.rules.axis import Axis
-from sparsa.pattern.rules.base import Rule
-from sparsa.pattern.rules.leaves import Band, Box, Documents, Lines
-from sparsa.pattern.rules.logic import EVERYTHING, all_of, any_of, factors, negation
-
-__all__ = ["EVERYTHING", "Axis", "Band", "Box", "Documents", "Lines", "Rule", "all_of", "any_of", "factors", "negation"]

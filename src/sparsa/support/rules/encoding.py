@@ -1,0 +1,110 @@
+"""Rules as lists of integers. Saved masks hold these lists, so codes may be added but never changed.
+
+A rule is its code, then its fields, then its parts::
+
+    BAND lo hi step
+    DOCUMENTS side count row_offsets[count + 1] column_offsets[count + 1]
+    BOX entries bounds[entries * 4]
+    LINES direction entries count indices[entries * count]
+    ALL_OF | ANY_OF | NOT count parts[count]
+    AXIS stride size starts[size] stops[size]
+"""
+
+import numpy as np
+
+from sparsa.support.rules.axis import Axis
+from sparsa.support.rules.base import Array, Rule
+from sparsa.support.rules.leaves import Band, Box, Documents, Lines
+from sparsa.support.rules.logic import AllOf, AnyOf, Not
+
+BAND, DOCUMENTS, BOX, LINES, ALL_OF, ANY_OF, NOT, AXIS = range(1, 9)
+_COMBINATIONS: dict[int, type[AllOf | AnyOf | Not]] = {ALL_OF: AllOf, ANY_OF: AnyOf, NOT: Not}
+_COMBINATION_CODES = {kind: code for code, kind in _COMBINATIONS.items()}
+
+
+def encode(rule: Rule) -> list[Array | tuple[int, ...]]:
+    """The pieces of the rule's list, to be concatenated."""
+    if isinstance(rule, Band):
+        return [(BAND, rule.lo, rule.hi, rule.step)]
+    if isinstance(rule, Documents):
+        return [(DOCUMENTS, rule.side, len(rule.row_offsets) - 1), rule.row_offsets, rule.column_offsets]
+    if isinstance(rule, Box):
+        return [(BOX, rule.entries), rule.bounds.ravel()]
+    if isinstance(rule, Lines):
+        return [(LINES, rule.direction, *rule.indices.shape), rule.indices.ravel()]
+    if isinstance(rule, Axis):
+        return [(AXIS, rule.stride, len(rule.starts)), rule.starts, rule.stops]
+    assert isinstance(rule, AllOf | AnyOf | Not)
+    pieces = [piece for part in rule.parts for piece in encode(part)]
+    return [(_COMBINATION_CODES[type(rule)], len(rule.parts)), *pieces]
+
+
+class Reader:
+    """Reads a list that may come from a file: whatever does not describe a mask of the given size is a ValueError."""
+
+    def __init__(self, numbers: Array, entries: int, rows: int, columns: int) -> None:
+        self._rest, self._entries, self._rows, self._columns = numbers, entries, rows, columns
+
+    def take(self, count: int) -> Array:
+        """The next `count` numbers."""
+        self._require(0 <= count <= len(self._rest), f"it needs {count} more numbers but has {len(self._rest)}")
+        taken, self._rest = self._rest[:count], self._rest[count:]
+        return taken
+
+    def last_rule(self) -> Rule:
+        """The rule that makes up the rest of the list."""
+        rule = self._rule()
+        self._require(len(self._rest) == 0, f"{len(self._rest)} numbers follow its end")
+        return rule
+
+    def _require(self, condition: object, fault: str) -> None:
+        if not condition:
+            raise ValueError(f"invalid description of a {self._rows} x {self._columns} mask: {fault}")
+
+    def _rule(self) -> Rule:
+        code = int(self.take(1)[0])
+        leaves = {BAND: self._band, DOCUMENTS: self._documents, BOX: self._box, LINES: self._lines, AXIS: self._axis}
+        if code in leaves:
+            return leaves[code]()
+        self._require(code in _COMBINATIONS, f"unknown rule {code}")
+        count = int(self.take(1)[0])
+        self._require(count == 1 if code == NOT else count >= 0, f"a combination of {count} rules")
+        return _COMBINATIONS[code](tuple(self._rule() for _ in range(count)))
+
+    def _band(self) -> Rule:
+        lo, hi, step = self.take(3).tolist()
+        valid = step > 0 and (hi - lo) % step == 0 and max(abs(lo), abs(hi), step) <= 2**33
+        self._require(valid, f"a band from {lo} to {hi} with step {step}")
+        return Band(lo, hi, step)
+
+    def _documents(self) -> Rule:
+        side, count = self.take(2).tolist()
+        self._require(abs(side) <= 1 and count >= 0, f"{count} documents with side {side}")
+        row_offsets, column_offsets = self.take(count + 1), self.take(count + 1)
+        for offsets, length in (row_offsets, self._rows), (column_offsets, self._columns):
+            valid = offsets[0] == 0 and offsets[-1] == length and (offsets[1:] >= offsets[:-1]).all()
+            self._require(valid, f"document offsets do not rise from 0 to {length}")
+        return Documents(row_offsets, column_offsets, side)
+
+    def _table(self, entries: int, count: int, lowest: int, highest: int) -> Array:
+        self._require(entries in (1, self._entries), f"a rule for {entries} entries, not 1 or {self._entries}")
+        table = self.take(entries * count).reshape(entries, count)
+        self._require(np.all((lowest <= table) & (table <= highest)), f"an index outside {lowest}..{highest}")
+        return table
+
+    def _box(self) -> Rule:
+        return Box(self._table(int(self.take(1)[0]), 4, 0, max(self._rows, self._columns)))
+
+    def _lines(self) -> Rule:
+        direction, entries, count = self.take(3).tolist()
+        self._require(0 <= direction <= 2 and count > 0, f"{count} lines in direction {direction}")
+        lowest = -self._rows if direction == Lines.DIAGONALS else 0
+        return Lines(self._table(entries, count, lowest, max(self._rows, self._columns)), direction)
+
+    def _axis(self) -> Rule:
+        stride, size = self.take(2).tolist()
+        valid = stride > 0 and size > 0 and stride * size <= max(self._rows, self._columns)
+        self._require(valid, f"an axis of {size} coordinates with stride {stride}")
+        starts, stops = edges = self._table(1, 2 * size, 0, size).reshape(2, size)
+        self._require((np.diff(edges) >= 0).all() and (starts <= stops).all(), "an axis's intervals go down")
+        return Axis(stride, starts, stops)
