@@ -97,6 +97,14 @@ def test_format_1_still_loads():
     assert model(torch.ones(3)).tolist() == [13, 34, 1, 1, 46]
 
 
+def test_modules_pickled_by_the_first_release_still_load():
+    model = torch.load(Path(__file__).parents[1] / "fixtures" / "sparse_modules_v1.pt", weights_only=False)
+    assert model(torch.ones(3)).tolist() == [13, 34, 1, 1, 46]
+    fresh = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 5))
+    sparsa.load_state_dict(fresh, model.state_dict())
+    assert torch.func.functional_call(fresh, dict(model.named_parameters()), torch.ones(3)).sum() == 95
+
+
 def overwritten(position, number):
     def damage(state):
         state["2._extra_state"][position] = number

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 
 import sparsa
 from sparsa.nn import SparseLinear
@@ -87,6 +88,47 @@ def test_from_dense_copies_the_largest_blocks(device):
     assert torch.equal(layer.bias, dense.bias)
     assert layer.bias.data_ptr() != dense.bias.data_ptr()
     assert "block_size=16, density=0.400" in repr(layer)
+
+
+COMPUTED_WEIGHTS = {
+    "prune": lambda layer: [prune.l1_unstructured(layer, name, 0.5) for name in ("weight", "bias")],
+    "weight_norm": nn.utils.weight_norm,
+    "spectral_norm": nn.utils.spectral_norm,
+    "parametrized weight": parametrizations.weight_norm,
+    "parametrized bias": lambda layer: nn.utils.parametrize.register_parametrization(layer, "bias", nn.Tanh()),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize("kind", COMPUTED_WEIGHTS)
+def test_from_dense_reads_the_present_value_of_a_computed_weight(kind):
+    dense, saved, x = nn.Linear(16, 8), nn.Linear(16, 8), torch.randn(3, 16)
+    for layer in dense, saved:
+        COMPUTED_WEIGHTS[kind](layer)
+    dense.load_state_dict(saved.state_dict())
+    with torch.no_grad():
+        sparse = SparseLinear.from_dense(dense, 0, 8)
+    torch.testing.assert_close(sparse(x), saved.eval()(x))
+    torch.testing.assert_close(dense.state_dict(), saved.state_dict(), atol=0, rtol=0)
+    assert sparse.values.requires_grad
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged], ids=str)
+def test_nested_input(layout, device):
+    layer = SparseLinear(48, 48, random_pattern((48, 48), 16), device=device)
+    parts = [torch.randn(length, 48, device=device, requires_grad=True) for length in (3, 1, 5)]
+    x, grad = torch.nested.as_nested_tensor(parts, layout=layout), torch.randn(9, 48, device=device)
+    out = torch.cat(layer(x).unbind())
+    *of_parts, of_values = torch.autograd.grad(out, [*parts, layer.values], grad)
+    exact, plain = (
+        output_and_gradients(torch.cat(parts), layer.weight.to_dense(), layer.bias, grad, dtype)
+        for dtype in (torch.double, torch.float)
+    )
+    assert_accurate(out, exact[0], plain[0])
+    assert_accurate(torch.cat(of_parts), exact[1], plain[1])
+    assert_accurate(of_values, *(layer.pattern.sample(each[2]).values() for each in (exact, plain)))
+    assert (layer(x) + x).is_nested
 
 
 def test_it_can_start_on_the_meta_device(device):

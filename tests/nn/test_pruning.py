@@ -25,6 +25,7 @@ def block_norms(weight, size):
 @pytest.mark.parametrize("scope", ["layer", "global"])
 def test_the_smallest_blocks_go(scope, block_size, device):
     dense = mlp(device)
+    dense[2].weight.data *= (64 / 48) ** 0.5  # As large as the first layer's, so that both keep blocks.
     model, random_state = copy.deepcopy(dense), torch.get_rng_state()
     report = sparsa.prune(model, 0.75, block_size, scope=scope)
     assert torch.equal(torch.get_rng_state(), random_state)
@@ -49,6 +50,26 @@ def test_equal_weights_still_give_the_exact_count(sparsity, kept):
     assert model[0].pattern.nnz == kept
 
 
+def test_a_small_layer_keeps_its_best_block():
+    model = mlp(sizes=(784, 128, 10))
+    head = copy.deepcopy(model[2])
+    with pytest.warns(UserWarning, match="no block in layer '2'"):
+        sparsa.prune(model, 0.9)
+    with pytest.warns(UserWarning, match="no block in the layer"):
+        alone = SparseLinear.from_dense(head, 0.9)
+    best = head.weight.unflatten(1, (4, 32)).square().sum((0, 2)).argmax()
+    assert model[2].pattern.column_indices.tolist() == alone.pattern.column_indices.tolist() == [best]
+    assert model[0].pattern.nnz == 10
+
+
+def test_a_global_ranking_leaves_every_layer_a_block():
+    model = mlp()
+    model[2].weight.data *= 1e-3
+    with pytest.warns(UserWarning, match="no block in layer '2'"):
+        sparsa.prune(model, 0.75, 8, scope="global")
+    assert (model[0].pattern.nnz, model[2].pattern.nnz) == (21, 1)
+
+
 def test_conv1d_is_pruned_and_tied_weights_are_not(device):
     config = transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2, vocab_size=50, bos_token_id=0, eos_token_id=0)
     dense = transformers.GPT2LMHeadModel(config).to(device).eval()
@@ -71,6 +92,17 @@ def test_torchs_own_transformer_layer(device):
     x = torch.randn(2, 5, 32, device=device)
     with torch.no_grad():
         torch.testing.assert_close(model(x), masked_twin(model)(x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_an_encoder_that_nests_its_padded_input(device):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 2).to(device).eval()
+    sparsa.prune(model, 0.5, 16, "layers.1.linear*")
+    x, padding = torch.randn(2, 5, 32, device=device), (torch.arange(5) >= torch.tensor([[5], [2]])).to(device)
+    twin = masked_twin(model).eval()
+    with torch.no_grad():
+        actual, expected = (each(x, src_key_padding_mask=padding) for each in (model, twin))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_sharing_freezing_and_hooks_survive():
@@ -227,10 +259,15 @@ def test_set_pattern_with_partial_blocks(device):
     assert torch.equal(layer.weight.to_dense(), expected)
 
 
-def test_a_backward_pass_from_before_the_change_fails():
-    model = mlp()
-    sparsa.prune(model, 0.5, 8, "0")
-    loss = model(torch.randn(4, 48)).sum()
-    sparsa.regrow(model, 0.5, None)
-    with pytest.raises(RuntimeError):
+@pytest.mark.parametrize("has_ranks", [False, True])
+@pytest.mark.parametrize("through_weight", [False, True])
+def test_a_backward_pass_from_before_the_change_fails(through_weight, has_ranks, monkeypatch):
+    for module in "linear", "parameters":
+        monkeypatch.setattr(f"sparsa.nn.{module}.is_distributed", lambda: has_ranks)
+    layer, x = SparseLinear(48, 32, random_pattern((32, 48), 8)), torch.randn(4, 48)
+    loss = (layer.weight if through_weight else layer(x)).sum()
+    sparsa.regrow(layer, 0.5, None)
+    with pytest.raises(RuntimeError, match="changed between the forward and the backward pass"):
         loss.backward()
+    layer(x).sum().backward()
+    torch.testing.assert_close(layer.values.grad, layer.pattern.sample(x.sum(0).expand(32, 48)).values())

@@ -1,6 +1,7 @@
 """The values of a 2-D weight, block by block: reading, scoring, choosing and moving them."""
 
 import numbers
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -25,6 +26,11 @@ def values_shape(pattern: Pattern) -> tuple[int, ...]:
     return (pattern.nnz,) if size == 1 else (pattern.nnz, size, size)
 
 
+def zero_values(like: Tensor, pattern: Pattern) -> Tensor:
+    """Zeros on the pattern. Under inference mode too they can be trained, if `like` can."""
+    return torch.inference_mode(like.is_inference())(like.new_zeros)(values_shape(pattern))
+
+
 def block_count(shape: Sequence[int], block_size: int) -> int:
     return ceil_div(shape[0], block_size) * ceil_div(shape[1], block_size)
 
@@ -45,12 +51,12 @@ def sampled(dense: Tensor, pattern: Pattern) -> Tensor:
 def mover(source: Pattern, target: Pattern) -> Callable[[Tensor], Tensor]:
     """A function from values on `source` to values on `target`, with 0 for the entries that are new."""
     origins = locate(source.to(target.device), target)
-    shared = (origins >= 0).nonzero().flatten()
+    shared, present = (origins >= 0).nonzero().flatten(), target._present()
 
     def move(values: Tensor) -> Tensor:
-        moved = values.new_zeros(values_shape(target))
-        moved[shared.to(values.device)] = without_absent(values, source)[origins[shared].to(values.device)]
-        return without_absent(moved, target)
+        moved = zero_values(values, target)
+        moved[shared.to(values.device)] = without_absent(values.detach(), source)[origins[shared].to(values.device)]
+        return moved if present is None else moved.masked_fill_(~present.to(moved.device), 0)
 
     return move
 
@@ -82,6 +88,28 @@ def largest(scores: Tensor, count: int) -> Tensor:
     chosen = scores > threshold
     chosen[(scores == threshold).nonzero().flatten()[: count - int(chosen.sum())]] = True
     return chosen
+
+
+def survivors(scores: dict[str, Tensor], total: int, sparsity: float) -> Sequence[Tensor]:
+    """Which blocks of these layers, ranked together, stay when the share `sparsity` of `total` is gone.
+
+    Below a sparsity of 1 each keeps its best block, because a layer with none ignores its input.
+    """
+    parts, count = list(scores.values()), round((1 - sparsity) * total)
+    pooled, lengths = torch.cat([part.to(parts[0].device) for part in parts]), [len(part) for part in parts]
+    chosen = largest(pooled, count).split(lengths)
+    emptied = [name for name, kept in zip(scores, chosen, strict=True) if len(kept) and not kept.any()]
+    if sparsity == 1 or not emptied:
+        return chosen
+    warnings.warn(
+        f"sparsa: a sparsity of {sparsity:g} would leave no block in {', '.join(emptied)}, so one is kept; "
+        "use smaller blocks, or leave such a layer dense",
+        stacklevel=2,
+    )
+    occupied = [part for part in pooled.split(lengths) if len(part)]
+    for part in occupied:
+        part[part.argmax()] = torch.inf
+    return largest(pooled, max(count, len(occupied))).split(lengths)
 
 
 def full_blocks(chosen: Tensor, shape: Sequence[int], block_size: int) -> Pattern:

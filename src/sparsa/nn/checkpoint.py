@@ -1,17 +1,17 @@
 """`sparsa.load_state_dict`."""
 
-import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from sparsa.nn import pattern_format
-from sparsa.nn.linear import PATTERN_KEY, SparseLinear, dense_types
-from sparsa.nn.parameters import set_data
-from sparsa.nn.selection import check_model, obstacle, owners, replace
+from sparsa.nn.dense import dense_types
+from sparsa.nn.linear import PATTERN_KEY, SparseLinear
+from sparsa.nn.parameters import is_sharded, run_to_completion
+from sparsa.nn.selection import check_model, obstacle, owners, places, put
 
 
 def load_state_dict(model: nn.Module, state: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
@@ -31,18 +31,19 @@ def load_state_dict(model: nn.Module, state: Mapping[str, Any], strict: bool = T
         raise TypeError(f"state must be a state_dict, got {type(state).__name__}")
     if not assign and any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("the model has parameters on the meta device; pass assign=True")
-    replacements = _sparse_replacements(model, state)
-    replace(model, replacements)
+    replacements, where = _sparse_replacements(model, state), places(model)
+    undo = _undoing(model, replacements, written=not assign)
     try:
-        with _undone_on_error(model, written=not assign):
-            result = model.load_state_dict(_with_tied_weights(model, state, assign), strict=False, assign=assign)
-            if strict and any(result):
-                raise ValueError(
-                    f"the checkpoint does not fit the model: missing keys {result.missing_keys}, "
-                    f"unexpected keys {result.unexpected_keys}"
-                )
+        for dense, sparse in replacements.items():
+            put(sparse, where[dense])
+        result = model.load_state_dict(_with_tied_weights(model, state, assign), strict=False, assign=assign)
+        if strict and any(result):
+            raise ValueError(
+                f"the checkpoint does not fit the model: missing keys {result.missing_keys}, "
+                f"unexpected keys {result.unexpected_keys}"
+            )
     except BaseException:
-        replace(model, {new: old for old, new in replacements.items()})
+        run_to_completion(undo)
         raise
     return result
 
@@ -81,32 +82,31 @@ def _with_tied_weights(model: nn.Module, state: Mapping[str, Any], assign: bool)
     return completed
 
 
-@contextlib.contextmanager
-def _undone_on_error(model: nn.Module, written: bool) -> Iterator[None]:
-    """Any module may refuse its part midway, so what is `written` in place is first copied to the host."""
+def _undoing(model: nn.Module, replaced: Mapping[Any, nn.Module], written: bool) -> Callable[[], None]:
+    """A function that puts the model back. Any module may refuse midway, so what is `written` is copied to the host."""
     modules = list(model.modules())
-    attributes = [(vars(module), dict(vars(module))) for module in modules if isinstance(module, SparseLinear)]
-    attributes += [(table, dict(table)) for module in modules for table in (module._parameters, module._buffers)]
-    resizable = [(m.values, m.values.data, m.values.grad) for m in modules if isinstance(m, SparseLinear)]
+    layers = [module for module in modules if isinstance(module, SparseLinear)]
+    tables: list[Any] = [table for m in modules for table in (m._parameters, m._buffers, m._modules)]
+    entries = [(table, dict(table)) for table in (*tables, *map(vars, layers))]
+    held = [(layer, layer.pattern, layer.values.data, layer.values.grad) for layer in layers]
+    untouched = {dense.weight for dense in replaced}
     tensors = [*model.parameters(), *model.buffers()] if written else []
-    copies = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
+    copies = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors if tensor not in untouched]
     extras = [
         (module, copy.deepcopy(module.get_extra_state()))
         for module in modules
         if type(module).get_extra_state is not nn.Module.get_extra_state and not isinstance(module, SparseLinear)
     ]
-    try:
-        yield
-    except BaseException:
-        with torch.no_grad():
-            for parameter, data, grad in resizable:
-                if parameter.shape != data.shape:
-                    set_data(parameter, data)
-                parameter.grad = grad
-            for tensor, before in copies:
-                tensor.copy_(before)
-        for table, entries in attributes:
-            table.update(entries)
+
+    def undo() -> None:
+        for layer, pattern, data, grad in held if written else ():
+            if layer.pattern is not pattern and not is_sharded(data):
+                layer._replace_values(pattern, data, grad)
+        for tensor, before in copies:
+            tensor.detach().copy_(before)
+        for table, before_entries in entries:
+            table.update(before_entries)
         for module, extra in extras:
             module.set_extra_state(extra)
-        raise
+
+    return undo

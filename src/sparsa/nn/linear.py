@@ -3,37 +3,44 @@
 from __future__ import annotations
 
 import functools
-import sys
-import zlib
+import warnings
+import weakref
 from collections.abc import Callable
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.func import debug_unwrap
 from torch.optim import Optimizer
 
 from sparsa.functional.linear import linear_from_values
-from sparsa.nn import blocks, pattern_format
-from sparsa.nn.parameters import check_ranks_agree, check_state, check_whole, is_sharded, move_state, set_data
+from sparsa.nn import blocks, parameters, pattern_format, provenance
+from sparsa.nn.dense import dense_types, present_weights
+from sparsa.nn.parameters import check_state, check_whole, is_distributed, is_sharded, run_to_completion
 from sparsa.pattern import Pattern
 from sparsa.pattern.algebra import count_entries
 from sparsa.pattern.validate import check_block_size
+from sparsa.runtime.lifetime import is_capturing
 from sparsa.runtime.torch_private.interception import is_eager
-from sparsa.runtime.torch_private.versions import versions
+from sparsa.runtime.torch_private.modules import assert_in_graph, guard_on_fault, inside_data_parallel, version_of
+from sparsa.runtime.torch_private.nested import ragged_dim
+from sparsa.runtime.torch_private.subclass import in_fake_mode
 from sparsa.tensor import SparseTensor, entries, wrap
 
 PATTERN_KEY = "_extra_state"
+_FOREIGN = (
+    "this SparseLinear was given the values of another pattern; load them with load_state_dict, which brings their "
+    "pattern, or first give the layer that pattern with set_pattern"
+)
+_MIXED = (
+    "this SparseLinear holds values from a layer with another pattern. If it is an average or a copy of a model, load "
+    "that model's state_dict into it, and from then on call set_pattern on both before copying. If it has another "
+    "pattern than the first rank's, prune the same weights on every rank"
+)
 
-
-def dense_types() -> tuple[type[nn.Module], ...]:
-    """`nn.Linear`, and transformers' `Conv1D` if any model can hold one."""
-    utilities = sys.modules.get("transformers.pytorch_utils")
-    return (nn.Linear,) if utilities is None else (nn.Linear, utilities.Conv1D)
-
-
-def as_out_by_in(layer: nn.Module, tensor: Tensor) -> Tensor:
-    """A tensor shaped like a dense layer's weight, as `(out_features, in_features)`."""
-    return tensor if isinstance(layer, nn.Linear) else tensor.mT
+# By the id of a Parameter, the layers that have held it. They keep the set alive.
+_holders: weakref.WeakValueDictionary[int, weakref.WeakSet[SparseLinear]] = weakref.WeakValueDictionary()
 
 
 class SparseLinear(nn.Module):
@@ -54,6 +61,7 @@ class SparseLinear(nn.Module):
     values: nn.Parameter
     bias: nn.Parameter | None
     _fingerprint: Tensor
+    _checked: tuple[Tensor, int]  # a fingerprint that was found right, and its version then
 
     def __init__(
         self,
@@ -79,26 +87,29 @@ class SparseLinear(nn.Module):
             raise TypeError(f"linear must be an nn.Linear or a transformers Conv1D, got {type(linear).__name__}")
         sparsity = blocks.checked_share("sparsity", sparsity)
         check_block_size(block_size)
-        weight = as_out_by_in(linear, cast(Tensor, linear.weight).detach())
+        weight, bias = present_weights(linear)
         check_whole(weight, "the weight")
-        scores = blocks.dense_scores(weight, block_size)
+        scores = blocks.dense_scores(weight.detach(), block_size)
         if scores.isnan().any():
             raise ValueError("the weight holds NaN, so its blocks cannot be ranked")
-        chosen = blocks.largest(scores, round((1 - sparsity) * len(scores)))
-        layer = cls._replacing(linear, blocks.full_blocks(chosen, weight.shape, block_size))
-        if layer.bias is not None:
-            layer.bias = nn.Parameter(layer.bias.detach().clone(), layer.bias.requires_grad)
-        return layer
+        (chosen,) = blocks.survivors({"the layer": scores}, len(scores), sparsity)
+        pattern = blocks.full_blocks(chosen, weight.shape, block_size)
+        bias = None if bias is None else nn.Parameter(bias.detach().clone(), bias.requires_grad)
+        return cls._sampling(weight, bias, pattern).train(linear.training)
 
     @classmethod
-    def _replacing(cls, dense: Any, pattern: Pattern) -> Self:
-        """A layer with a dense one's weights on `pattern`, and its very bias. Draws no random numbers."""
-        weight = as_out_by_in(dense, dense.weight.detach())
+    def _replacing(cls, dense: nn.Module, pattern: Pattern) -> Self:
+        """A layer with a dense one's weights on `pattern`, and its very bias."""
+        return cls._sampling(*present_weights(dense), pattern).train(dense.training)
+
+    @classmethod
+    def _sampling(cls, weight: Tensor, bias: Any, pattern: Pattern) -> Self:
+        """Draws no random numbers."""
         layer = cls(weight.shape[1], weight.shape[0], pattern, bias=False, device="meta", dtype=weight.dtype)
-        values = layer.values.detach() if weight.is_meta else blocks.sampled(weight, pattern)
-        layer.values, layer.bias = nn.Parameter(values, dense.weight.requires_grad), dense.bias
-        layer._hold(pattern)
-        return layer.train(dense.training)
+        values = layer.values.detach() if weight.is_meta else blocks.sampled(weight.detach(), pattern)
+        layer.values, layer.bias = nn.Parameter(values, weight.requires_grad), bias
+        layer._hold(pattern, layer._checksum)
+        return layer
 
     @property
     def pattern(self) -> Pattern:
@@ -108,38 +119,85 @@ class SparseLinear(nn.Module):
     @property
     def weight(self) -> SparseTensor:
         """The sparse `(out_features, in_features)` weight. Its gradient reaches `values`."""
-        values = self.values
+        values = self._checked_values()
         if self._absent is not None:
             if not (is_eager(values) and isinstance(values, nn.Parameter)):
-                return wrap(self._clean_values(), self._pattern)
+                return wrap(values.masked_fill(self._absent, 0), self._pattern)
             # A cleaned copy would swallow writes to the weight. No result has depended on these entries.
             with torch.inference_mode(values.is_inference()):
                 values.data.masked_fill_(self._absent, 0)
-        return wrap(values, self._pattern)
+        return wrap(self._watched(values) if is_distributed() else values, self._pattern)
 
     def forward(self, input: Tensor) -> Tensor:
-        values: Tensor = self.values
-        if not torch.compiler.is_compiling():
-            # Sharding and offloading move parameters without telling their module.
-            if values.device != self._device:
-                self._hold(self._pattern)
-            if self._unconfirmed and any(versions([self._fingerprint])):
-                self._confirm_pattern()
+        values = self._checked_values()
         if self._has_partial_blocks:
-            values = self._clean_values()
-        if not torch.compiler.is_compiling() and values.requires_grad and torch.is_grad_enabled():
-            values = values.view_as(values)
-            values.register_hook(functools.partial(self._refuse_stale_gradient, self._checksum))
-        return linear_from_values(input, values, self._pattern, self.bias)
+            # Kernels trust absent entries to be 0, which an initialiser or an optimizer need not respect.
+            values = values.masked_fill(self._absent, 0)  # type: ignore[arg-type]
+        if torch.is_grad_enabled() and not is_compiling() and is_distributed():
+            values = self._watched(values)
+        # `self.bias` takes a microsecond, and is needed only where a hook or a parametrization computes it.
+        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias  # noqa: SIM401
+        if isinstance(input, Tensor) and input.is_nested:
+            return _on_nested(lambda rows: linear_from_values(rows, values, self._pattern, bias), input)
+        return linear_from_values(input, values, self._pattern, bias)
 
-    def _refuse_stale_gradient(self, checksum: int, _: object) -> None:
-        if checksum != self._checksum:
-            raise RuntimeError("this SparseLinear's pattern changed between the forward and the backward pass")
+    def _checked_values(self) -> Tensor:
+        """The values, if nothing shows that they belong to another pattern."""
+        if is_compiling():
+            if is_dynamo_compiling():
+                guard_on_fault(self)
+                if self._fingerprint is not self._checked[0]:  # A traced `functional_call`, which no guard sees.
+                    assert_in_graph(~provenance.differences(self._fingerprint, self._checksum).any(), _FOREIGN)
+            return self.values
+        values, (fingerprint, version) = self._parameters.get("values"), self._checked
+        if (
+            type(values) is nn.Parameter
+            and values.untyped_storage() is self._storage()
+            and self._buffers["_fingerprint"] is fingerprint
+            and version_of(fingerprint) == version
+        ):
+            return values
+        values = self.values
+        if fault := self._fault_with(values):
+            raise RuntimeError(fault)
+        # Sharding, offloading and `functional_call` move parameters without telling their module.
+        self._place(self._pattern, values)
+        return values
 
-    def _clean_values(self) -> Tensor:
-        """Kernels trust absent entries to be 0, which an initialiser or an optimizer need not respect."""
-        assert self._absent is not None
-        return self.values.masked_fill(self._absent, 0)
+    @property
+    def _fault(self) -> str:
+        """What compiled code reads before each call."""
+        return self._fault_with(self._parameters.get("values"))
+
+    def _fault_with(self, values: Tensor | None) -> str:
+        is_known = values is None or (type(values) is nn.Parameter and values.untyped_storage() is self._storage())
+        if not is_known and provenance.label_of(values) not in (None, self._checksum):  # type: ignore[arg-type]
+            return _FOREIGN
+        return _MIXED if self._is_mixed() else ""
+
+    def _is_mixed(self) -> bool:
+        """Whether another pattern's fingerprint has come in. It is read, which waits for a GPU, once after a write."""
+        given: Any = self._buffers["_fingerprint"]
+        found, (checked, version) = given if given is self._checked[0] else debug_unwrap(given), self._checked
+        if found is checked and version_of(found) == version:
+            return False
+        if not provenance.has_memory(found) or in_fake_mode() or is_capturing():
+            return False
+        # DistributedDataParallel sends the first rank's before every call, and one look at that is enough.
+        is_sent = inside_data_parallel()
+        if not (is_sent and self._ranks_agree) and debug_unwrap(provenance.differences(given, self._checksum)).any():
+            return True
+        if not found.is_inference():
+            vars(self).update(_checked=(found, version_of(found)), _ranks_agree=is_sent or self._ranks_agree)
+        return False
+
+    def _watched(self, values: Tensor) -> Tensor:
+        """An alias that refuses a gradient from before a change. Without ranks, `set_data` does that at no cost."""
+        if not (is_eager(values) and values.requires_grad and torch.is_grad_enabled()):
+            return values
+        values, checksum = values.view_as(values), self._checksum
+        values.register_hook(lambda grad: None if checksum == self._checksum else parameters.refuse_gradient(grad))
+        return values
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -154,25 +212,46 @@ class SparseLinear(nn.Module):
         _draw_uniform(self.values, scale.view(-1) if size == 1 else scale)
         if self.bias is not None:
             _draw_uniform(self.bias, bounds.flatten()[: self.out_features])
+        self._stamp(self._fingerprint)
 
-    @torch.no_grad()
     def set_pattern(self, pattern: Pattern, optimizer: Optimizer | None = None) -> None:
         """Changes which weights exist. Those in both patterns keep their values and gradients; new ones start at 0.
 
         `values` stays the same Parameter. Pass the optimizer that trains it, whose state then moves the same way.
+        Layers that share `values` change together.
         """
         self._check_pattern(pattern)
         if pattern.block_size != self._pattern.block_size:
             raise ValueError(
                 f"the layer has blocks of {self._pattern.block_size}, got a pattern of {pattern.block_size}"
             )
-        check_whole(self.values, "the layer")
-        check_state(optimizer, self.values, "the layer")
-        move, grad = blocks.mover(self._pattern, pattern.to(self.values.device)), self.values.grad
-        set_data(self.values, move(self.values))
-        self.values.grad = None if grad is None else move(grad)
-        move_state(optimizer, self.values, self.values, move)
-        self._hold(pattern)
+        if "values" not in self._parameters:
+            raise ValueError("the layer's values are computed by a hook, such as torch's pruning; remove it first")
+        values = self.values
+        check_whole(values, "the layer")
+        check_state(optimizer, values, "the layer")
+        self._checked_values()
+        if pattern.to(values.device) is self._pattern:
+            return
+        move = blocks.mover(self._pattern, pattern.to(values.device))
+        data, grad = move(values), None if values.grad is None else move(values.grad)
+        state = parameters.moved_state(optimizer, values, move)
+
+        def change() -> None:
+            self._replace_values(pattern, data, grad)
+            parameters.hand_over(optimizer, values, values, state)
+
+        run_to_completion(change)
+
+    def _replace_values(self, pattern: Pattern, data: Tensor, grad: Tensor | None) -> None:
+        """`data` is other memory, so that a `weight` or a `state_dict` from before still fits its own pattern."""
+        values, checksum = self.values, provenance.checksum_of(pattern)
+        tied = [layer for layer in self._holders if layer is not self and layer._parameters.get("values") is values]
+        # Whatever needs memory comes first, because it may fail.
+        entries.absent_entries(pattern if data.is_meta else pattern.to(data.device))
+        parameters.set_data(values, data, grad)
+        for layer in self, *tied:
+            layer._hold(pattern, checksum)
 
     def _check_pattern(self, pattern: Pattern) -> None:
         if not isinstance(pattern, Pattern):
@@ -185,41 +264,96 @@ class SparseLinear(nn.Module):
         if pattern.device.type == "meta":
             raise ValueError("the pattern is on the meta device and has no indices; build it outside that context")
 
-    def _hold(self, pattern: Pattern, checksum: int | None = None) -> None:
-        """Keeps the pattern beside the values, or where it is while they are on the meta device.
+    def _hold(self, pattern: Pattern, checksum: int | None = None, is_mixed: bool = False) -> None:
+        """Declares that the values belong to the pattern.
 
         Its indices are not buffers: `to_empty` would lose them, and DistributedDataParallel would rewrite them at
         every step, which discards the kernels' tables.
         """
-        self._device = self.values.device
-        if checksum is None:
-            checksum = zlib.crc32(pattern_format.encode(pattern).cpu().numpy().tobytes())
-        with torch.inference_mode(False):
-            self._pattern = pattern if self.values.is_meta else pattern.to(self._device)
-            self._absent, self._has_partial_blocks = entries.absent_entries(self._pattern), len(pattern._bitmaps) > 0
-            self.register_buffer("_fingerprint", torch.tensor(checksum, device=self._device), persistent=False)
-        self._checksum, self._unconfirmed = checksum, True
+        values = self.values
+        self._checksum, self._ranks_agree = provenance.checksum_of(pattern) if checksum is None else checksum, False
+        self._place(pattern, values)
+        self._claim(values)
+        self._stamp(values, is_mixed)
+
+    @torch.inference_mode(False)
+    def _place(self, pattern: Pattern, values: Tensor) -> None:
+        """Keeps the pattern beside the values, or where it is while they are on the meta device."""
+        pattern = pattern if values.is_meta else pattern.to(values.device)
+        vars(self).update(
+            _pattern=pattern,
+            _absent=entries.absent_entries(pattern),
+            _has_partial_blocks=len(pattern._bitmaps) > 0,
+            # Weak, so that offloading frees it.
+            _storage=weakref.ref(values.untyped_storage()) if type(values) is nn.Parameter else lambda: None,
+        )
+
+    def _claim(self, values: Tensor) -> None:
+        provenance.label(values, self._checksum)
+        self._holders = _holders.setdefault(id(values), weakref.WeakSet())
+        self._holders.add(self)
+
+    @torch.inference_mode(False)
+    def _stamp(self, like: Tensor, is_mixed: bool = False) -> None:
+        fingerprint = provenance.fingerprint(self._checksum, like)
+        self._checked = fingerprint, version_of(fingerprint)
+        self._buffers["_fingerprint"] = fingerprint.fill_(1) if is_mixed else fingerprint
+        self._non_persistent_buffers_set.add("_fingerprint")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "values" and is_sharded(value) and "_was_sharded" not in self.__dict__:
-            check_ranks_agree(value.device_mesh, self._checksum)
-            self.__dict__["_was_sharded"] = True
+        if name == "weight":
+            # `layer.weight *= 2` assigns what it has already written.
+            if isinstance(value, SparseTensor) and value.pattern is self._pattern and self._is_viewed_by(value):
+                return
+            raise AttributeError(
+                "a SparseLinear's weight is a view of its values, and cannot be replaced; write it with "
+                "layer.weight.data.copy_(layer.pattern.sample(dense)), or tie layers with b.values = a.values"
+            )
+        if name == "_fingerprint":  # Loaders put empty memory in place of the buffers that a checkpoint lacks.
+            return self._stamp(value, self._is_mixed())
+        if name == PATTERN_KEY:  # `functional_call` sets every key of a state_dict.
+            self._require_own_pattern(value)
+        if name == "values" and isinstance(value, nn.Parameter) and "_checksum" in vars(self):
+            if is_sharded(value) and "_was_sharded" not in vars(self):
+                parameters.check_ranks_agree(value.device_mesh, self._checksum)  # type: ignore[attr-defined]
+                self._was_sharded = True
+            if provenance.label_of(value) not in (None, self._checksum):
+                raise ValueError(_FOREIGN)
+            self._claim(value)
         super().__setattr__(name, value)
 
-    def _confirm_pattern(self) -> None:
-        """DistributedDataParallel has sent the first rank's values, and with them the checksum of its pattern."""
-        if int(self._fingerprint) != self._checksum:
-            raise RuntimeError(
-                "this SparseLinear has another pattern than the first rank's; prune the same weights on every rank"
-            )
-        self._unconfirmed = False
+    def _is_viewed_by(self, weight: SparseTensor) -> bool:
+        return weight.detach().values().is_set_to(self.values)
+
+    def _require_own_pattern(self, saved: Tensor) -> None:
+        own = pattern_format.encode(self._pattern)
+        if is_compiling() and saved.shape == own.shape:
+            assert_in_graph((saved == own.to(saved.device)).all(), _FOREIGN)
+        elif saved.shape != own.shape or debug_unwrap(saved != own.to(saved.device)).any():
+            # Equal patterns may list their bitmaps in different orders.
+            saved = debug_unwrap(saved)
+            if saved.ndim != 1 or provenance.checksum_of(pattern_format.decode(saved)) != self._checksum:
+                raise RuntimeError(_FOREIGN)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        is_mixed = bool(self._fault)
         super()._apply(fn, recurse)
-        self._hold(self._pattern, self._checksum)
+        self._hold(self._pattern, self._checksum, is_mixed)
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = {key: x for key, x in super().__getstate__().items() if key not in ("_checked", "_storage", "_holders")}
+        return state | {"_was_mixed": bool(self._fault)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # The first release kept another checksum.
+        checksum = self._checksum if "_was_mixed" in state or self._pattern.device.type == "meta" else None
+        self._hold(self._pattern, checksum, vars(self).pop("_was_mixed", False))
+
     def get_extra_state(self) -> Tensor:
+        if fault := self._fault:
+            raise RuntimeError(fault)
         return pattern_format.encode(self._pattern)
 
     def set_extra_state(self, state: Tensor) -> None:
@@ -229,7 +363,7 @@ class SparseLinear(nn.Module):
     def _saved_pattern(self, state: Tensor) -> Pattern:
         """The pattern in a checkpoint: this layer's own, with its tables, if they are equal."""
         if isinstance(state, Tensor) and not state.is_meta:
-            own = self.get_extra_state()
+            own = pattern_format.encode(self._pattern)
             if state.dtype == own.dtype and torch.equal(state.to(own.device), own):
                 return self._pattern
         pattern = pattern_format.decode(state)
@@ -237,28 +371,59 @@ class SparseLinear(nn.Module):
         return pattern
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        load_tensors = functools.partial(super()._load_from_state_dict, state_dict, prefix, *args, **kwargs)
+
+        def load() -> None:
+            # As the last hook, because the others may rename keys.
+            self._load_state_dict_pre_hooks[-1] = self._load_pattern
+            try:
+                load_tensors()
+            finally:
+                del self._load_state_dict_pre_hooks[-1]
+            is_whole = prefix + "values" in state_dict and prefix + PATTERN_KEY in state_dict
+            self._hold(self._pattern, self._checksum, not is_whole and bool(self._fault))
+
+        run_to_completion(load)
+
+    def _load_pattern(self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
+        """Takes a checkpoint's pattern together with its values, before PyTorch loads the rest."""
+        saved, values, bias = (state_dict.get(prefix + key) for key in (PATTERN_KEY, "values", "bias"))
         try:
-            pattern = self._pattern_to_load(*(state_dict.get(prefix + key) for key in (PATTERN_KEY, "values", "bias")))
+            pattern = self._pattern_to_load(saved, values, bias)
         except (TypeError, ValueError) as error:
             raise type(error)(f"cannot load the sparse layer {prefix[:-1]!r}: {error}") from None
-        if (values := state_dict.get(prefix + "values")) is not None:
-            if values.shape != self.values.shape:
-                set_data(self.values, self.values.new_empty(values.shape))
-            if not is_sharded(values):
-                state_dict[prefix + "values"] = blocks.without_absent(values, pattern)
-        if pattern is not self._pattern:
+        if values is None or "values" not in self._parameters:
+            return
+        if saved is None and provenance.label_of(values) is None:
+            warnings.warn(
+                f"sparsa: the checkpoint has {prefix}values and no {prefix}{PATTERN_KEY}, so the values are taken to "
+                "be on the layer's present pattern",
+                stacklevel=2,
+            )
+        if not is_sharded(values) and not isinstance(values, nn.Parameter):  # A Parameter may be tied.
+            values = state_dict[prefix + "values"] = blocks.without_absent(values, pattern)
+        assign = metadata.get("assign_to_params_buffers", False)
+        if assign:
+            provenance.label(values, self._checksum if pattern is self._pattern else provenance.checksum_of(pattern))
+        if pattern is self._pattern:
+            return
+        if assign:
+            self._parameters["values"] = nn.Parameter(values, self.values.requires_grad)
+            self._hold(pattern)
+        elif is_sharded(self.values):
+            self.values.detach().copy_(values.detach())
             self.values.grad = None
             self._hold(pattern)
-            # What was saved need not be canonical; this spares `set_extra_state` a second reading.
-            state_dict[prefix + PATTERN_KEY] = self.get_extra_state()
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        if self.values.device != self._device:
-            self._hold(pattern, self._checksum)
+        else:
+            data = blocks.zero_values(self.values, pattern).copy_(values.detach())
+            run_to_completion(lambda: self._replace_values(pattern, data, None))
+        # What was saved need not be canonical; this spares `set_extra_state` a second reading.
+        state_dict[prefix + PATTERN_KEY] = pattern_format.encode(self._pattern)
 
     def _pattern_to_load(self, saved: Tensor | None, values: Tensor | None, bias: Tensor | None) -> Pattern:
         """Checks all of this layer's part of a checkpoint, before any of it is loaded."""
         pattern = self._pattern if saved is None else self._saved_pattern(saved)
-        if values is None and pattern is not self._pattern:
+        if pattern is not self._pattern and (values is None or "values" not in self._parameters):
             raise ValueError("the checkpoint has another pattern and no values for it")
         for name, tensor, shape in (
             ("values", values, blocks.values_shape(pattern)),
@@ -268,6 +433,8 @@ class SparseLinear(nn.Module):
                 raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
             if tensor is not None and tensor.shape != shape:
                 raise ValueError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}")
+        if saved is None and values is not None and provenance.label_of(values) not in (None, self._checksum):
+            raise ValueError("the checkpoint has the values of another pattern, and not that pattern")
         if values is not None and values.shape != self.values.shape and is_sharded(self.values):
             raise ValueError(f"its {self._pattern.nnz} blocks are sharded and cannot become {pattern.nnz}; load first")
         return pattern
@@ -278,6 +445,18 @@ class SparseLinear(nn.Module):
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"block_size={self._pattern.block_size}, density={density:.3f}, bias={self.bias is not None}"
         )
+
+
+def _on_nested(linear: Callable[[Tensor], Tensor], x: Any) -> Tensor:
+    """Applies a function of the last dimension to all the rows of a nested tensor at once."""
+    if x.layout is torch.jagged:
+        return torch.nested.nested_tensor_from_jagged(linear(x.values()), x.offsets(), x.lengths(), ragged_dim(x))
+    parts = x.unbind()
+    rows = [part.reshape(-1, part.shape[-1]) for part in parts]
+    outs = linear(torch.cat(rows)).split([len(part) for part in rows])
+    return torch.nested.as_nested_tensor(
+        [out.reshape(*part.shape[:-1], out.shape[-1]) for out, part in zip(outs, parts, strict=True)]
+    )
 
 
 def _draw_uniform(parameter: Tensor, bounds: Tensor) -> None:

@@ -5,8 +5,23 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge, increment_version
 from torch.optim import Optimizer
+
+
+def run_to_completion(change: Callable[[], object]) -> None:
+    """Makes a change that is harmless to repeat. After an interrupt it is made again, and then that is raised."""
+    try:
+        change()
+    except (KeyboardInterrupt, SystemExit):
+        change()
+        raise
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -18,7 +33,7 @@ def check_ranks_agree(mesh: Any, checksum: int) -> None:
     """Ranks that shard one layer must hold one pattern, or they would gather one another's values onto other blocks."""
     extremes = torch.tensor([checksum, -checksum], device=mesh.device_type)
     for group in mesh.get_all_groups():
-        torch.distributed.all_reduce(extremes, torch.distributed.ReduceOp.MAX, group)
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
     if int(extremes.sum()):
         raise RuntimeError("this SparseLinear has another pattern on some rank; prune the same weights on every rank")
 
@@ -30,15 +45,22 @@ def check_whole(tensor: Tensor, name: str) -> None:
         raise ValueError(f"{name} is on the meta device and has no values")
 
 
-def set_data(parameter: nn.Parameter, data: Tensor) -> None:
-    """Gives the same Parameter other memory, so that optimizers and hooks still find it. Its gradient is dropped."""
+@torch.inference_mode(False)
+def set_data(parameter: nn.Parameter, data: Tensor, grad: Tensor | None) -> None:
+    """Gives the same Parameter other memory, so that optimizers and hooks still find it. Earlier graphs then fail."""
     parameter.grad = None
-    if data.shape != parameter.shape:
-        # Autograd remembers the old shape while any earlier graph lives, and forgets it only when the dtype changes.
+    # DistributedDataParallel has hooks on the node that accumulates the gradient, so that node stays if it can.
+    if data.shape != parameter.shape or not is_distributed():
+        if parameter.requires_grad and not parameter.is_inference():
+            get_gradient_edge(parameter).node.register_prehook(refuse_gradient)
+        # Only a change of dtype makes autograd give later graphs a new node.
         parameter.data = data.new_zeros(0, dtype=torch.float32 if data.dtype == torch.float64 else torch.float64)
-    parameter.data = data
-    # A graph built before now must fail rather than put gradients on the wrong blocks.
-    torch.autograd.graph.increment_version(parameter)
+    parameter.data, parameter.grad = data, grad
+    increment_version(parameter)
+
+
+def refuse_gradient(_: object) -> None:
+    raise RuntimeError("this SparseLinear's pattern changed between the forward and the backward pass")
 
 
 def check_state(optimizer: Optimizer | None, parameter: Tensor, name: str) -> None:
@@ -55,14 +77,19 @@ def check_state(optimizer: Optimizer | None, parameter: Tensor, name: str) -> No
             )
 
 
-def move_state(optimizer: Optimizer | None, old: Tensor, new: Tensor, move: Callable[[Tensor], Tensor]) -> None:
-    """Makes the optimizer train `new` in place of `old`, with its state passed through `move`."""
+def moved_state(optimizer: Optimizer | None, parameter: Tensor, move: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+    """The optimizer's state for a parameter, passed through `move`."""
+    states = {} if optimizer is None else optimizer.state.get(parameter, {})
+    return {key: move(state) if isinstance(state, Tensor) and state.dim() else state for key, state in states.items()}
+
+
+def hand_over(optimizer: Optimizer | None, old: Tensor, new: Tensor, state: dict[str, Any]) -> None:
+    """Makes the optimizer train `new`, with this state, in place of `old`."""
     if optimizer is None:
         return
-    for group in optimizer.param_groups:
-        group["params"][:] = [new if parameter is old else parameter for parameter in group["params"]]
-    if old in optimizer.state:
-        optimizer.state[new] = {
-            key: move(state) if isinstance(state, Tensor) and state.dim() else state
-            for key, state in optimizer.state.pop(old).items()
-        }
+    if state:
+        optimizer.state[new] = state
+    if new is not old:
+        optimizer.state.pop(old, None)
+        for group in optimizer.param_groups:
+            group["params"][:] = [new if parameter is old else parameter for parameter in group["params"]]

@@ -1,5 +1,7 @@
 """Magnitude pruning, at once or over the course of training."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -8,10 +10,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sparsa.nn import blocks
-from sparsa.nn.linear import SparseLinear, as_out_by_in
-from sparsa.nn.parameters import check_state, check_whole, move_state
+from sparsa.nn.dense import as_out_by_in
+from sparsa.nn.linear import SparseLinear
+from sparsa.nn.parameters import check_state, check_whole, hand_over, moved_state, run_to_completion
 from sparsa.nn.report import PrunedLayer, PruneReport
-from sparsa.nn.selection import Include, linear_layers, obstacle, owners, replace
+from sparsa.nn.selection import Include, linear_layers, obstacle, owners, places, put
 from sparsa.pattern.algebra import count_entries
 from sparsa.pattern.validate import check_block_size
 
@@ -32,7 +35,8 @@ def prune(
 
     Args:
         model: Any module that holds `nn.Linear`, transformers' `Conv1D` or `SparseLinear` layers.
-        sparsity: The share of blocks that is absent afterwards. A layer that is sparser already stays so.
+        sparsity: The share of blocks that is absent afterwards. A layer that is sparser already stays so. Below 1,
+            every layer keeps a block.
         block_size: A power of two up to 128; 1 prunes single weights.
         include: Which layers: globs on their names, or a function of `(name, layer)`. All by default.
         scope: `"layer"` prunes each layer by that share; `"global"` ranks the blocks of all layers together.
@@ -47,19 +51,18 @@ def prune(
         raise ValueError(f"found no linear layer to prune in {type(model).__name__}")
     skipped = {name: reason for name, layer in layers.items() if (reason := obstacle(name, layer, names))}
     layers = {name: layer for name, layer in layers.items() if name not in skipped}
-    scores = [_scores(name, layer, block_size, optimizer) for name, layer in layers.items()]
-    totals = [blocks.block_count(_shape(layer), block_size) for layer in layers.values()]
-    if scope == "global" and layers:
-        pooled = torch.cat([part.to(scores[0].device) for part in scores])
-        chosen = blocks.largest(pooled, round((1 - sparsity) * sum(totals))).split([len(part) for part in scores])
-    else:
-        chosen = [blocks.largest(part, round((1 - sparsity) * n)) for part, n in zip(scores, totals, strict=True)]
+    chosen: list[Tensor] = []
+    for group in [layers] if scope == "global" and layers else [{name: layer} for name, layer in layers.items()]:
+        scores = {f"layer {name!r}": _scores(name, layer, block_size, optimizer) for name, layer in group.items()}
+        total = sum(blocks.block_count(_shape(layer), block_size) for layer in group.values())
+        chosen += blocks.survivors(scores, total, sparsity)
 
-    pruned = {
-        layer: _pruned(layer, kept, block_size, optimizer) for layer, kept in zip(layers.values(), chosen, strict=True)
-    }
-    replace(model, pruned)  # type: ignore[arg-type]
-    return PruneReport({name: _summary(pruned[layer]) for name, layer in layers.items()}, skipped)
+    where, pruned, changes = places(model), {}, []
+    for (name, layer), kept in zip(layers.items(), chosen, strict=True):
+        pruned[name], change = _plan(layer, kept, block_size, optimizer, where[layer])
+        changes.append(change)
+    run_to_completion(lambda: [change() for change in changes])
+    return PruneReport({name: _summary(layer) for name, layer in pruned.items()}, skipped)
 
 
 def _check_settings(sparsity: float, block_size: int, scope: str) -> float:
@@ -75,7 +78,7 @@ def _shape(layer: Any) -> torch.Size:
 
 def _scores(name: str, layer: Any, block_size: int, optimizer: Optimizer | None) -> Tensor:
     """The magnitude of each block that the layer has. Whatever could stop its pruning raises here."""
-    parameter = layer.values if isinstance(layer, SparseLinear) else layer.weight
+    parameter = layer._checked_values() if isinstance(layer, SparseLinear) else layer.weight
     check_whole(parameter, name)
     check_state(optimizer, parameter, name)
     if not isinstance(layer, SparseLinear):
@@ -89,20 +92,25 @@ def _scores(name: str, layer: Any, block_size: int, optimizer: Optimizer | None)
     return scores
 
 
-def _pruned(layer: Any, chosen: Tensor, block_size: int, optimizer: Optimizer | None) -> SparseLinear:
+def _plan(
+    layer: Any, chosen: Tensor, block_size: int, optimizer: Optimizer | None, at: list[tuple[nn.Module, str]]
+) -> tuple[SparseLinear, Callable[[], None]]:
+    """The layer that keeps the chosen blocks, and the change that makes it so, which is harmless to repeat."""
     if isinstance(layer, SparseLinear):
-        if not chosen.all():
-            layer.set_pattern(blocks.kept_blocks(layer.pattern, chosen), optimizer)
-        return layer
+        pattern = layer.pattern if chosen.all() else blocks.kept_blocks(layer.pattern, chosen)
+        return layer, functools.partial(layer.set_pattern, pattern, optimizer)
     sparse = SparseLinear._replacing(layer, blocks.full_blocks(chosen, _shape(layer), block_size))
 
     def sample(tensor: Tensor) -> Tensor:
         return blocks.sampled(as_out_by_in(layer, tensor), sparse.pattern)
 
+    def change() -> None:
+        hand_over(optimizer, layer.weight, sparse.values, moved_state(optimizer, layer.weight, sample))
+        put(sparse, at)
+
     if layer.weight.grad is not None:
         sparse.values.grad = sample(layer.weight.grad)
-    move_state(optimizer, layer.weight, sparse.values, sample)
-    return sparse
+    return sparse, change
 
 
 def _summary(layer: SparseLinear) -> PrunedLayer:

@@ -12,10 +12,9 @@ from torch.optim import Optimizer
 
 from sparsa.nn import blocks
 from sparsa.nn.linear import SparseLinear
-from sparsa.nn.parameters import check_state, check_whole
+from sparsa.nn.parameters import check_state, check_whole, is_distributed, run_to_completion
 from sparsa.nn.selection import Include, linear_layers, obstacle, owners
 from sparsa.pattern import Pattern
-from sparsa.runtime.autocast import without_autocast
 
 _STRIP_ENTRIES = 1 << 24
 
@@ -56,21 +55,17 @@ def regrow(
     if not layers:
         raise ValueError(f"found no trainable SparseLinear in {type(model).__name__}; call sparsa.prune first")
     for name, layer in layers.items():
-        check_whole(layer.values, name)
+        check_whole(layer._checked_values(), name)
         check_state(optimizer, layer.values, name)
     calls = None if loss is None else _record_calls(layers.values(), loss)
 
     patterns, moved = {}, {}
-    with torch.no_grad():
-        for name, layer in layers.items():
-            with without_autocast(layer.values.device):
-                promise = _random_scores(layer) if calls is None else _gradient_scores(layer, calls.pop(layer))
-            if dist.is_available() and dist.is_initialized():
-                dist.all_reduce(promise, group=process_group)
-            patterns[name], moved[name] = _exchanged(name, layer, promise, fraction)
     for name, layer in layers.items():
-        if moved[name]:
-            layer.set_pattern(patterns[name], optimizer)
+        promise = _random_scores(layer) if calls is None else _gradient_scores(layer, calls.pop(layer))
+        if is_distributed():
+            dist.all_reduce(promise, group=process_group)
+        patterns[name], moved[name] = _exchanged(name, layer, promise, fraction)
+    run_to_completion(lambda: [layers[name].set_pattern(patterns[name], optimizer) for name in layers if moved[name]])
     return moved
 
 
@@ -87,10 +82,16 @@ def _record_calls(layers: Iterable[SparseLinear], loss: Callable[[], Tensor]) ->
         return out.clone()
 
     # Compiled code does not run hooks that were added after it was compiled.
-    with contextlib.ExitStack() as hooks, torch.enable_grad(), torch.compiler.set_stance("force_eager"):
+    @torch.compiler.set_stance("force_eager")
+    @torch.enable_grad()
+    def differentiate() -> None:
+        torch.autograd.grad(loss(), [layer.values for layer in calls], allow_unused=True)
+
+    with contextlib.ExitStack() as hooks:
         for layer in calls:
             hooks.enter_context(layer.register_forward_hook(watch, with_kwargs=True, prepend=True))
-        torch.autograd.grad(loss(), [layer.values for layer in calls], allow_unused=True)
+        differentiate()
+        hooks.close()  # An interrupt can arrive just before a `with` block's exit, and skip it.
     return calls
 
 
@@ -108,7 +109,7 @@ def _gradient_scores(layer: SparseLinear, calls: list[Call]) -> Tensor:
     for top in range(0, layer.out_features, height):
         strip = layer.values.new_zeros(min(height, layer.out_features - top), layer.in_features, dtype=dtype)
         for x, grad in flat:
-            strip.addmm_(grad[:, top : top + height].to(dtype).mT, x)
+            strip.addmm_(grad[:, top : top + height].to(dtype).mT, x)  # Autocast leaves in-place products alone.
         scores.append(blocks.dense_scores(strip, size))
     return torch.cat(scores)
 
@@ -116,7 +117,7 @@ def _gradient_scores(layer: SparseLinear, calls: list[Call]) -> Tensor:
 def _exchanged(name: str, layer: SparseLinear, promise: Tensor, fraction: float) -> tuple[Pattern, int]:
     """The layer's pattern with its weakest blocks exchanged for the most promising absent ones, and their number."""
     pattern = layer.pattern.to(promise.device)
-    strength = blocks.stored_scores(layer.values, pattern)
+    strength = blocks.stored_scores(layer.values.detach(), pattern)
     if not promise.isfinite().all() or strength.isnan().any():
         raise ValueError(f"the weight or the gradient of {name} is not finite, so its blocks cannot be ranked")
     promise[pattern._keys()] = 0

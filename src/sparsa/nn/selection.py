@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sparsa.nn.linear import SparseLinear, dense_types
+from sparsa.nn.dense import dense_types
+from sparsa.nn.linear import SparseLinear
 
 Include = str | Sequence[str] | Callable[[str, nn.Module], bool] | None
 
@@ -54,15 +55,23 @@ def obstacle(name: str, layer: Any, names: dict[Tensor, list[str]]) -> str | Non
         hooks = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
         if any(hooks) or "forward" in vars(layer):
             return "it has hooks, which a new layer would lose"
+    elif "values" not in layer._parameters:
+        return "its values are computed by a hook"
     sharing = names.get(layer.values if isinstance(layer, SparseLinear) else layer.weight, [])
     if others := [other for other in sharing if other.rpartition(".")[0] != name]:
         return f"its weight is tied to {others[0]}"
     return None
 
 
-def replace(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> None:
-    """Replaces modules under every name that they have."""
-    for parent in list(model.modules()):
+def places(model: nn.Module) -> dict[Any, list[tuple[nn.Module, str]]]:
+    """Each module's parents, with its name in each."""
+    found = defaultdict(list)
+    for parent in model.modules():
         for name, child in parent._modules.items():
-            if child in replacements:
-                parent._modules[name] = replacements[child]
+            found[child].append((parent, name))
+    return found
+
+
+def put(module: nn.Module, at: list[tuple[nn.Module, str]]) -> None:
+    for parent, name in at:
+        parent._modules[name] = module
