@@ -13,7 +13,8 @@ from sparsa.nn import SparseLinear
 from tests.nn.networks import train_step
 
 # The other modules only compute, so an interrupt there is one at the line that called them.
-FILES = {getattr(sparsa.nn, name).__file__ for name in ("checkpoint", "linear", "parameters", "pruning", "regrowth")}
+WRITERS = "checkpoint", "linear", "parameters", "patterned", "pruning", "regrowth"
+FILES = {getattr(sparsa.nn, name).__file__ for name in WRITERS}
 X = torch.tensor([[1.0, 2, 3]])
 
 
@@ -82,3 +83,6 @@ def test_an_interrupted_change_is_whole_or_absent(change):
         with pytest.raises(KeyboardInterrupt):
             lines_run(action, stop)
         assert outcome(model, optimizer) in (old, new), places[stop]
+    graphs = []
+    torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph)(X)
+    assert graphs, "compiling was left switched off"

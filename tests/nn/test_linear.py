@@ -61,6 +61,21 @@ def test_writes_to_the_weight_reach_the_values(block_size, partial, device):
     assert torch.equal(layer(torch.eye(50, device=device)), 6.0 * layer.pattern.to_dense().mT)
 
 
+@KINDS
+@pytest.mark.parametrize("has_ranks", [False, True])
+def test_assigning_to_the_weight_writes_or_fails(block_size, partial, has_ranks, monkeypatch):
+    monkeypatch.setattr("sparsa.nn.patterned.is_distributed", lambda: has_ranks)
+    layer = SparseLinear(50, 37, random_pattern((37, 50), block_size, partial=partial), bias=False)
+    dense = layer.weight.to_dense().detach()
+    layer.weight.data = layer.weight.data * 2
+    with torch.no_grad():
+        layer.weight *= 2
+    for other in layer.weight * 2, nn.Parameter(dense), None:
+        with pytest.raises(AttributeError, match="cannot be replaced"):
+            layer.weight = other
+    assert torch.equal(layer(torch.eye(50)), 4 * dense.mT)
+
+
 def test_an_empty_pattern_gives_the_bias(device):
     layer = SparseLinear(32, 20, random_pattern((20, 32), 16, density=0), device=device)
     out = layer(torch.randn(3, 32, device=device))

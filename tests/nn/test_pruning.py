@@ -262,7 +262,7 @@ def test_set_pattern_with_partial_blocks(device):
 @pytest.mark.parametrize("has_ranks", [False, True])
 @pytest.mark.parametrize("through_weight", [False, True])
 def test_a_backward_pass_from_before_the_change_fails(through_weight, has_ranks, monkeypatch):
-    for module in "linear", "parameters":
+    for module in "patterned", "parameters":
         monkeypatch.setattr(f"sparsa.nn.{module}.is_distributed", lambda: has_ranks)
     layer, x = SparseLinear(48, 32, random_pattern((32, 48), 8)), torch.randn(4, 48)
     loss = (layer.weight if through_weight else layer(x)).sum()

@@ -9,8 +9,9 @@ from torch import nn
 
 from sparsa.nn import pattern_format
 from sparsa.nn.dense import dense_types
-from sparsa.nn.linear import PATTERN_KEY, SparseLinear
+from sparsa.nn.linear import SparseLinear
 from sparsa.nn.parameters import is_sharded, run_to_completion
+from sparsa.nn.patterned import PATTERN_KEY
 from sparsa.nn.selection import check_model, obstacle, owners, places, put
 
 

@@ -81,8 +81,6 @@ def _record_calls(layers: Iterable[SparseLinear], loss: Callable[[], Tensor]) ->
         # An activation that works in place would detach the hook from a view.
         return out.clone()
 
-    # Compiled code does not run hooks that were added after it was compiled.
-    @torch.compiler.set_stance("force_eager")
     @torch.enable_grad()
     def differentiate() -> None:
         torch.autograd.grad(loss(), [layer.values for layer in calls], allow_unused=True)
@@ -90,7 +88,8 @@ def _record_calls(layers: Iterable[SparseLinear], loss: Callable[[], Tensor]) ->
     with contextlib.ExitStack() as hooks:
         for layer in calls:
             hooks.enter_context(layer.register_forward_hook(watch, with_kwargs=True, prepend=True))
-        differentiate()
+        # Compiled code does not run hooks that were added after it was compiled.
+        torch.compiler.set_stance("force_eager")(differentiate)()
         hooks.close()  # An interrupt can arrive just before a `with` block's exit, and skip it.
     return calls
 
