@@ -58,6 +58,7 @@ def test_an_average_follows_set_pattern():
     sparsa.regrow(layer, 0.5, None)
     average.module.set_pattern(layer.pattern)
     average.update_parameters(layer)
+    assert torch.equal(torch.export.export(average, (x,), strict=False).module()(x), layer(x))
     assert torch.equal(average(x), layer(x))
 
 
@@ -67,6 +68,7 @@ USES = {
     "cast": lambda layer, x: layer.double()(x.double()),
     "deepcopy": lambda layer, x: copy.deepcopy(layer)(x),
     "pickle": lambda layer, x: pickle.loads(pickle.dumps(layer))(x),
+    "export": lambda layer, x: torch.export.export(layer, (x,), strict=False),
     "regrow": lambda layer, x: sparsa.regrow(layer, 0.5, None),
     "prune": lambda layer, x: sparsa.prune(layer, 0.75, 8),
     "load of the bias": lambda layer, x: (layer.load_state_dict({"bias": x[0]}, strict=False), layer(x)),

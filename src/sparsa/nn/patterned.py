@@ -17,7 +17,7 @@ from sparsa.pattern import Pattern
 from sparsa.runtime.lifetime import is_capturing
 from sparsa.runtime.torch_private.interception import is_eager
 from sparsa.runtime.torch_private.modules import assert_in_graph, guard_on_fault, inside_data_parallel, version_of
-from sparsa.runtime.torch_private.subclass import in_fake_mode
+from sparsa.runtime.torch_private.subclass import in_fake_mode, outside_tracing
 from sparsa.tensor import entries
 
 PATTERN_KEY = "_extra_state"
@@ -53,6 +53,10 @@ class PatternedValues(nn.Module):
                 guard_on_fault(self)
                 if self._fingerprint is not self._checked[0]:  # A traced `functional_call`, which no guard sees.
                     assert_in_graph(~provenance.differences(self._fingerprint, self._checksum).any(), _FOREIGN)
+            elif version_of(self._checked[0]) != self._checked[1]:  # `torch.export` has put fakes in the tables.
+                with outside_tracing():
+                    if provenance.differences(self._checked[0], self._checksum).any():
+                        raise RuntimeError(_MIXED)
             return self.values
         values, (fingerprint, version) = self._parameters.get("values"), self._checked
         if (

@@ -65,7 +65,13 @@ def regrow(
         if is_distributed():
             dist.all_reduce(promise, group=process_group)
         patterns[name], moved[name] = _exchanged(name, layer, promise, fraction)
-    run_to_completion(lambda: [layers[name].set_pattern(patterns[name], optimizer) for name in layers if moved[name]])
+
+    def change() -> None:
+        for name, layer in layers.items():
+            if moved[name]:
+                layer.set_pattern(patterns[name], optimizer)
+
+    run_to_completion(change)
     return moved
 
 
