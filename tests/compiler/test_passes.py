@@ -1,6 +1,7 @@
 """Each pass gives what the unfused code gives, runs the operators that it promises, and stays away where it must."""
 
 import collections
+import copy
 import re
 
 import pytest
@@ -13,6 +14,7 @@ from sparsa import masked_matmul, masks
 from sparsa.compiler.passes import run_passes
 from sparsa.kernels.matmul.problem import ACTIVATIONS
 from sparsa.nn import SparseLinear
+from tests.support.accuracy import assert_accurate
 
 
 @pytest.fixture(autouse=True)
@@ -247,16 +249,32 @@ def test_a_block_compiles_once_for_every_length(device):
     }
 
 
+def _dense_causal_block(block, x):
+    def linear(layer, x):
+        return F.linear(x, layer.weight.to_dense(), layer.bias)
+
+    q, k, v = (linear(layer, x).unflatten(-1, (2, 16)).transpose(1, 2) for layer in (block.q, block.k, block.v))
+    x = x + F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+    return x + linear(block.down, F.gelu(linear(block.up, x)))
+
+
 def test_it_compiles_under_autocast_and_checkpointing(device):
-    block, inputs = Block(device), (torch.randn(3, 70, 32, device=device), masks.causal(70, device=device))
+    block, x, mask = Block(device), torch.randn(3, 70, 32, device=device), masks.causal(70, device=device)
+    block.k.bias = None  # The softmax cancels it, so its gradient would be rounding alone.
+    wide = copy.deepcopy(block).double()
 
-    def step(*inputs):
+    def step(x, mask):
         with torch.autocast(device.type, torch.bfloat16):
-            return checkpoint(block, *inputs, use_reentrant=False)
+            return checkpoint(block, x, mask, use_reentrant=False)
 
-    results = []
-    for run in (_quickly_compiled(step), step):
-        out = run(*inputs)
-        results.append([out, *torch.autograd.grad(out.square().mean(), list(block.parameters()))])
-    torch.testing.assert_close(*results, rtol=0.03, atol=0.03)
-    assert len(sparsa.explain(step, *inputs).fused) == 5
+    def with_gradients(out, module):
+        return [out, *torch.autograd.grad(out.square().mean(), list(module.parameters()))]
+
+    with torch.autocast(device.type, torch.bfloat16):
+        plain = _dense_causal_block(block, x)
+    actual, plain = with_gradients(_quickly_compiled(step)(x, mask), block), with_gradients(plain, block)
+    exact = with_gradients(_dense_causal_block(wide, x.double()), wide)
+    for name, ours, *references in zip(["out", *dict(block.named_parameters())], actual, exact, plain, strict=True):
+        assert ours.dtype == torch.float32
+        assert_accurate(ours.bfloat16(), *references, name)  # The products were rounded to that.
+    assert len(sparsa.explain(step, x, mask).fused) == 5

@@ -106,8 +106,9 @@ def parallel_linears(x: Tensor, weights: list[Weight], biases: list[Tensor | Non
             bias = torch.cat([own.to(dtype).expand(width) for own, width in zip(filled, widths, strict=True)])
         tokens = x.to(dtype).reshape(math.prod(x.shape[:-1]), x.shape[-1])
         joint = stacked_matmul(blocks, [pattern for _, pattern, _ in stored], tokens, bias, forced_backend())
-    flat = _standing_for(joint, 1, [part.reshape(tokens.shape[0], part.shape[-1]) for part in parts])
-    return flat.view(*x.shape[:-1], sum(widths)).split(widths, -1)
+    # Each slice stands for its own layer, so that a layer whose result is unused gets no gradient.
+    slices = joint.view(*x.shape[:-1], sum(widths)).split(widths, -1)
+    return tuple(_standing_for(own.detach(), -1, [part]) for own, part in zip(slices, parts, strict=True))
 
 
 class _Gate(torch.autograd.Function):

@@ -1,14 +1,17 @@
 """Reading and rewriting Dynamo's graph, where one operation has many spellings."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from sparsa.runtime.torch_private.compiler import example_value, is_shape_assertion, mutates
+from sparsa.runtime.torch_private.compiler import example_value
+from sparsa.runtime.torch_private.schemas import namespace_of
 from sparsa.tensor import SparseTensor
 from sparsa.tensor.tracing import call_by_name, name_of
 
@@ -20,7 +23,8 @@ _ALIASES = {
     **dict.fromkeys(("concat", "concatenate"), "cat"),
 }
 _IN_PLACE_OPERATORS = {f"i{name}" for name in "add sub mul truediv floordiv mod pow and or xor matmul".split()}  # noqa: SIM905
-_STATE_CHANGES = ("grad_enabled", "autocast", "inference_mode", "setitem", "setattr")
+# Where a function's name says what it does. PyTorch's built-in functions are in `torch._C` or in no module.
+_KNOWN_MODULES = ("torch", "torch._tensor", "torch.functional", "torch.nn.functional", "_operator", "builtins", "math")
 
 
 class Call(NamedTuple):
@@ -30,6 +34,8 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     in_place: bool = False
+    operator: Any = None  # the registered operator whose schema describes it
+    is_sparsas: bool = False
 
     def argument(self, position: int, keyword: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)
@@ -38,25 +44,28 @@ class Call(NamedTuple):
 def call_of(node: Any) -> Call:
     if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):
         return Call("", (), {})
-    args, target = tuple(node.args), node.target
+    args, target, is_sparsas = tuple(node.args), node.target, False
     if target is call_by_name:
-        spelling, args = str(args[0]).rpartition(".")[2], args[1:]
+        spelling, is_sparsas, args = str(args[0]).rpartition(".")[2], str(args[0]).startswith("sparsa."), args[1:]
     elif isinstance(target, str):
         spelling = target
     else:
-        is_known = (getattr(target, "__module__", None) or "torch").partition(".")[0] in (
-            "torch",
-            "_operator",
-            "builtins",
-        )
-        spelling = getattr(target, "__name__", "") if is_known else "unknown"
-    name = spelling.strip("_")
-    in_place = name in _IN_PLACE_OPERATORS or (spelling == f"{name}_" and name not in ("and", "or"))
-    in_place = in_place or node.kwargs.get("inplace") is True or node.kwargs.get("out") is not None
-    in_place = in_place or (
-        name.startswith(("dropout", "relu", "silu")) and args[-1:] == (True,) and len(args) in (2, 4)
-    )
-    return Call(_ALIASES.get(name, name), args, dict(node.kwargs), in_place)
+        module, spelling = getattr(target, "__module__", None) or "torch", getattr(target, "__name__", "")
+        if namespace_of(target) != "aten" and not (module in _KNOWN_MODULES or module.startswith("torch._C")):
+            return Call(f"{module}.{spelling}", args, dict(node.kwargs), operator=target)
+    name, operator = spelling.strip("_"), target if namespace_of(target) else getattr(torch.ops.aten, spelling, None)
+    call = Call(_ALIASES.get(name, name), args, dict(node.kwargs), False, operator, is_sparsas)
+    is_augmented = name in _IN_PLACE_OPERATORS and isinstance(example_value(args[0]), Tensor)
+    is_spelled = spelling == f"{name}_" and name not in ("and", "or", "not")
+    return call._replace(in_place=is_augmented or is_spelled or _is_told_to_write(call))
+
+
+def _is_told_to_write(call: Call) -> bool:
+    """By `out`, or by the arguments with which a function of `F` writes although its operator does not."""
+    function = getattr(F, call.name, None)
+    positions = inspect.signature(function).parameters if inspect.isfunction(function) else ()
+    given = dict(zip(positions, call.args, strict=False)) | call.kwargs
+    return bool(given.get("inplace")) or given.get("out") is not None or given.get("max_norm") is not None
 
 
 def is_sparse(node: Any) -> bool:
@@ -66,42 +75,6 @@ def is_sparse(node: Any) -> bool:
 def is_dense(node: Any) -> bool:
     value = example_value(node)
     return isinstance(value, Tensor) and not hasattr(type(value), "pattern") and not value.is_nested
-
-
-def has_effects(node: Node) -> bool:
-    """Whether moving a computation past this node could change its result."""
-    call = call_of(node)
-    if call.in_place or call.name == "unknown" or node.op == "call_module":
-        return True
-    return any(word in call.name for word in _STATE_CHANGES) or mutates(node.target)
-
-
-def _between(first: Node, last: Node) -> Iterator[Node]:
-    while (first := first.next) is not last:
-        yield first
-
-
-def obstacle_to_merging(members: Collection[Node]) -> str | None:
-    """Why these nodes cannot all run where the last of them does."""
-    first, last = min(members), max(members)
-    for node in _between(first, last) if first is not last else ():
-        if node not in members and has_effects(node):
-            return f"`{node.name}` lies between them, and may write to a tensor or change a mode"
-    return None
-
-
-def obstacle_to_dropping(chain: Collection[Node], last: Node, needed: Any) -> str | None:
-    """Why the results of `chain` are still wanted once `last` is computed from `needed` instead."""
-    wanted: set[Node] = set()
-    torch.fx.map_arg(needed, wanted.add)
-    for node in dependants(chain, last):
-        only_reads_sizes = is_shape_assertion(node) or call_of(node).name in ("getattr", "getitem")
-        is_bookkeeping = node.op != "output" and (
-            only_reads_sizes or not isinstance(example_value(node), Tensor | tuple | list)
-        )
-        if node in wanted or not (node in chain or is_bookkeeping or call_of(node).name == "size"):
-            return f"an intermediate result has another user, `{node.name}`"
-    return obstacle_to_merging({*chain, last})
 
 
 def dependants(chain: Collection[Node], last: Node) -> Iterator[Node]:

@@ -1,8 +1,10 @@
 """`sparsa.export` and `sparsa.load_exported`."""
 
+import contextlib
 import io
 import os
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +29,7 @@ def export(
     """Writes one file that runs the model for inference, without its source and without tuning.
 
     Args:
-        model: A module, in the mode that it is to run in, or a function. It is run on the examples.
+        model: A module, in the mode that it is to run in, or a function. It is run once on the examples.
         example_inputs: Its positional arguments. Masks, patterns and sparse tensors may be among them.
         path: The file, which appears whole or not at all.
         dynamic_shapes: As for `torch.export.export`. The sizes of a sparse input that it leaves out follow the others.
@@ -41,13 +43,18 @@ def export(
             f"export takes a model and a tuple of inputs, got {type(model).__name__} and {type(examples).__name__}"
         )
     model = getattr(model, "_orig_mod", model)  # A compiled module wraps the one to trace.
+    buffers = _buffers_of(model)
     with torch.no_grad():
         outputs = [x for x in tree_leaves(model(*examples)) if isinstance(x, Tensor)]
         if any(hasattr(type(x), "pattern") for x in outputs):
             raise TypeError("an exported model must return dense tensors; return to_dense() or values()")
         program = trace(model, examples, dynamic_shapes)
+    if assigned := [name for name, x in _buffers_of(model).items() if buffers.get(name, x) is not x]:
+        message = f"the model assigns to its buffers {assigned}, which an export does not repeat; write with copy_"
+        warnings.warn(message, stacklevel=2)
     forms = [inputs.form_of(x) for x in examples]
-    with state().memory.recording() as used:  # Fusing has changed which problems there are.
+    # Fusing has changed which problems there are. The program shares its tensors with the model.
+    with state().memory.recording() as used, _restoring([*program.buffers(), *program.constants.values(), examples]):
         _Exported(program.module(), forms, ())(*examples)
 
     device = next((x.device for x in outputs if not x.is_cpu), torch.device("cpu"))
@@ -70,6 +77,21 @@ def export(
     torch.export.save(program, saved)
     manifest = {"device": str(device), "inputs": forms, "on_host": on_host}
     archive.write(Path(path), archive.Contents(manifest, list(used.values()), saved.getvalue()))
+
+
+def _buffers_of(model: Any) -> dict[str, Tensor]:
+    return dict(model.named_buffers()) if isinstance(model, nn.Module) else {}
+
+
+@contextlib.contextmanager
+def _restoring(tensors: Any) -> Iterator[None]:
+    """Undoes writes to the dense tensors among these."""
+    plain = [x.detach() for x in tree_leaves(tensors) if type(x) is Tensor and x.layout == torch.strided]
+    copies = [x.clone() for x in plain]
+    yield
+    for x, copy in zip(plain, copies, strict=True):
+        if not x.allclose(copy, 0, 0, equal_nan=True):
+            x.copy_(copy)
 
 
 class _Exported:

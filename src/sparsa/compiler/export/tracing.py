@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from sparsa.compiler.effects import Effect, effect_of, first_needed
 from sparsa.compiler.export import inputs
 from sparsa.compiler.graph import call_of, dependants
 from sparsa.compiler.passes import run_passes
-from sparsa.runtime.torch_private.compiler import CaptureError, capture_whole, example_value
+from sparsa.runtime.torch_private.compiler import CaptureError, capture_whole
 from sparsa.runtime.torch_private.interception import tree_leaves
 
 
@@ -46,11 +47,22 @@ def _without_checks_of_constants(module: GraphModule) -> GraphModule:
     for constant in module.graph.find_nodes(op="get_attr"):
         for read in [user for user in constant.users if call_of(user).name == "getattr"]:
             checks = list(dependants([read], constant))
-            if all(node.op != "output" and not isinstance(example_value(node), Tensor) for node in checks[1:]):
+            if first_needed(checks, constant) is None:
                 for node in sorted(checks, reverse=True):
                     module.graph.erase_node(node)
     module.recompile()
     return module
+
+
+def _give_regions_a_result(module: GraphModule) -> None:
+    """PyTorch saves an autocast or grad-mode region that only writes, but cannot load one that returns nothing."""
+    for read in module.graph.find_nodes(op="get_attr"):
+        region = getattr(module, read.target, None)
+        if isinstance(region, GraphModule) and not (output := region.graph.output_node()).args[0]:
+            output.args = ((None,),)
+            region.recompile()
+            for call in read.users:
+                call.meta["val"] = (None,)
 
 
 def _by_position(model: Any, count: int, dynamic_shapes: Any) -> list[Any]:
@@ -66,6 +78,19 @@ def _by_position(model: Any, count: int, dynamic_shapes: Any) -> list[Any]:
     return list(dynamic_shapes)
 
 
+def _capture(module: nn.Module, arguments: Any, specs: Any) -> GraphModule | None:
+    """Dynamo's graph, or None if only `torch.export` can follow the code, which is then exported unfused."""
+    before = [(state, dict(state)) for part in module.modules() for state in (vars(part), part._buffers)]
+    try:
+        return capture_whole(module, arguments, specs)
+    except CaptureError:
+        return None
+    finally:
+        for state, old in before:  # Dynamo makes the model's assignments on the model itself, with fake tensors.
+            state.clear()
+            state.update(old)
+
+
 def trace(model: Any, examples: Sequence[Any], dynamic_shapes: Any) -> ExportedProgram:
     """Call it with gradients off, after one eager call, whose tables the graph then holds instead of computing."""
     forms, given = [inputs.form_of(x) for x in examples], _by_position(model, len(examples), dynamic_shapes)
@@ -74,18 +99,16 @@ def trace(model: Any, examples: Sequence[Any], dynamic_shapes: Any) -> ExportedP
     if any(map(_is_sparse, tree_leaves(arguments))):
         raise TypeError("a mask or a sparse tensor must be an input of its own, not inside a list or a dictionary")
     module: nn.Module = _Flattened(model, forms)
-    try:
-        captured = capture_whole(module, arguments, specs)
-    except CaptureError:
-        pass  # `torch.export` follows code that Dynamo cannot; that is exported unfused.
-    else:
-        if any(decision.fused for decision in run_passes(captured)):
-            module = _without_checks_of_constants(captured)
+    captured = _capture(module, arguments, specs)
+    if captured is not None and any(decision.fused for decision in run_passes(captured)):
+        module = _without_checks_of_constants(captured)
     program = torch.export.export(_with_plain_state(module), arguments, dynamic_shapes=specs, strict=False)
-    program.graph.eliminate_dead_code()  # A pass keeps the unfused operations for their gradients.
+    # A pass keeps the unfused operations for their gradients.
+    program.graph.eliminate_dead_code(lambda node: node.is_impure() or effect_of(node) is not Effect.NONE)
     program.graph_module.recompile()
-    for owner in program.graph_module.modules():
-        for node in owner.graph.nodes if isinstance(owner, torch.fx.GraphModule) else ():
+    for owner in (x for x in program.graph_module.modules() if isinstance(x, GraphModule)):
+        _give_regions_a_result(owner)
+        for node in owner.graph.nodes:
             for key in ("stack_trace", "from_node"):  # They hold the model's source, and its paths.
                 node.meta.pop(key, None)
     return program

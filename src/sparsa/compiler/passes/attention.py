@@ -9,16 +9,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from sparsa.compiler import fused
-from sparsa.compiler.graph import (
-    Decision,
-    call_of,
-    decided,
-    insert_call,
-    is_dense,
-    is_sparse,
-    obstacle_to_dropping,
-    replace,
-)
+from sparsa.compiler.effects import is_idle_dropout, obstacle_to_dropping
+from sparsa.compiler.graph import Decision, call_of, decided, insert_call, is_dense, is_sparse, replace
 from sparsa.runtime.torch_private.compiler import example_value, source_name
 
 _CASTS = ("to", "float", "half", "bfloat16", "type_as", "contiguous")
@@ -68,7 +60,7 @@ def _follow(chain: _Chain) -> Node:
             raise _Unfit("the result is never multiplied by a dense tensor")
         user, call = users[0], call_of(users[0])
         if call.name == "matmul":
-            if call.args[:1] != (current,) or len(call.args) != 2 or call.kwargs.get("reduce", "sum") != "sum":
+            if call.args[:1] != (current,) or len(call.args) != 2 or call.kwargs not in ({}, {"reduce": "sum"}):
                 raise _Unfit("the last step is not weights @ values")
             return user
         _take_step(chain, user, current)
@@ -79,7 +71,7 @@ def _take_step(chain: _Chain, node: Node, scores: Node) -> None:
     call, before, after = call_of(node), example_value(scores), example_value(node)
     if call.name in _CASTS and call.args[0] is scores and after.is_floating_point() and after.device == before.device:
         return
-    if call.name == "dropout" and call.argument(2, "training", call.kwargs.get("train", True)) is False:
+    if is_idle_dropout(call):
         return
     if _STAGES.get(call.name, -1) < chain.stage or "out" in call.kwargs:
         raise _Unfit(f"`{call.name}` is not a step of attention at that place")

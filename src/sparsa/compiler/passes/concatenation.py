@@ -6,16 +6,8 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from sparsa.compiler import fused
-from sparsa.compiler.graph import (
-    Decision,
-    call_of,
-    decided,
-    insert_call,
-    is_dense,
-    is_sparse,
-    obstacle_to_dropping,
-    replace,
-)
+from sparsa.compiler.effects import Effect, effect_of, obstacle_to_dropping
+from sparsa.compiler.graph import Decision, call_of, decided, insert_call, is_dense, is_sparse, replace
 from sparsa.compiler.passes.linears import linear_of
 from sparsa.runtime.torch_private.compiler import example_value
 from sparsa.tensor.tracing import name_of
@@ -52,6 +44,8 @@ def _obstacle(node: Node, joined: Node, dim: int, producer: tuple[Any, ...]) -> 
     keeps_result = linear.activation is not None if linear else producer[0] is not fused.matrix_product
     if keeps_result and value.requires_grad:
         return "the backward pass needs the result by itself"
+    if effect_of(node) is not Effect.NONE:
+        return "its dropout would draw twice"
     return obstacle_to_dropping([node], joined, producer[1:])
 
 

@@ -9,19 +9,9 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from sparsa.compiler import fused
-from sparsa.compiler.graph import (
-    Call,
-    Decision,
-    call_of,
-    decided,
-    has_effects,
-    insert_call,
-    is_dense,
-    is_sparse,
-    obstacle_to_dropping,
-    obstacle_to_merging,
-    replace,
-)
+from sparsa.compiler.effects import Effect, effect_of, is_idle_dropout, obstacle_to_dropping, obstacle_to_merging
+from sparsa.compiler.graph import Call, Decision, call_of, decided, insert_call, is_dense, is_sparse, replace
+from sparsa.compiler.passes.aliasing import separate
 from sparsa.runtime.torch_private.compiler import example_value
 
 
@@ -58,7 +48,7 @@ def _extended(linear: Linear, current: Node, user: Node) -> Linear | None:
     call, before, after = call_of(user), example_value(current), example_value(user)
     if "out" in call.kwargs or not is_dense(user) or linear.residual is not None:
         return None
-    if call.name == "dropout" and (call.argument(2, "training") is False or call.argument(1, "p") == 0):
+    if is_idle_dropout(call):
         return linear
     if (activation := _activation(call)) and linear.activation is None:
         return linear._replace(activation=activation)
@@ -66,6 +56,8 @@ def _extended(linear: Linear, current: Node, user: Node) -> Linear | None:
         return None
     other = call.args[call.args[0] is current]
     if other is current or not is_dense(other) or example_value(other).device != before.device:
+        return None
+    if not after.is_contiguous():  # The sum takes the residual's order, which later views and writes rely on.
         return None
     if not statically_known_true(sym_eq(after.shape, before.shape)) or (
         call.in_place and example_value(other).dtype != before.dtype
@@ -127,8 +119,6 @@ def _obstacle_to_stacking(nodes: list[Node], layers: list[Linear]) -> str | None
         return "a layer's width is not a multiple of the block size"
     if len({(example_value(node).dtype, example_value(node).requires_grad) for node in nodes}) > 1:
         return "their results differ in dtype, or in needing a gradient"
-    if any(call_of(user).in_place for node in nodes for user in node.users):
-        return "a result is written in place"
     return obstacle_to_merging(nodes)
 
 
@@ -143,13 +133,12 @@ def merge_parallel_linears(graph: Graph) -> Iterator[Decision]:
         reason = _obstacle_to_stacking(nodes, layers) or _hoist(arguments, nodes)
         yield decided("parallel linears", nodes, reason)
         if reason is None:
-            joint, as_views = insert_call(nodes[0], fused.parallel_linears, *arguments), _allow_any_strides(graph)
+            joint = insert_call(nodes[0], fused.parallel_linears, *arguments)
             for number, node in enumerate(nodes):
                 with graph.inserting_before(node):
                     part = graph.call_function(operator.getitem, (joint, number))
-                    if not as_views or any(user.op == "output" for user in node.users):
-                        part = graph.call_method("contiguous", (part,))
                 replace(node, part)
+                separate(part)
 
 
 def _hoist(arguments: Any, nodes: list[Node]) -> str | None:
@@ -160,17 +149,9 @@ def _hoist(arguments: Any, nodes: list[Node]) -> str | None:
         late.extend(other for other in node.all_input_nodes if node >= nodes[0] and other not in late)
     if set(late) & set(nodes):
         return "one layer's weight depends on another's result"
-    for node in sorted({node for node in late if node > nodes[0]}):
+    moved = sorted({node for node in late if node > nodes[0]})
+    if any(effect_of(node) is not Effect.NONE for node in moved):
+        return "a weight is drawn at random, and draws keep their order"
+    for node in moved:
         nodes[0].prepend(node)
     return None
-
-
-def _allow_any_strides(graph: Graph) -> bool:
-    """Turns views into reshapes, which mean the same in a graph that writes to nothing."""
-    if any(has_effects(node) or call_of(node).name in ("as_strided", "view_as_complex") for node in graph.nodes):
-        return False
-    for node in graph.nodes:
-        if node.op == "call_method" and node.target in ("view", "view_as"):
-            changes_dtype = isinstance(node.args[-1], torch.dtype) or node.kwargs
-            node.target = node.target if changes_dtype else node.target.replace("view", "reshape")
-    return True
