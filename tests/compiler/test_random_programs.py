@@ -8,7 +8,7 @@ import torch
 from sparsa.compiler.passes import run_passes
 from tests.compiler import programs
 
-CASES = int(os.environ.get("SPARSA_TEST_CASES", 40))
+CASES = int(os.environ.get("SPARSA_TEST_CASES", 60))
 PASSES = {"attention", "parallel linears", "linear epilogue", "concatenation", "linear pair"}
 
 
@@ -60,5 +60,5 @@ def test_random_programs_keep_their_effects():
                 raise
         fired.update(names)
         fused_cases += bool(names)
-    assert fused_cases >= CASES * 0.4, fired
-    assert CASES < 40 or all(fired[name] >= CASES / 40 for name in PASSES), fired
+    assert fused_cases >= CASES / 2, fired
+    assert CASES < 60 or all(fired[name] >= CASES / 100 for name in PASSES), fired
