@@ -9,9 +9,11 @@ import pytest
 import torch
 
 import sparsa
-from sparsa.kernels.attention import cpu, cpu_plan
-from sparsa.kernels.attention.cpu_plan import Config
+from sparsa.kernels.attention.cpu import config as rules
+from sparsa.kernels.attention.cpu import plan as cpu
+from sparsa.kernels.attention.cpu.config import Config
 from sparsa.runtime.cpp import compiler_available, toolchain
+from sparsa.runtime.plan import observed
 from tests.attention.checking import check
 
 pytestmark = pytest.mark.skipif(not compiler_available(), reason="needs a C++ compiler")
@@ -30,7 +32,7 @@ def kernel(monkeypatch):
 
 def use_threads(monkeypatch, count):
     """For the kernel alone: PyTorch's own operations crawl on more threads than cores."""
-    monkeypatch.setattr(torch, "get_num_threads", lambda: count)
+    monkeypatch.setattr(cpu, "thread_count", lambda: count)
 
 
 def inputs(batch, heads, key_heads, q_len, kv_len, width=40, v_width=24):
@@ -79,8 +81,8 @@ def test_threads_share_the_gradients(monkeypatch, threads, batch, key_heads, bia
 @pytest.mark.parametrize("options", [{}, {"sinks": True}, {"activation": "relu"}, {"dropout_p": 0.3}], ids=str)
 def test_decoding_splits_the_keys(monkeypatch, q_len, options):
     use_threads(monkeypatch, 4)
-    splits, key_splits = [], cpu_plan.key_splits
-    monkeypatch.setattr(cpu_plan, "key_splits", lambda *sizes: splits.append(key_splits(*sizes)) or splits[-1])
+    splits, key_splits = [], rules.key_splits
+    monkeypatch.setattr(rules, "key_splits", observed(lambda *sizes: splits.append(key_splits(*sizes)) or splits[-1]))
     kept = torch.rand(2, 1, q_len, 4000) < 0.5
     kept[0, 0, 0, :3000] = False  # so that some splits of this row are empty, and all of the next
     kept[1, 0, -1] = False
@@ -104,8 +106,8 @@ def test_runs_give_the_same_bits(monkeypatch):
 
 
 def test_scattered_entries_are_computed_one_by_one(monkeypatch):
-    configs, choose = [], cpu_plan.choose_config
-    monkeypatch.setattr(cpu_plan, "choose_config", lambda *given: configs.append(choose(*given)) or configs[-1])
+    configs, choose = [], rules.choose_config
+    monkeypatch.setattr(rules, "choose_config", lambda *given: configs.append(choose(*given)) or configs[-1])
     q, k, v = inputs(1, 1, 1, 900, 900)
     check(q, k, v, sparsa.SparseCSRTensor.from_dense(torch.rand(900, 900) < 0.004))
     check(q, k, v, sparsa.masks.sliding_window(900, 777))

@@ -7,7 +7,8 @@ import torch
 
 import sparsa
 from sparsa import masks
-from sparsa.kernels.attention import reference, regroup
+from sparsa.kernels.attention import reference
+from sparsa.kernels.attention.routes import dilated
 from tests.attention.checking import check
 
 
@@ -39,7 +40,7 @@ def test_features(setup, feature):
 
 @pytest.mark.parametrize("item_by_item", [False, True])
 def test_tokens_before_heads(setup, monkeypatch, item_by_item):
-    monkeypatch.setattr(regroup, "LARGE_ITEM", 0 if item_by_item else 2**40)
+    monkeypatch.setattr(dilated, "LARGE_ITEM", 0 if item_by_item else 2**40)
     q, k, v = (x.transpose(1, 2) for x in setup.randn(2, 30, 3, 2, setup.width).unbind(2))
     slopes = torch.rand(2, 2, device=q.device) / 10
     check(q, k, v, masks.dilated(30, 12, step=2), return_lse=True, alibi_slopes=slopes)

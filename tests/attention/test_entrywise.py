@@ -5,7 +5,7 @@ import torch
 
 import sparsa
 from sparsa import masks
-from sparsa.kernels.attention import entrywise, passes
+from sparsa.kernels.attention.routes import entrywise, tiled
 from tests.attention.checking import check
 from tests.support.accuracy import assert_accurate
 
@@ -13,7 +13,7 @@ from tests.support.accuracy import assert_accurate
 @pytest.fixture
 def without_tiles(monkeypatch):
     monkeypatch.setattr(entrywise, "FEWEST_TILES", 0)
-    monkeypatch.delattr(passes, "backend_for")
+    monkeypatch.delattr(tiled, "plan_kernel")
 
 
 def _graph(setup, *lead):
@@ -49,7 +49,7 @@ def test_under_a_causal_mask(setup, without_tiles):
 
 
 def test_a_large_graph_takes_this_route(device, monkeypatch):
-    monkeypatch.delattr(passes, "backend_for")
+    monkeypatch.delattr(tiled, "plan_kernel")
     nodes = 100_000
     neighbours = (torch.randint(nodes // 4, (nodes, 4)) + torch.arange(4) * (nodes // 4)).to(device)
     offsets = torch.arange(nodes + 1, device=device) * 4

@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 
 import sparsa
 from sparsa import masks
-from sparsa.kernels.attention import passes
+from sparsa.kernels.attention import op
 
 X = torch.zeros(2, 4, 8, 16)
 COORDS = torch.arange(8)
@@ -58,7 +58,7 @@ def _relative(table_rows=5, q_coords=COORDS, lo=-2, **flags):
     ],
 )
 def test_bad_arguments(monkeypatch, changes, error, message):
-    monkeypatch.delattr(passes, "forward")
+    monkeypatch.delattr(op, "attention")
     with pytest.raises(error, match=message):
         sparsa.attention(**{"q": X, "k": X, "v": X} | changes)
 

@@ -7,7 +7,7 @@ import torch
 
 import sparsa
 from sparsa import masks
-from sparsa.kernels.attention import relative
+from sparsa.kernels.attention.routes import relative
 from tests.attention.checking import Setup, attend, check
 
 

@@ -1,80 +1,111 @@
-"""The GPU kernels compile for cards that are not present, within their shared memory."""
+"""The GPU kernels compile for cards that are not present, and step down until they fit."""
+
+import sys
+import warnings
 
 import pytest
 import torch
 
-from sparsa.kernels.attention import gpu, hopper
-from sparsa.kernels.attention.problem import Bias, Gradients, Problem, RelativeTerms, Scoring
-from sparsa.masks import random_blocks
-from sparsa.support.support import Support
-from sparsa.runtime import backend
+import sparsa
+from sparsa import jagged, masks
+from sparsa.runtime import backend, gpu_launch
 from tests.support.offline import barriers_reused_as_memory, compiling_for, run_uninterpreted
 
 pytest.importorskip("triton")
-_SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # consumer cards have less than an A100
+LENGTH = 2048
 
 
-def _scoring(features, length):
-    options = {}
-    if features:
-        options = {"softcap": 3.0, "alibi_slopes": torch.ones(1, 2), "sinks": torch.ones(2)}
-        options |= {"dropout_p": 0.1, "seed": torch.ones(2, dtype=torch.long)}
-    if features == "looked up":
-        coordinates = torch.zeros(1, 1, length, dtype=torch.int32)
-        terms = RelativeTerms(torch.zeros(1, 2, length, 5), coordinates, coordinates, torch.zeros(1, 3).int())
-        options |= {"bias": Bias(torch.zeros(1, 1, length, length)), "relative": terms}
-    return Scoring(0.1, **options)
+def _options(name, q):
+    computed = {"softcap": 3.0, "alibi_slopes": torch.ones(8), "sinks": torch.ones(8), "dropout_p": 0.1}
+    looked_up = {"bias": torch.zeros(q.shape[2], LENGTH)}
+    places = torch.arange(LENGTH)
+    terms = [sparsa.Relative(torch.zeros(5, q.shape[3]), places[: q.shape[2]], places, -2, 2)]
+    return {None: {}, "computed": computed, "bias": looked_up, "all": computed | looked_up | {"relative": terms}}[name]
 
 
-def build(capability, name, dtype, size, block_size, features, q_len=2048):
-    q, k = (torch.zeros(1, 2, length, size, dtype=getattr(torch, dtype)) for length in (q_len, 2048))
-    support = Support.of_band(q_len, 2048, -q_len, 2048 - q_len)
-    if block_size:
-        support = Support.of(random_blocks(2048, 0.1, block_size=block_size).pattern)
-    problem = Problem(q, k, k, support, (1, 1), _scoring(features, 2048))
-    module, lse = {"gpu": gpu, "hopper": hopper}[name], torch.zeros(q.shape[:3])
-    with compiling_for(capability) as kernels:
-        module.forward(problem, q, lse)
-        if q_len > 1:
-            module.backward(problem, q, lse, q, None, Gradients(q, k, k))
-    assert backend._hopper_failure is None, backend._hopper_failure
-    assert len(kernels) >= (3 if q_len > 1 else 1)
-    for kernel in kernels:
-        assert kernel.metadata.shared <= _SHARED_BYTES[capability], (kernel.name, kernel.metadata.shared)
-        assert not barriers_reused_as_memory(kernel), kernel.name
-    assert name == "gpu" or "setmaxnreg" in kernels[0].asm["ptx"]
+def _call(dtype, size, mask, features=None, q_len=LENGTH):
+    """Forward, and with many queries backward too."""
+    q = torch.zeros(1, 8, q_len, size, dtype=getattr(torch, dtype), requires_grad=q_len > 16)
+    k = q.new_zeros(1, 1, LENGTH, size)
+    if mask == "jagged":
+        q = k = jagged.from_lengths(q[0].transpose(0, 1), [48, LENGTH - 48]).transpose(1, 2)
+    if isinstance(mask, int):
+        mask = masks.random_blocks(q_len, 0.1, block_size=mask, kv_len=LENGTH)
+    out = sparsa.attention(q, k, k, "causal" if mask == "jagged" else mask, **_options(features, q))
+    if out.requires_grad:
+        (out.values() if out.is_nested else out).sum().backward()
 
 
-def build_all(capability, name, cases):
+def build(card, name, cases):
+    warnings.filterwarnings("error", "sparsa")
     for case in cases:
-        build(capability, name, *case)
+        with compiling_for(card, name) as kernels:
+            _call(*case)
+        assert any(kernel.name.startswith("attn_fwd") for kernel in kernels)
+        for kernel in kernels if name == "hopper" else ():
+            assert not barriers_reused_as_memory(kernel), kernel.name
+        assert name != "hopper" or any("setmaxnreg" in kernel.asm["ptx"] for kernel in kernels)
+
+
+FEW_QUERIES_WITH_A_BIAS = ("float16", 128, None, "bias", 4)
 
 
 @pytest.mark.parametrize(
-    ("capability", "name", "cases"),
+    ("card", "name", "cases"),
     [
-        (80, "gpu", [("bfloat16", 128, 0, None), ("float16", 256, 0, None), ("bfloat16", 128, 0, None, 1)]),
-        (80, "gpu", [("float32", 256, 0, None), ("bfloat16", 32, 16, "looked up")]),
-        (90, "gpu", [("bfloat16", 64, 32, None), ("float16", 96, 0, "computed")]),
-        (90, "hopper", [("bfloat16", 128, 0, "computed"), ("float16", 64, 64, None)]),
-        (90, "hopper", [("bfloat16", 64, 0, None), ("bfloat16", 128, 64, None)]),
+        ("sm_75", "triton", [("float16", 128, "causal", None, 16 + 1), ("float16", 128, None, None, 1)]),
+        ("sm_86", "triton", [FEW_QUERIES_WITH_A_BIAS, ("float16", 256, "causal"), ("bfloat16", 32, 16, "all")]),
+        ("sm_120", "triton", [FEW_QUERIES_WITH_A_BIAS, ("float32", 256, "causal")]),
+        ("gfx942", "triton", [("bfloat16", 128, None, None, 1), ("bfloat16", 128, "causal")]),
+        ("sm_90", "triton", [("bfloat16", 64, 32), ("float16", 96, "causal", "computed")]),
+        ("sm_90", "hopper", [("bfloat16", 128, "causal", "computed"), ("float16", 64, 64)]),
+        ("sm_90", "hopper", [("bfloat16", 64, "jagged"), ("bfloat16", 128, 64)]),
     ],
 )
-def test_kernels_compile(capability, name, cases):
-    run_uninterpreted(build_all, capability, name, cases)
+def test_kernels_compile(card, name, cases):
+    run_uninterpreted(build, card, name, cases)
 
 
-def test_a_gluon_failure_warns_once_and_the_portable_kernels_serve(monkeypatch):
-    def broken():
-        raise ImportError("no Gluon in this release")
+def _fail_in_gluon():
+    sys.modules["sparsa.kernels.attention.hopper.launches"] = None
+    with compiling_for("sm_90", "hopper") as kernels, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for size in (64, 128):
+            _call("float16", size, None, None, 16 + 1)
+    assert sum("Gluon failed" in str(warning.message) for warning in caught) == 1
+    assert "attn_fwd" in {kernel.name for kernel in kernels} and backend._hopper_failure
 
-    monkeypatch.setattr(hopper, "_launches", broken)
-    monkeypatch.setattr(backend, "_hopper_failure", None)
-    q = torch.randn(1, 1, 130, 64, dtype=torch.float16, device="cuda" if torch.cuda.is_available() else "cpu")
-    problem = Problem(q, q, q, Support.everything(130, 130), (1, 1), Scoring(0.125))
-    out, lse = torch.empty_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
-    with pytest.warns(RuntimeWarning, match="no Gluon in this release") as caught:
-        hopper.forward(problem, out, lse)
-        hopper.forward(problem, out, lse)
-    assert sum("Gluon" in str(warning.message) for warning in caught) == 1
-    torch.testing.assert_close(out, torch.nn.functional.scaled_dot_product_attention(q, q, q), atol=2e-3, rtol=2e-3)
+
+def test_a_gluon_failure_warns_once_and_the_portable_kernels_serve():
+    run_uninterpreted(_fail_in_gluon)
+
+
+def _fail_while_planning():
+    from sparsa.kernels.attention.triton import demands
+
+    with compiling_for("sm_90", "hopper"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(demands, "listed_schedule", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            _call("float16", 64, 64)
+    assert backend._hopper_failure is None
+
+
+def test_any_other_failure_while_planning_fails_only_that_call():
+    run_uninterpreted(_fail_while_planning)
+
+
+def test_smaller_tiles_give_the_same_results(setup, monkeypatch):
+    """A card that only the smallest tiles fit."""
+    if setup.target.backend != "triton":
+        pytest.skip("only these kernels step down")
+    from sparsa.kernels.attention.triton import plan
+    from tests.attention.checking import check
+
+    def launch(kernel, programs, *arguments, **options):
+        if max(arguments[-3].height, arguments[-3].width * arguments[-3].gather, arguments[-3].packed) > 16:
+            raise gpu_launch.CannotLaunch("too large")
+        gpu_launch.launch(kernel, programs, *arguments, **options)
+
+    monkeypatch.setattr(plan, "launch", launch)
+    check(*setup.inputs(40, 50), masks.sliding_window(40, 9, kv_len=50) | masks.global_tokens(40, [0], kv_len=50))
+    check(*setup.inputs(5, 50, heads=4, key_heads=1), "causal")

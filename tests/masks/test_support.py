@@ -6,7 +6,8 @@ import tracemalloc
 import pytest
 import torch
 
-from sparsa.pattern import Pattern, covering
+from sparsa.pattern import Pattern
+from sparsa.support import covering
 from sparsa.support.rules import Band
 from sparsa.support.support import Support
 from sparsa.support.tiles import FULL, SPANS
@@ -127,7 +128,7 @@ def test_tiles_of_patterns_on_a_gpu(remembers_host):
         support = (
             support.to(cuda) if remembers_host else Support(support.shape, support.rule, support.explicit.to(cuda))
         )
-        assert support.on_host == support.mT.on_host == remembers_host
+        assert support.tiles(16, 16).columns.is_cpu == support.mT.tiles(16, 16).columns.is_cpu == remembers_host
         for side, dense in (support, expected), (support.mT, expected.mT):
             tiles = side.tiles(*rng.choice(TILE_SHAPES))
             assert tiles.columns.is_cpu == remembers_host

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
-from sparsa.kernels.attention.op import parse
+from sparsa.kernels.attention.op import attention
 from sparsa.runtime.torch_private.interception import TorchDispatchMode, tree_leaves
 
 
 def _attention(result: Any, *arguments: Any) -> int:
-    (q, _, v, *_), support, _, _ = parse(arguments)
+    call = attention.operator.restore(arguments)
+    q, v, support = call.q, call.v, call.mask.support(call.q.shape[2], call.k.shape[2])
     return 2 * (q.shape[3] + v.shape[3]) * support.count() * math.prod(q.shape[:2]) // max(1, support.entries)
 
 

@@ -21,7 +21,7 @@ _PURE = {
     "sparsa.runtime.torch_private.compiler._hold",
 }
 # Where attention takes its dropout rate. sparsa's other functions never draw, and none writes to its inputs.
-_RATE_POSITIONS = {"attention_chain": 7, "dense_attention": 7, "packed_attention": 6, "scaled_dot_product_attention": 4}
+_RATE_POSITIONS = {"attention_chain": 7, "dense_attention": 4, "scaled_dot_product_attention": 4}
 
 
 class Effect(enum.Enum):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsa.functional.attention import Options, run_attention
+from sparsa.functional.attention.api import dense_attention
 from sparsa.functional.linear import linear_from_values
 from sparsa.functional.matmul import cast_operands
 from sparsa.kernels.matmul.activation_ops import activated_matmul, gated_matmul
@@ -48,8 +48,8 @@ def attention_chain(
     lead = torch.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v, mask, bias) if x is not None))
     q, k, v = (x.expand(*(1, 1, *lead)[-2:], -1, -1) for x in (q, k, v))
     target = None if out is None else out[(None,) * (2 - len(lead))]
-    options = Options(forced_backend(), scale, bias, float(dropout_p), activation=activation, out=target)
-    return run_attention(q, k, v, mask, *options)[(0,) * (2 - len(lead))]
+    options = {"scale": scale, "bias": bias, "dropout_p": float(dropout_p), "activation": activation}
+    return attention_into(q, k, v, mask, options, target)[(0,) * (2 - len(lead))]
 
 
 @traced
@@ -68,10 +68,8 @@ def matrix_product(sparse: SparseTensor, dense: Tensor, out: Tensor | None = Non
 
 
 @traced
-def attention_into(*arguments: Any, out: Tensor | None = None) -> Tensor:
-    """`run_attention`'s arguments, without the back end."""
-    q, k, v, mask, *keywords = arguments
-    return run_attention(q, k, v, unflatten(mask), *Options(forced_backend(), *keywords)._replace(out=out))
+def attention_into(q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any], out: Tensor | None = None) -> Tensor:
+    return dense_attention(q, k, v, unflatten(mask), **{"backend": forced_backend(), **options}, out=out)
 
 
 class _Standing(torch.autograd.Function):

@@ -14,9 +14,9 @@ from sparsa.distributed._survey import survey
 from sparsa.masks import Mask
 from sparsa.pattern import Pattern
 from sparsa.pattern.relocation import take_runs
+from sparsa.pattern.validate import check_block_size
 from sparsa.support.rules.base import Array
 from sparsa.support.support import Support
-from sparsa.pattern.validate import check_block_size
 
 _LARGEST_BLOCK = 128
 _BLOCKS_PER_RANK = 32  # at least, where the length allows; fewer could not be balanced

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from sparsa.pattern import Pattern
 from sparsa.pattern.bitmaps import rectangles
+from sparsa.pattern.validate import ceil_div
 from sparsa.support.rules import Band
 from sparsa.support.support import Support
-from sparsa.pattern.validate import ceil_div
 
 BLOCK_SIZE = 32  # Each row of a bitmap is then one word, which a shift moves sideways.
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from sparsa.masks.mask import Mask
+from sparsa.pattern.validate import INDEX_LIMIT, checked_shape
 from sparsa.support.rules.base import Array
 from sparsa.support.support import DEFAULT_BLOCK_SIZE, Support
-from sparsa.pattern.validate import INDEX_LIMIT, checked_shape
 
 Device = torch.device | str | int | None
 Integers = Any  # ints in a list, a range, an array or a tensor

@@ -15,10 +15,10 @@ from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import builder
 from sparsa.masks.windows import causal_support, window_support
 from sparsa.pattern import Pattern
+from sparsa.pattern.validate import ceil_div, check_block_count, checked_shape
 from sparsa.support.rules import Lines
 from sparsa.support.rules.base import Array
 from sparsa.support.support import Support
-from sparsa.pattern.validate import ceil_div, check_block_count, checked_shape
 
 
 class BlockGrid:

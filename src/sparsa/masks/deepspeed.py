@@ -6,10 +6,10 @@ from sparsa.masks.arguments import Device, Integers, flag, integer, integers, pl
 from sparsa.masks.blocks import BlockGrid
 from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import builder
+from sparsa.pattern.validate import INDEX_LIMIT
 from sparsa.support.rules import Lines
 from sparsa.support.rules.base import Array
 from sparsa.support.support import Support
-from sparsa.pattern.validate import INDEX_LIMIT
 
 
 def _windows_and_globals(grid: BlockGrid, windows: Array, global_blocks: Array, horizontal: bool) -> Support:

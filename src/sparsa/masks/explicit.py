@@ -13,12 +13,13 @@ from sparsa.masks.arguments import Device, finished, shape_of_integers
 from sparsa.masks.lines import lines_support
 from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import builder, placed
-from sparsa.pattern import Pattern, bitmaps, covering
+from sparsa.pattern import Pattern, bitmaps
+from sparsa.support import covering
 from sparsa.pattern.bitmaps import BitmapPool
 from sparsa.pattern.pattern import as_blocks, offsets_of
+from sparsa.pattern.validate import ceil_div, checked_shape
 from sparsa.support.rules import Lines
 from sparsa.support.support import DEFAULT_BLOCK_SIZE, Support
-from sparsa.pattern.validate import ceil_div, checked_shape
 from sparsa.tensor.tracing import untraced
 
 _ENTRIES_AT_ONCE = 1 << 22

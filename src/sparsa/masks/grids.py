@@ -9,10 +9,10 @@ import numpy as np
 from sparsa.masks.arguments import Device, finished, integer
 from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import builder
+from sparsa.pattern.validate import INDEX_LIMIT
 from sparsa.support.rules import Axis, Rule, all_of, any_of
 from sparsa.support.rules.base import Array
 from sparsa.support.support import Support
-from sparsa.pattern.validate import INDEX_LIMIT
 
 PerAxis = int | Sequence[int]
 

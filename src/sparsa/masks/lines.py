@@ -19,10 +19,10 @@ from sparsa.masks.arguments import (
 from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import builder
 from sparsa.masks.windows import causal_support, window_support
+from sparsa.pattern.validate import INDEX_LIMIT
 from sparsa.support.rules import Lines
 from sparsa.support.rules.base import Array
 from sparsa.support.support import Support
-from sparsa.pattern.validate import INDEX_LIMIT
 
 
 def lines_support(indices: Array, direction: int, q_len: int, kv_len: int) -> Support:

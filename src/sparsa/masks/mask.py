@@ -13,7 +13,6 @@ from torch import Tensor
 from sparsa.masks import picture, saving
 from sparsa.masks.reading import pattern_tensors
 from sparsa.pattern import Pattern
-from sparsa.support.support import Support
 from sparsa.runtime.dispatch import HANDLERS, dispatch, unsupported
 from sparsa.runtime.torch_private.subclass import (
     eager_after_breaks,
@@ -23,6 +22,7 @@ from sparsa.runtime.torch_private.subclass import (
     outside_tracing,
     plain_calls,
 )
+from sparsa.support.support import Support
 from sparsa.tensor.tracing import dispatch_in_graph, is_handled, untraced
 
 _FIELDS = ("_program", "_row_offsets", "_column_indices", "_bitmap_ids", "_bitmaps")

@@ -11,9 +11,9 @@ from sparsa.masks.arguments import Device, finished
 from sparsa.masks.explicit import from_dense
 from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import CPU, builder
-from sparsa.support.support import Support, combined_shape
 from sparsa.runtime.dispatch import implements, unsupported
 from sparsa.runtime.torch_private.subclass import COPY_OPERATOR, in_fake_mode
+from sparsa.support.support import Support, combined_shape
 from sparsa.tensor import SparseTensor
 from sparsa.tensor.tracing import untraced
 

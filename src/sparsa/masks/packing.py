@@ -8,10 +8,10 @@ from torch import Tensor
 from sparsa.masks.arguments import Device, Integers, finished, flag, integer, integers
 from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import builder
+from sparsa.pattern.validate import INDEX_LIMIT
 from sparsa.support.rules import Box
 from sparsa.support.rules.base import Array
 from sparsa.support.support import Support
-from sparsa.pattern.validate import INDEX_LIMIT
 
 
 def _documents_shape(

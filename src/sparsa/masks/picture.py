@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from sparsa.pattern.bitmaps import chunks, unpack
+from sparsa.pattern.validate import ceil_div
 from sparsa.support.rules.base import Array
 from sparsa.support.support import Support
-from sparsa.pattern.validate import ceil_div
 
 _TEXT_CELLS = 32
 _SHADES = "·░▒▓█"

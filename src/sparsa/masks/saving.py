@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from sparsa.pattern import Pattern, covering
+from sparsa.pattern import Pattern
+from sparsa.support import covering
+from sparsa.pattern.validate import check_index_tensor, checked_shape
 from sparsa.support.rules.encoding import Reader, encode
 from sparsa.support.support import DEFAULT_BLOCK_SIZE, Support
-from sparsa.pattern.validate import check_index_tensor, checked_shape
 
 _FORMAT_VERSION = 1
 

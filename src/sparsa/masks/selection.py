@@ -15,9 +15,9 @@ from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import builder
 from sparsa.pattern import Pattern
 from sparsa.pattern.bitmaps import chunks
-from sparsa.support.covering import never_waiting
 from sparsa.pattern.pattern import rows_of
 from sparsa.pattern.validate import check_block_count, checked_shape
+from sparsa.support.covering import never_waiting
 
 
 def _check_inputs(q: Tensor, k: Tensor) -> None:

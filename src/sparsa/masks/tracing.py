@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from sparsa.masks.mask import Mask
-from sparsa.support.support import DEFAULT_BLOCK_SIZE, combined_block_size
 from sparsa.runtime.torch_private.subclass import in_fake_mode, unknown_size
+from sparsa.support.support import DEFAULT_BLOCK_SIZE, combined_block_size
 from sparsa.tensor.tracing import traced, untraced
 
 Parameters = ParamSpec("Parameters")

@@ -3,8 +3,8 @@
 from sparsa.masks.arguments import Device, both_lengths, finished, integer, plain_shape
 from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import builder
-from sparsa.support.support import Support
 from sparsa.pattern.validate import INDEX_LIMIT
+from sparsa.support.support import Support
 
 
 def causal_support(q_len: int, kv_len: int) -> Support:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsa.functional.attention import Options, run_attention
+from sparsa.functional.attention.api import run_attention
 from sparsa.functional.attention.masks import AnyMask
 from sparsa.masks import Mask
 from sparsa.runtime.backend import forced_backend
@@ -48,17 +48,21 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         mask = self._mask(attn_mask, q.shape[0])
         if query.is_nested and is_causal and mask is None:
             mask = "causal"
-        options = Options(
-            forced_backend(),
+        dropout_p = self.dropout if self.training else 0.0
+        out = run_attention(
+            q,
+            k,
+            v,
+            mask,
+            backend=forced_backend(),
             bias=None if key_padding_mask is None else _padding_bias(key_padding_mask, k, query.dim() == 3),
-            dropout_p=self.dropout if self.training else 0.0,
+            dropout_p=dropout_p,
             sinks=torch.zeros(self.num_heads, device=q.device) if self.add_zero_attn else None,
             return_lse=self.bias_k is not None,
             is_causal=is_causal,
         )
-        out = run_attention(q, k, v, mask, *options)
-        if options.return_lse:
-            out = self._with_learned_key(q, out[0], out[1], options.dropout_p)
+        if self.bias_k is not None:
+            out = self._with_learned_key(q, out[0], out[1], dropout_p)
         return self.out_proj(self._merge_heads(out, query.dim())), None
 
     def _check_inputs(self, query: Tensor, key: Tensor, value: Tensor) -> None:

@@ -8,12 +8,12 @@ import torch
 
 from sparsa.pattern.pattern import Pattern, rows_of
 from sparsa.pattern.retile import count_tiles
+from sparsa.pattern.validate import ceil_div
 from sparsa.support.rules import Band, Rule, factors
 from sparsa.support.rules.base import Array
 from sparsa.support.spans import Outline
 from sparsa.support.tiles import FULL, NEVER_WAIT, SPANS, Tiles
 from sparsa.support.tiling import Tiling
-from sparsa.pattern.validate import ceil_div
 from sparsa.support.whole_blocks import cover_of
 
 _HOST_COPY = "host copy"

@@ -12,17 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsa.support import covering
 from sparsa.pattern.algebra import complement, count_entries
 from sparsa.pattern.bitmaps import word_count
 from sparsa.pattern.pattern import Pattern
+from sparsa.pattern.validate import checked_shape
+from sparsa.runtime.tables import Tables
+from sparsa.support import covering
 from sparsa.support.rules import EVERYTHING, Band, Box, Documents, Rule, all_of, any_of, factors, negation
 from sparsa.support.rules.base import Array
 from sparsa.support.rules.encoding import Reader, encode
 from sparsa.support.spans import Outline, count_kept, outline_of
 from sparsa.support.tiles import Tiles
-from sparsa.pattern.validate import checked_shape
-from sparsa.runtime.tables import Tables
 
 Derived = TypeVar("Derived")
 DEFAULT_BLOCK_SIZE = 64

@@ -7,11 +7,11 @@ import torch
 
 from sparsa.pattern.bitmaps import deduplicate
 from sparsa.pattern.retile import Cover
+from sparsa.pattern.validate import check_block_count
 from sparsa.support.rules import Rule, factors
 from sparsa.support.rules.base import Array, bits_below
 from sparsa.support.spans import Outline, runs_of
 from sparsa.support.tiles import FULL, SPANS, Tiles
-from sparsa.pattern.validate import check_block_count
 
 _WORDS_AT_ONCE = 1 << 16
 _NARROWEST_SEARCH = 32  # columns; one word tests that many at once

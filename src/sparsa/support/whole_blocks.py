@@ -8,8 +8,8 @@ import torch
 from sparsa.pattern.bitmaps import FULL, BitmapPool, chunks, pack
 from sparsa.pattern.pattern import Pattern, offsets_of, rows_of
 from sparsa.pattern.retile import Cover, retile
-from sparsa.support.tiles import NEVER_WAIT
 from sparsa.pattern.validate import ceil_div
+from sparsa.support.tiles import NEVER_WAIT
 
 _MOST_PIECES = 64  # in a tile; each is one bit of a word
 

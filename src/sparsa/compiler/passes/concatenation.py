@@ -21,12 +21,12 @@ def _producer(node: Node) -> tuple[Any, ...] | None:
     if call.name == "attention_chain":
         return fused.attention_chain, *call.args
     if call.name == "dense_attention":
-        return fused.attention_into, *call.args[:4], *call.args[5:]
+        return fused.attention_into, *call.args, call.kwargs
     if call.name == "scaled_dot_product_attention" and not is_dense(mask := call.argument(3, "attn_mask")):
         sizes = {tuple(map(str, example_value(x).shape[:-2])) for x in call.args[:3]}
         plain = len(call.args) in (3, 4) and call.kwargs.keys() <= {"attn_mask", "scale"} and mask is not None
         if plain and len(sizes) == 1 and len(sizes.pop()) == 2:
-            return fused.attention_into, *call.args[:3], mask, call.kwargs.get("scale")
+            return fused.attention_into, *call.args[:3], mask, {"scale": call.kwargs.get("scale")}
     is_plain_product = call.name == "matmul" and len(call.args) == 2 and not call.kwargs
     if is_plain_product and is_sparse(call.args[0]) and is_dense(call.args[1]):
         return (fused.matrix_product, *call.args) if all(example_value(x).dim() == 2 for x in call.args) else None

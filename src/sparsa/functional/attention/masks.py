@@ -12,9 +12,9 @@ from sparsa.kernels.attention.mask_source import MaskSource, up_to_diagonal
 from sparsa.kernels.attention.problem import Bias
 from sparsa.masks import Mask
 from sparsa.pattern import Pattern
-from sparsa.support.support import Support
 from sparsa.runtime.tables import tables_of
 from sparsa.runtime.torch_private.interception import is_eager
+from sparsa.support.support import Support
 from sparsa.tensor import SparseTensor, unwrap, unwrap_stored
 from sparsa.tensor.entries import to_blocks
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from sparsa.kernels.attention.problem import Problem
-from sparsa.support.support import Support
-from sparsa.support.tiles import Tiles
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.plan import observed
 from sparsa.runtime.tables import derived
+from sparsa.support.support import Support
+from sparsa.support.tiles import Tiles
 
 TILE_WIDTH = 32
 MAX_LANES = 64

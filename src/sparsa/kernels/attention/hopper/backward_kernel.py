@@ -20,11 +20,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from sparsa.kernels.attention.triton.addends import Spot
-from sparsa.kernels.attention.triton.features import Scores
-from sparsa.kernels.attention.triton.schedule import Walk
-from sparsa.kernels.attention.triton.scores import drop, head_state, score, weights_again
-from sparsa.kernels.attention.triton.walk import FULL, hide_in_tile, item_of, row_bounds, column_at, full_columns, kind_at
 from sparsa.kernels.attention.hopper.rings import (
     DRAW_AHEAD,
     Ring,
@@ -40,6 +35,19 @@ from sparsa.kernels.attention.hopper.rings import (
     store_split,
     store_tile,
     write_note,
+)
+from sparsa.kernels.attention.triton.addends import Spot
+from sparsa.kernels.attention.triton.features import Scores
+from sparsa.kernels.attention.triton.schedule import Walk
+from sparsa.kernels.attention.triton.scores import drop, head_state, score, weights_again
+from sparsa.kernels.attention.triton.walk import (
+    FULL,
+    column_at,
+    full_columns,
+    hide_in_tile,
+    item_of,
+    kind_at,
+    row_bounds,
 )
 from sparsa.kernels.common.gluon import add_tile, load_tile, make_barriers, reinterpret, sync_group
 

@@ -10,12 +10,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
-from sparsa.kernels.attention.triton.addends import Spot
-from sparsa.kernels.attention.triton.combine import store_split_lse
-from sparsa.kernels.attention.triton.features import Scores
-from sparsa.kernels.attention.triton.schedule import Walk
-from sparsa.kernels.attention.triton.scores import drop, head_state, score, softmax_result, softmax_step
-from sparsa.kernels.attention.triton.walk import FULL, HIDDEN, Item, hide_in_tile, item_of, row_bounds, column_at, full_columns, kind_at
 from sparsa.kernels.attention.hopper.rings import (
     DRAW_AHEAD,
     Ring,
@@ -30,6 +24,22 @@ from sparsa.kernels.attention.hopper.rings import (
     store_split,
     store_tile,
     write_note,
+)
+from sparsa.kernels.attention.triton.addends import Spot
+from sparsa.kernels.attention.triton.combine import store_split_lse
+from sparsa.kernels.attention.triton.features import Scores
+from sparsa.kernels.attention.triton.schedule import Walk
+from sparsa.kernels.attention.triton.scores import drop, head_state, score, softmax_result, softmax_step
+from sparsa.kernels.attention.triton.walk import (
+    FULL,
+    HIDDEN,
+    Item,
+    column_at,
+    full_columns,
+    hide_in_tile,
+    item_of,
+    kind_at,
+    row_bounds,
 )
 from sparsa.kernels.common.gluon import load_tile
 

@@ -8,12 +8,20 @@ from torch import Tensor
 
 from sparsa.kernels.attention.triton.addends import Spot, add_bias_gradient, add_relative_gradient
 from sparsa.kernels.attention.triton.arguments import Tokens, load_rows, zero_rows
+from sparsa.kernels.attention.triton.combine import store_result
 from sparsa.kernels.attention.triton.features import Places, Scores
 from sparsa.kernels.attention.triton.forward_kernel import search_groups
-from sparsa.kernels.attention.triton.combine import store_result
 from sparsa.kernels.attention.triton.schedule import Walk
 from sparsa.kernels.attention.triton.scores import distance, drop, exponent_shift, head_state, score, weights_again
-from sparsa.kernels.attention.triton.walk import HIDDEN, full_columns, hide, item_of, item_rows, row_bounds, step_columns
+from sparsa.kernels.attention.triton.walk import (
+    HIDDEN,
+    full_columns,
+    hide,
+    item_of,
+    item_rows,
+    row_bounds,
+    step_columns,
+)
 
 
 class AddendGradients(NamedTuple):

@@ -5,11 +5,19 @@ import triton.language as tl
 
 from sparsa.kernels.attention.triton.addends import Spot
 from sparsa.kernels.attention.triton.arguments import Tokens, load_rows, zero_rows
-from sparsa.kernels.attention.triton.features import Scores
 from sparsa.kernels.attention.triton.combine import store_result, store_split_lse
+from sparsa.kernels.attention.triton.features import Scores
 from sparsa.kernels.attention.triton.schedule import Walk
 from sparsa.kernels.attention.triton.scores import activate, drop, head_state, score, softmax_result, softmax_step
-from sparsa.kernels.attention.triton.walk import HIDDEN, full_columns, hide, item_of, item_rows, row_bounds, step_columns
+from sparsa.kernels.attention.triton.walk import (
+    HIDDEN,
+    full_columns,
+    hide,
+    item_of,
+    item_rows,
+    row_bounds,
+    step_columns,
+)
 
 
 @triton.jit
