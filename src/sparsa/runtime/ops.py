@@ -42,6 +42,7 @@ class Operator(Generic[Call]):
         tangent: `tangent(ctx, changes)` gives the results' tangents, for forward mode.
         batched: `batched(size, dims, call)` gives the results under `vmap`, with the mapped dimension first.
             Without it, or if it returns None, the operator runs once for each item.
+        broadcasts: In place of `batched`, the operands that take a new first dimension, as the results then do.
     """
 
     def __init__(
@@ -56,9 +57,11 @@ class Operator(Generic[Call]):
         gradient: Callable[..., Mapping[str, Tensor | None]] | None = None,
         tangent: Callable[[Any, Call], Any] | None = None,
         batched: Callable[[int, Any, Call], Any] | None = None,
+        broadcasts: Sequence[str] = (),
         tags: Sequence[torch.Tag] = (),
     ) -> None:
         self.run, self._type, self._save, self._gradient, self._batched = run, call_type, save, gradient, batched
+        self._broadcasts = broadcasts
         self._make = functools.partial(tuple.__new__, call_type)
         self._wires = [(at, wires[name]) for at, name in enumerate(call_type._fields) if name in wires]
         self._starts = [0, *itertools.accumulate(wires[x].width if x in wires else 1 for x in call_type._fields[:-1])]
@@ -133,6 +136,8 @@ class Operator(Generic[Call]):
         return self.run(call) if may_skip_dispatcher(self._operands(call)) else self._dispatch(call)
 
     def _vmap(self, size: int, dims: Call, call: Call) -> Any:
+        if self._broadcasts and (whole := with_batch(size, dims, call, *self._broadcasts)) is not None:
+            return _as_tuple(self(whole))
         if self._batched is not None and (results := self._batched(size, dims, call)) is not None:
             return _as_tuple(results)
         items = [self(tree_map(functools.partial(_item, number), call, dims)) for number in range(size)]

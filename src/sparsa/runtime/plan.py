@@ -119,7 +119,8 @@ class Draft(Source):
             return x.name
         if isinstance(x, Spec):
             start = f"{x.base.name}.storage_offset() + " * isinstance(x.base, Given) + self.spell(x.offset)
-            return f"{x.base.name}.as_strided({self.spell(x.shape)}, {self.spell(x.strides)}, {start})"
+            view = f"{x.base.name}.as_strided({self.spell(x.shape)}, {self.spell(x.strides)}, {start})"
+            return view if x.viewed_as is None else f"{view}.view({self.constant(x.viewed_as)})"
         if not isinstance(x, tuple | list):
             return spelled(x if type(x) is Number else fixed(x), self)
         items = "".join(f"{self.spell(item)}, " for item in x)

@@ -43,10 +43,13 @@ def first_spec(x: Any) -> Any:
 class Spec:
     """A view of `base`, which is `Given` or a `Buffer`."""
 
-    def __init__(self, base: Any, shape: Sequence[Any], strides: Sequence[Any], offset: Any = 0) -> None:
-        self.base, self.shape, self.strides, self.offset = base, tuple(shape), tuple(strides), offset
+    viewed_as: torch.dtype | None = None
 
-    dtype = property(lambda self: self.base.dtype)
+    def __init__(self, base: Any, shape: Sequence[Any], strides: Sequence[Any], offset: Any, viewed_as: Any) -> None:
+        self.base, self.shape, self.strides, self.offset = base, tuple(shape), tuple(strides), offset
+        self.viewed_as = viewed_as
+
+    dtype = property(lambda self: self.viewed_as or self.base.dtype)
     device = property(lambda self: self.base.device)
     ndim = property(lambda self: len(self.shape))
     is_cpu = property(lambda self: self.device.type == "cpu")
@@ -73,7 +76,7 @@ class Spec:
         return all(stride == other or size <= 1 for size, stride, other in zip(shape, strides, wanted, strict=True))
 
     def as_strided(self, shape: Sequence[Any], strides: Sequence[Any], offset: Any = None) -> Spec:
-        return Spec(self.base, shape, strides, self.offset if offset is None else offset)
+        return Spec(self.base, shape, strides, self.offset if offset is None else offset, self.viewed_as)
 
     def storage_offset(self) -> Any:
         """Counted from the start of `base`."""
@@ -114,8 +117,11 @@ class Spec:
         return self.as_strided([size for size, _ in kept], [stride for _, stride in kept], offset)
 
     def view(self, *sizes: Any) -> Spec:
-        """Of a contiguous spec. See `flatten` and `unflatten` for others."""
+        """Of a contiguous spec. See `flatten` and `unflatten` for others. Or of any spec, as a dtype of the same size."""
         shape = list(_sizes(sizes))
+        if shape and isinstance(shape[0], torch.dtype):
+            assert shape[0].itemsize == self.element_size()
+            return Spec(self.base, self.shape, self.strides, self.offset, shape[0])
         assert self.is_contiguous(), "only a contiguous spec has views of any shape"
         for at in [at for at, size in enumerate(shape) if type(size) is int and size == -1]:
             shape[at] = self.numel() // math.prod(shape[:at] + shape[at + 1 :])

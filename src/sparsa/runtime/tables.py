@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from sparsa.runtime.env import is_capturing
 from sparsa.runtime.plan import observed
+from sparsa.runtime.torch_private.interception import untransformed
 from sparsa.runtime.torch_private.streams import outside_graph_pool, raw_stream
 from sparsa.runtime.torch_private.versions import versions
 
@@ -53,7 +54,8 @@ class Tables:
         return table
 
     def _add(self, key: Hashable, build: Callable[..., Any], arguments: tuple[Any, ...]) -> _Entry:
-        table = outside_graph_pool(torch.inference_mode(False)(lambda: build(*arguments)))
+        with untransformed():
+            table = outside_graph_pool(torch.inference_mode(False)(lambda: build(*arguments)))
         index = next((x.get_device() for x in _gpu_tensors(table)), -1)
         if is_capturing():
             entry = _Entry(table, index, None, set())

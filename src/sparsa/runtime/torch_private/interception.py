@@ -12,6 +12,9 @@ from torch.utils._pytree import tree_map as tree_map
 
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # Its modes have a stack of their own.
 
+# A context for making tensors that outlive the call. `torch.func` would wrap them, and a wrapper has no memory.
+untransformed = torch._C._DisableFuncTorch
+
 
 class Watcher(TorchDispatchMode):
     """A context that lets each operator run, and is then told of it."""
