@@ -5,8 +5,7 @@ import math
 import pytest
 import torch
 
-from sparsa.kernels.reduce.op import reduce_lines
-from sparsa.kernels.softmax.op import softmax_lines
+from sparsa.kernels.lines.op import reduce_lines, softmax_lines
 from sparsa.pattern import Pattern
 from tests.rows.patterns import random_pattern, values_of, with_gradients
 from tests.support.accuracy import assert_accurate

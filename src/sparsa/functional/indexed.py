@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from sparsa.functional.dimensions import checked_dimension
+from sparsa.kernels.common.dtypes import wide_dtype
 from sparsa.kernels.indexed import op
 from sparsa.kernels.indexed.problem import Lookup
 from sparsa.kernels.indexed.reference import named_entries
-from sparsa.kernels.pattern_ops import wide_dtype
 from sparsa.pattern import Pattern
 from sparsa.runtime.backend import forced_backend
 from sparsa.runtime.dispatch import implements, unsupported

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from sparsa.functional.dimensions import autocasts_to_float32, checked_dimensions
-from sparsa.kernels.pattern_ops import wide_dtype
-from sparsa.kernels.reduce.op import reduce_lines, spread_lines
-from sparsa.kernels.reduce.reference import neutral_of
+from sparsa.kernels.common.dtypes import wide_dtype
+from sparsa.kernels.lines.op import reduce_lines, spread_lines
+from sparsa.kernels.lines.reference import neutral_of
 from sparsa.pattern import Pattern
 from sparsa.runtime.backend import forced_backend
 from sparsa.runtime.dispatch import implements

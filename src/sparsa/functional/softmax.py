@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsa.functional.dimensions import autocasts_to_float32, checked_dimension
-from sparsa.kernels.softmax.op import softmax_lines
+from sparsa.kernels.lines.op import softmax_lines
 from sparsa.runtime.backend import forced_backend
 from sparsa.runtime.dispatch import implements, unsupported
 from sparsa.tensor import SparseTensor, entries, unwrap_stored, wrap

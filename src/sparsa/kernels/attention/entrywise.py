@@ -11,8 +11,8 @@ from torch import Tensor
 
 from sparsa.kernels.attention import weighting
 from sparsa.kernels.attention.problem import Gradients, Problem
+from sparsa.kernels.lines.op import reduce_lines, spread_lines
 from sparsa.kernels.matmul.op import sparse_matmul
-from sparsa.kernels.reduce.op import reduce_lines, spread_lines
 from sparsa.kernels.sampled.op import sampled_product
 from sparsa.pattern import covering
 

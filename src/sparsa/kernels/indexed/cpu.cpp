@@ -35,6 +35,6 @@ extern "C" int locate(int64_t* index, int32_t* flags, const int32_t* corners, co
       }
     }
   }
-  if (flags) flags[0] = out_of_range, flags[1] = missed;
+  if (flags) flags[0] |= out_of_range, flags[1] |= missed;
   return 0;
 }

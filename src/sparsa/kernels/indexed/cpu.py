@@ -2,22 +2,20 @@
 
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from sparsa.kernels.common.lines import lines_of
-from sparsa.kernels.indexed.problem import Lookup
+from sparsa.kernels.indexed.problem import Lookup, block_numbers, corners
 from sparsa.runtime.cpp import load_library
+from sparsa.runtime.cpu_launch import call_kernel
+from sparsa.runtime.env import thread_count
 
-_SOURCE = Path(__file__).with_name("cpu.cpp")
 
-
-def locate(lookup: Lookup, flags: Tensor | None) -> Tensor:
-    index, pattern, dim, table = lookup
-    positions, lines = index.to(torch.int64, copy=True), lines_of(pattern, False)
-    load_library(_SOURCE).call(
-        "locate", positions, flags, lookup.corners(), lines.bitmap_ids, lines.bitmaps, pattern.nnz, pattern.block_size,
-        lookup.axis, lookup.lead_stride, table.shape[dim], table.row_offsets, table.column_indices, lookup.layout(),
-        *table._grid, table.block_size, torch.get_num_threads(),
+def follow(lookup: Lookup, out: Tensor) -> None:
+    pattern, table, lines = lookup.pattern, lookup.table, lines_of(lookup.pattern, False)
+    call_kernel(
+        load_library(Path(__file__).with_name("cpu.cpp")), "locate", out.copy_(lookup.indices), lookup.flags,
+        corners(pattern, lookup.dim, table.shape[:-2]), lines.bitmap_ids, lines.bitmaps, lines.nnz, lines.block_size,
+        lookup.axis, lookup.lead_stride, table.shape[lookup.dim], table.row_offsets, table.column_indices,
+        block_numbers(table), *table._grid, table.block_size, thread_count(),
     )  # fmt: skip
-    return positions

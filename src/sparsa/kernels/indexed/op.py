@@ -1,17 +1,22 @@
 """Reading and adding through a sparse index. Each is the other's gradient."""
 
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparsa.kernels.common.dtypes import KERNEL_DTYPES, wide_dtype
+from sparsa.kernels.common.patterns import PATTERN, PATTERN_SCHEMA
+from sparsa.kernels.common.routing import plan_kernel
 from sparsa.kernels.indexed.problem import MISSED, OUT_OF_RANGE, Lookup
-from sparsa.kernels.pattern_ops import KERNEL_DTYPES, backend_module, wide_dtype
-from sparsa.runtime.replay import may_replay, replayed
-from sparsa.runtime.torch_private.interception import literal
-from sparsa.runtime.torch_private.shortcuts import may_skip_dispatcher, needs_gradient
+from sparsa.runtime.backend import choose_backend
+from sparsa.runtime.env import is_deterministic
+from sparsa.runtime.ops import OUTSIDE_GRAPHS, Operator
+from sparsa.runtime.plan import Planned, step
+from sparsa.runtime.torch_private.interception import untransformed
+
+_NAME, _KERNELS = "gather and scatter", dict.fromkeys(["triton", "cpu"])
 
 
 def check_range(index: Tensor, extent: int, dim: int) -> None:
@@ -26,9 +31,9 @@ class _Flags(threading.local):
     """Host memory that a kernel writes to directly, which spares a GPU one launch to clear it and one to copy it."""
 
     def __init__(self, pinned: bool) -> None:
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), untransformed():
             self.tensor = torch.zeros(2, dtype=torch.int32, device="cpu", pin_memory=pinned)
-        self.numbers = self.tensor.numpy()
+            self.numbers = self.tensor.numpy()
 
 
 _flags: dict[bool, _Flags] = {}
@@ -52,7 +57,7 @@ class Checked:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        indices, _pattern, dim, table = self.lookup
+        indices, dim, table = self.lookup.indices, self.lookup.dim, self.lookup.table
         if indices.is_cuda:
             torch.cuda.current_stream(indices.device).synchronize()
         self.missed = bool(self._flags.numbers[MISSED])
@@ -61,82 +66,76 @@ class Checked:
 
     def locate(self) -> Tensor:
         """Each element's offset into the table's values, or -1."""
-        return _locate(self.lookup, self.backend, self._flags.tensor)
+        return self._follow(None, False)
 
     def pick(self, table: Tensor) -> Tensor:
         """The table's value for each element of the index."""
-        return _apply(_pick, _add, table, self.lookup, self.backend, self._flags.tensor)
+        return self._follow(table, False)
 
     def add(self, values: Tensor) -> Tensor:
         """Zeros like the table's values, with each of `values` added where the index says."""
-        return _apply(_add, _pick, values, self.lookup, self.backend, self._flags.tensor)
+        return self._follow(values, True)
+
+    def _follow(self, x: Tensor | None, adds: bool) -> Tensor:
+        return _op(self.lookup._replace(x=x, adds=adds, flags=self._flags.tensor, backend=self.backend))
 
 
-def _module(lookup: Lookup, backend: str | None) -> Any:
-    return backend_module("indexed", "gather and scatter", lookup.indices, backend, any_dtype=True)
+def _allocate(lookup: Lookup) -> Tensor:
+    if lookup.x is None:
+        return lookup.indices.new_empty(lookup.indices.shape, dtype=torch.int64)
+    size = lookup.table.block_size
+    return lookup.x.new_empty((lookup.table.nnz, size, size) if lookup.adds else lookup.indices.shape)
 
 
-def _has_work(lookup: Lookup) -> bool:
-    return lookup.indices.numel() > 0 and lookup.table.nnz > 0
+def _plan(lookup: Lookup) -> Tensor:
+    lookup = lookup._replace(indices=lookup.indices.contiguous())
+    x, out, has_work = lookup.x, _allocate(lookup), lookup.indices.numel() > 0 and lookup.table.nnz > 0
+    can_fuse = has_work and x is not None and x.dtype in KERNEL_DTYPES and not (lookup.adds and is_deterministic())
+    if x is not None and can_fuse and choose_backend(_NAME, x.device, lookup.backend, _KERNELS) == "triton":
+        out = out.new_zeros(out.shape, dtype=wide_dtype(x.dtype)) if lookup.adds else out
+        plan_kernel(_NAME, "indexed.follow", "triton", _KERNELS, lookup._replace(x=x.contiguous()), out)
+        return out.to(x.dtype)
+    positions = _allocate(search := lookup._replace(x=None, adds=False))
+    if has_work:
+        plan_kernel(_NAME, "indexed.follow", lookup.backend, _KERNELS, search, positions)
+    else:
+        step(_find_nothing, search, positions)
+    if x is None:
+        return positions
+    step(_add if lookup.adds else _pick, x, positions, out)
+    return out
 
 
-def _locate(lookup: Lookup, backend: str | None, flags: Tensor | None) -> Tensor:
-    if _has_work(lookup):
-        return _module(lookup, backend).locate(lookup, flags)
-    if flags is not None:
+def _find_nothing(lookup: Lookup, positions: Tensor) -> None:
+    positions.fill_(-1)
+    if (flags := lookup.flags) is not None:
         flags[OUT_OF_RANGE], flags[MISSED] = 1, lookup.pattern.nnz > 0  # The first asks for the full check.
-    return torch.full_like(lookup.indices, -1, dtype=torch.int64)
 
 
-def _is_fused(name: str, x: Tensor, lookup: Lookup, backend: str | None) -> bool:
-    return _has_work(lookup) and x.dtype in KERNEL_DTYPES and hasattr(_module(lookup, backend), name)
+def _pick(table: Tensor, positions: Tensor, out: Tensor) -> None:
+    torch.ops.aten.index.Tensor_out(torch.cat([table.flatten(), table.new_zeros(1)]), [positions], out=out)
 
 
-def _pick(table: Tensor, lookup: Lookup, backend: str | None, flags: Tensor | None) -> Tensor:
-    if _is_fused("pick", table, lookup, backend):
-        return _module(lookup, backend).pick(lookup, table.contiguous(), flags)
-    return torch.cat([table.flatten(), table.new_zeros(1)])[_locate(lookup, backend, flags)]
+def _add(terms: Tensor, positions: Tensor, out: Tensor) -> None:
+    sums = out.new_zeros(out.numel() + 1, dtype=wide_dtype(out.dtype))
+    sums.index_add_(0, positions.flatten() % len(sums), terms.flatten().to(sums.dtype))
+    out.copy_(sums[:-1].view(out.shape))
 
 
-def _add(values: Tensor, lookup: Lookup, backend: str | None, flags: Tensor | None) -> Tensor:
-    size, wide = lookup.table.block_size, wide_dtype(values.dtype)
-    shape = lookup.table.nnz, size, size
-    if _is_fused("add", values, lookup, backend) and not torch.are_deterministic_algorithms_enabled():
-        sums = values.new_zeros(shape, dtype=wide)
-        _module(lookup, backend).add(lookup, values.contiguous(), sums, flags)
-        return sums.to(values.dtype)
-    sums = values.new_zeros(shape[0] * size * size + 1, dtype=wide)
-    sums.index_add_(0, _locate(lookup, backend, flags).flatten() % len(sums), values.flatten().to(wide))
-    return sums[:-1].view(shape).to(values.dtype).detach()
+def _save(ctx: Any, lookup: Lookup, _: Tensor) -> None:
+    ctx.save_for_backward(lookup.indices)
+    ctx.adjoint = Lookup(None, lookup.pattern, lookup.dim, lookup.table, None, not lookup.adds, None, lookup.backend)  # type: ignore[arg-type]
 
 
-Step = Callable[[Tensor, Lookup, str | None, Tensor | None], Tensor]
-
-
-def _apply(step: Step, adjoint: Step, x: Tensor, lookup: Lookup, backend: str | None, flags: Tensor | None) -> Tensor:
-    is_direct = may_skip_dispatcher([x]) and not needs_gradient([x])
-    return _run(step, x, lookup, backend, flags) if is_direct else _Step.apply(step, adjoint, x, lookup, backend, flags)
-
-
-def _run(step: Step, x: Tensor, lookup: Lookup, backend: str | None, flags: Tensor | None) -> Tensor:
-    indices, pattern, dim, table = lookup
-    if not may_replay(indices.device, backend):
-        return step(x, lookup, backend, flags)
-    known, inputs = pattern._tables_with(table).setdefault("lookups", {}), (x, indices, flags)
-    results: Any = replayed(known, (step, dim, backend), inputs, lambda: [step(x, lookup, backend, flags)])
-    return results[0]
-
-
-class _Step(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, step: Step, adjoint: Step, x: Tensor, lookup: Lookup, backend: str | None, flags: Tensor | None
-    ) -> Tensor:
-        ctx.save_for_backward(lookup.indices)
-        ctx.steps, ctx.rest, ctx.backend = (adjoint, step), lookup[1:], backend
-        return _run(step, literal(x), lookup, backend, flags)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        lookup, (step, adjoint) = Lookup(*ctx.saved_tensors, *ctx.rest), ctx.steps
-        return None, None, _apply(step, adjoint, grad, lookup, ctx.backend, None), None, None, None
+_op: Operator[Lookup] = Operator(
+    f"follow_index(Tensor indices, {PATTERN_SCHEMA}, int dim, "
+    + ", ".join(argument.replace(" ", " table_") for argument in PATTERN_SCHEMA.split(", "))
+    + ", Tensor? x, bool adds, Tensor? flags, str? backend) -> Tensor",
+    Lookup,
+    Planned(_plan, lambda lookup: (lookup.dim, lookup.adds, lookup.flags is None, getattr(lookup.x, "dtype", None))),
+    _allocate,
+    wires={"pattern": PATTERN, "table": PATTERN},
+    save=_save,
+    gradient=lambda ctx, _, grad: {"x": _op(ctx.adjoint._replace(indices=ctx.saved_tensors[0], x=grad))},
+    tags=OUTSIDE_GRAPHS,  # It writes the flags for `Checked`, so only eager calls use it.
+)

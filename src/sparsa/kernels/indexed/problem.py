@@ -1,13 +1,8 @@
 """What every back end of gather and scatter is given.
 
-A back end is a module with these functions.
-
-    locate(lookup, flags) -> positions          # int64, like the index: an offset into the table's values, or -1
-    pick(lookup, table, flags) -> values        # 0 where the table has no block
-    add(lookup, values, table, flags) -> None   # `table` is of the accumulating type
-
-The last two are optional. All tensors are contiguous, and no size is zero. `flags` is None, or int32 zeros in host
-memory that the device can write to. By the time that its stream is done, the places below hold 1 if they apply.
+A back end is a module with ``follow(lookup, out)``. Without `lookup.x`, it writes an int64 for each element of the
+index: an offset into the table's values, or -1. Only Triton's also takes an `x`, and adds into a float32 `out`.
+All tensors are contiguous, and no size is zero.
 """
 
 import math
@@ -17,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sparsa.pattern import Pattern
+from sparsa.runtime.tables import derived
 
 OUT_OF_RANGE = 0
 MISSED = 1  # Some stored entry of the index names a place where the table has no block.
@@ -32,6 +28,10 @@ class Lookup(NamedTuple):
     pattern: Pattern
     dim: int  # counted from the end
     table: Pattern
+    x: Tensor | None = None  # The table's values, to read, or with `adds` a term for each element of the index.
+    adds: bool = False
+    flags: Tensor | None = None  # int32 host memory. Once the stream is done, the places above hold 1 if they apply.
+    backend: str | None = None
 
     @property
     def axis(self) -> int:
@@ -42,31 +42,24 @@ class Lookup(NamedTuple):
     def lead_stride(self) -> int:
         return math.prod(self.table.shape[self.dim + 1 : -2]) if self.axis == 0 else 0
 
-    def corners(self) -> Tensor:
-        """int32 (nnz, 3): each block's leading entry (in the table's numbering, 0 along `dim`), row and column."""
-        return self.pattern._cached(
-            ("corners", self.dim, self.table.shape[:-2]), lambda: corners(self.pattern, self.dim, self.table.shape)
-        )
 
-    def layout(self) -> Tensor | None:
-        """The table's block at each place of its grid, or -1. None where that would outweigh the values."""
-        table = self.table
-        places = math.prod(table.shape[:-2]) * math.prod(table._grid)
-        if 4 * places > table.nnz * table.block_size**2:
-            return None
-
-        def build() -> Tensor:
-            numbers = torch.arange(table.nnz, dtype=torch.int32, device=table.device)
-            return numbers.new_full((places,), -1).index_put_((table._keys(),), numbers)
-
-        return table._cached("block numbers", build)
+@derived
+def block_numbers(table: Pattern) -> Tensor | None:
+    """The table's block at each place of its grid, or -1. None where that would outweigh the values."""
+    places = math.prod(table.shape[:-2]) * math.prod(table._grid)
+    if 4 * places > table.nnz * table.block_size**2:
+        return None
+    numbers = torch.arange(table.nnz, dtype=torch.int32, device=table.device)
+    return numbers.new_full((places,), -1).index_put_((table._keys(),), numbers)
 
 
-def corners(pattern: Pattern, dim: int, shape: torch.Size) -> Tensor:
+@derived
+def corners(pattern: Pattern, dim: int, leading: tuple[int, ...]) -> Tensor:
+    """int32 (nnz, 3): each block's leading entry (numbered within `leading`, and 0 along `dim`), row and column."""
     lead, rows, columns = pattern._coordinates()
     renumbered, stride = torch.zeros_like(lead), 1
-    for at in range(-3, -len(shape) - 1, -1):
+    for at in range(-3, -len(leading) - 3, -1):
         if at != dim:
             renumbered += lead % pattern.shape[at] * stride
-        lead, stride = lead // pattern.shape[at], stride * shape[at]
+        lead, stride = lead // pattern.shape[at], stride * leading[at + 2]
     return torch.stack([renumbered, rows, columns], 1).int()

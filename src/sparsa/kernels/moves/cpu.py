@@ -1,18 +1,17 @@
 """Moving tiles in C++."""
 
-import ctypes
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from sparsa.kernels.moves.op import Moves
 from sparsa.runtime.cpp import load_library
-
-_SOURCE = Path(__file__).with_name("cpu.cpp")
+from sparsa.runtime.cpu_launch import call_kernel
+from sparsa.runtime.env import thread_count
 
 
 def move(source: Tensor, moves: Moves, target: Tensor) -> None:
-    layouts = [(ctypes.c_int64 * 8)(*x.shape, *x.stride()) for x in (source, target)]
-    sizes = len(moves.targets), moves.size, source.element_size(), torch.get_num_threads()
-    load_library(_SOURCE).call("move_tiles", source, target, *layouts, moves.sources, moves.targets, *sizes)
+    library = load_library(Path(__file__).with_name("cpu.cpp"))
+    layouts = [(*x.shape, *x.stride()) for x in (source, target)]
+    sizes = moves.targets.shape[0], moves.size, source.element_size(), thread_count()
+    call_kernel(library, "move_tiles", source, target, *layouts, moves.sources, moves.targets, *sizes)

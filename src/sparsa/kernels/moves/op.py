@@ -9,8 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsa.runtime.backend import forced_backend, kernel_module, unavailable
-from sparsa.runtime.torch_private.interception import forward_mode_is_active, is_eager, literal
+from sparsa.kernels.common.routing import plan_kernel
+from sparsa.pattern.validate import ceil_div
+from sparsa.runtime.backend import forced_backend, unavailable
+from sparsa.runtime.ops import Operator, Wire
+from sparsa.runtime.plan import Planned
+from sparsa.runtime.torch_private.interception import forward_mode_is_active, is_eager
 
 SMALLEST_TILE = 4
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -28,9 +32,12 @@ class Moves(NamedTuple):
     def reversed(self) -> "Moves":
         return Moves(self.size, self.targets, self.sources, self.target_shape, self.source_shape)
 
-    def covers_target(self) -> bool:
-        matrices, rows, columns = self.target_shape
-        return len(self.targets) == matrices * -(-rows // self.size) * -(-columns // self.size)
+
+class Call(NamedTuple):
+    source: Tensor
+    moves: Moves
+    fill_value: Any
+    backend: str | None
 
 
 def places(matrices: Tensor, rows: Tensor | None = None, columns: Tensor | None = None) -> Tensor:
@@ -43,37 +50,37 @@ def can_move(source: Tensor, size: int) -> bool:
     """Whether a kernel serves tiles of this size from this tensor."""
     if size < SMALLEST_TILE or not is_eager(source) or forward_mode_is_active() or forced_backend() == "reference":
         return False
-    return source.element_size() in _BITS and source.numel() > 0 and _backend(source.device) is not None
-
-
-def _backend(device: torch.device) -> str | None:
-    name = "cpu" if device.type == "cpu" and forced_backend() != "triton" else "triton"
-    return None if unavailable(name, device) else name
+    name = "cpu" if source.is_cpu and forced_backend() != "triton" else "triton"
+    return source.element_size() in _BITS and source.numel() > 0 and unavailable(name, source.device) is None
 
 
 def move_tiles(source: Tensor, moves: Moves, fill_value: Any = 0) -> Tensor:
     """``(batch, *moves.target_shape)`` from ``(batch, *moves.source_shape)``, differentiable any number of times."""
-    if source.requires_grad and torch.is_grad_enabled():
-        return _Move.apply(source, moves, fill_value)
-    return _move(source, moves, fill_value)
+    return _op(Call(source, moves, fill_value, "triton" if forced_backend() == "triton" else None))
 
 
-def _move(source: Tensor, moves: Moves, fill_value: Any) -> Tensor:
-    shape = (source.shape[0], *moves.target_shape)
-    target = source.new_empty(shape) if moves.covers_target() else source.new_full(shape, fill_value)
-    if len(moves.targets) and target.numel():
-        module = kernel_module("moves", _backend(source.device) or "triton")
-        bits = _BITS[source.element_size()]
-        module.move(literal(source).view(bits), moves, target.view(bits))
+def _allocate(call: Call) -> Tensor:
+    return call.source.new_empty((call.source.shape[0], *call.moves.target_shape))
+
+
+def _plan(call: Call) -> Tensor:
+    (source, moves, fill_value, backend), target = call, _allocate(call)
+    count, (matrices, rows, columns) = moves.targets.shape[0], moves.target_shape
+    if count != matrices * ceil_div(rows, moves.size) * ceil_div(columns, moves.size):
+        target.fill_(fill_value)
+    if count and target.numel():
+        bits, kernels = _BITS[source.element_size()], dict.fromkeys(["triton", "cpu"])
+        plan_kernel("moving tiles", "moves.move", backend, kernels, source.view(bits), moves, target.view(bits))
     return target
 
 
-class _Move(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, source: Tensor, moves: Moves, fill_value: Any) -> Tensor:
-        ctx.moves = moves
-        return _move(source, moves, fill_value)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return move_tiles(grad, ctx.moves.reversed()), None, None
+_op: Operator[Call] = Operator(
+    "move_tiles(Tensor source, int size, Tensor sources, Tensor targets, SymInt[] source_shape, SymInt[] target_shape, "
+    "Scalar fill_value, str? backend) -> Tensor",
+    Call,
+    Planned(_plan, lambda call: (call.source.dtype, call.source.stride(), *call.moves.target_shape)),
+    _allocate,
+    wires={"moves": Wire(5, tuple, Moves)},
+    save=lambda ctx, call, _: setattr(ctx, "moves", call.moves),
+    gradient=lambda ctx, _, grad: {"source": move_tiles(grad, ctx.moves.reversed())},
+)

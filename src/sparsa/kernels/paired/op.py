@@ -1,89 +1,99 @@
 """The ``sparsa::paired_product`` op, whose gradients are two more of itself."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from sparsa.kernels.matmul.op import refuse_tangents
+from sparsa.kernels.common.lines import clear_absent_, lines_of
+from sparsa.kernels.common.patterns import check_values
+from sparsa.kernels.common.routing import dtype_obstacles, plan_kernel
 from sparsa.kernels.paired.problem import Factor
-from sparsa.kernels.pattern_ops import backend_module, check_values, define
-from sparsa.kernels.sampled.reference import clear_absent_
 from sparsa.pattern import Pattern
+from sparsa.runtime.ops import OUTSIDE_GRAPHS, Operator, Wire
+from sparsa.runtime.plan import Planned, step
+
+
+class Product(NamedTuple):
+    a: Tensor
+    b: Tensor
+    patterns: tuple[Pattern, ...]  # of `a` and of `b` as they are stored, and of the result
+    a_transposed: bool
+    b_transposed: bool
+    backend: str | None
 
 
 def paired_product(left: Factor, right: Factor, pattern: Pattern, backend: str | None = None) -> Tensor:
     """The values ``(*batch, nnz, b, b)`` of ``left @ right`` on `pattern`. The factors have those batch dimensions."""
-    refuse_tangents([left.values, right.values])
     patterns = left.stored, right.stored, pattern
-    indices = [tensor for one in patterns for tensor in one._tensors]
-    shapes = [list(one.shape) for one in patterns]
-    return _op(left.values, right.values, indices, *shapes, left.transposed, right.transposed, backend)
+    return _op(Product(left.values, right.values, patterns, left.transposed, right.transposed, backend))
 
 
-def _patterns(indices: list[Tensor], shapes: Any, size: int) -> list[Pattern]:
-    return [Pattern._from_tensors(indices[4 * n : 4 * n + 4], shape, size) for n, shape in enumerate(shapes)]
+def _flatten(patterns: Sequence[Pattern]) -> list[Any]:
+    return [[tensor for one in patterns for tensor in one._tensors], *[list(one.shape) for one in patterns]]
 
 
-def _allocate(a: Tensor, b: Tensor, indices: list[Tensor], *_: Any) -> Tensor:
-    return a.new_empty((*a.shape[:-3], indices[9].shape[0], *a.shape[-2:]))
+def _restore(indices: list[Tensor], *shapes: Sequence[int]) -> tuple[Pattern, ...]:
+    size = indices[3].shape[1]  # Even an empty table of bitmaps has a row for each of a block's.
+    return tuple(Pattern._from_tensors(indices[4 * n : 4 * n + 4], shape, size) for n, shape in enumerate(shapes))
 
 
-def _run(a: Tensor, b: Tensor, indices: list[Tensor], *arguments: Any) -> Tensor:
-    *shapes, a_transposed, b_transposed, backend = arguments
-    first, second, pattern = _patterns(indices, shapes, a.shape[-1])
+def _allocate(call: Product) -> Tensor:
+    return call.a.new_empty((*call.a.shape[:-3], call.patterns[-1].nnz, *call.a.shape[-2:]))
+
+
+def _plan(call: Product) -> Tensor:
+    a, b, (first, second, pattern), a_transposed, b_transposed, backend = call
     check_values(a, first)
     check_values(b, second)
     (*lead, height, inner), (*other_lead, depth, width) = (
         (*shape[:-2], shape[-1], shape[-2]) if flip else shape
-        for shape, flip in ((shapes[0], a_transposed), (shapes[1], b_transposed))
+        for shape, flip in ((first.shape, a_transposed), (second.shape, b_transposed))
     )
-    if (a.shape[:-3], a.dtype, lead, inner, [*lead, height, width]) != (
-        b.shape[:-3],
-        b.dtype,
-        other_lead,
-        depth,
-        list(shapes[2]),
-    ):
+    wanted = a.shape[:-3], a.shape[-1], a.dtype, a.device, a.device, lead, inner, (*lead, height, width)
+    if (b.shape[:-3], b.shape[-1], b.dtype, b.device, pattern.device, other_lead, depth, pattern.shape) != wanted:
+        shapes = [list(one.shape) for one in call.patterns]
         raise ValueError(f"values {tuple(a.shape)} and {tuple(b.shape)} on patterns of shapes {shapes} do not multiply")
-    module, out = backend_module("paired", "sparse @ sparse", a, backend), _allocate(a, b, indices)
+    out = _allocate(call)
     if not (out.numel() and a.numel() and b.numel()):
         return out.zero_()
-    a, b = (x.resolve_conj().contiguous().view(-1, *x.shape[-3:]) for x in (a, b))
-    flat = out.view(-1, *out.shape[-3:])
-    module.multiply(Factor(a, first, a_transposed), Factor(b, second, b_transposed), pattern, flat)
-    clear_absent_(flat, pattern)
+    a, b, flat = (x.contiguous().view(-1, *x.shape[-3:]) for x in (a, b, out))
+    factors = Factor(a, first, a_transposed), Factor(b, second, b_transposed)
+    plan_kernel("sparse @ sparse", "paired.multiply", backend, dtype_obstacles(a.dtype), *factors, pattern, flat)
+    if lines_of(pattern, False).bitmaps is not None:
+        step(clear_absent_, flat, pattern)
     return out
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    a, b, indices, *ctx.shapes, ctx.a_transposed, ctx.b_transposed, ctx.backend = inputs
-    ctx.save_for_backward(a, b, *indices)
+def _save(ctx: Any, call: Product, _: Tensor) -> None:
+    ctx.patterns, ctx.transposed, ctx.backend = call.patterns, (call.a_transposed, call.b_transposed), call.backend
+    ctx.save_for_backward(call.a, call.b)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    a, b, *indices = ctx.saved_tensors
-    first, second, pattern = _patterns(indices, ctx.shapes, a.shape[-1])
-    grad_a = grad_b = None
-    if ctx.needs_input_grad[0]:
-        factors = Factor(grad, pattern, False), Factor(b.conj(), second, not ctx.b_transposed)
-        grad_a = _maybe_transposed(*factors, first, ctx.a_transposed, ctx.backend)
-    if ctx.needs_input_grad[1]:
-        factors = Factor(a.conj(), first, not ctx.a_transposed), Factor(grad, pattern, False)
-        grad_b = _maybe_transposed(*factors, second, ctx.b_transposed, ctx.backend)
-    return grad_a, grad_b, [None] * len(indices), *[None] * 6
+def _gradient(ctx: Any, needed: Any, grad: Tensor) -> dict[str, Tensor | None]:
+    (a, b), (first, second, pattern), (a_transposed, b_transposed) = ctx.saved_tensors, ctx.patterns, ctx.transposed
+    upstream = Factor(grad, pattern, False)
+
+    def product(left: Factor, right: Factor, onto: Pattern, transposed: bool) -> Tensor:
+        if transposed:
+            left, right = (factor._replace(transposed=not factor.transposed) for factor in (right, left))
+        return paired_product(left, right, onto, ctx.backend)
+
+    return {
+        "a": product(upstream, Factor(b.conj(), second, not b_transposed), first, a_transposed) if needed.a else None,
+        "b": product(Factor(a.conj(), first, not a_transposed), upstream, second, b_transposed) if needed.b else None,
+    }
 
 
-def _maybe_transposed(left: Factor, right: Factor, pattern: Pattern, transposed: bool, backend: str | None) -> Tensor:
-    if transposed:
-        left, right = (factor._replace(transposed=not factor.transposed) for factor in (right, left))
-    return paired_product(left, right, pattern, backend)
-
-
-_op = define(
+_op: Operator[Product] = Operator(
     "paired_product(Tensor a, Tensor b, Tensor[] patterns, SymInt[] a_shape, SymInt[] b_shape, SymInt[] shape, "
     "bool a_transposed, bool b_transposed, str? backend) -> Tensor",
-    _run,
+    Product,
+    Planned(_plan, lambda call: (call.a.dtype, call.a.shape[-1], call.a_transposed, call.b_transposed)),
     _allocate,
-    _save,
-    _backward,
+    wires={"patterns": Wire(4, _flatten, _restore)},
+    save=_save,
+    gradient=_gradient,
+    broadcasts=["a", "b"],
+    tags=OUTSIDE_GRAPHS,  # Listing the pairs of blocks waits for the GPU.
 )

@@ -4,12 +4,14 @@ A back end is a module with ``multiply(left, right, pattern, out)``, which write
 ``(batch, nnz, b, b)``, absent entries with anything. The patterns share a block size and leading dimensions.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import Tensor
 
 from sparsa.kernels.common.structure import Structure, structure_of
 from sparsa.pattern import Pattern
+from sparsa.pattern.products import Pairs, pairs_within
 
 
 class Factor(NamedTuple):
@@ -29,6 +31,11 @@ class Factor(NamedTuple):
     def columns(self) -> Structure:
         return structure_of(self.stored, not self.transposed)
 
-    def in_storage(self, blocks: Tensor) -> Tensor:
-        """Where these blocks of `pattern` lie in the values."""
-        return self.stored._transposed()[1][blocks] if self.transposed else blocks
+
+def stored_pairs(left: Pattern, right: Pattern, pattern: Pattern, flips: tuple[bool, bool]) -> Iterator[Pairs]:
+    """`pairs_within` for factors that are stored on `left` and `right`, with blocks numbered as in their values."""
+    (first, first_order), (second, second_order) = (
+        one._transposed() if flip else (one, None) for one, flip in zip((left, right), flips, strict=True)
+    )
+    for a, b, keys in pairs_within(first, second, pattern):
+        yield Pairs(a if first_order is None else first_order[a], b if second_order is None else second_order[b], keys)

@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from sparsa.kernels.paired.problem import Factor
-from sparsa.kernels.pattern_ops import wide_dtype
+from sparsa.kernels.common.dtypes import wide_dtype
+from sparsa.kernels.paired.problem import Factor, stored_pairs
 from sparsa.pattern import Pattern
 from sparsa.pattern.bitmaps import chunks
-from sparsa.pattern.products import pairs_within
 from sparsa.runtime.autocast import without_autocast
 
 
@@ -15,7 +14,7 @@ def multiply(left: Factor, right: Factor, pattern: Pattern, out: Tensor) -> None
     size, sums = pattern.block_size, torch.zeros_like(out, dtype=wide_dtype(out.dtype))
     # Most devices have no matrix product of integers.
     has_matmul = size > 1 and (out.is_floating_point() or out.is_complex())
-    for pairs in pairs_within(left.pattern, right.pattern, pattern):
+    for pairs in stored_pairs(left.stored, right.stored, pattern, (left.transposed, right.transposed)):
         for part in chunks(len(pairs.keys), len(out) * size ** (2 if has_matmul else 3)):
             x, y = _blocks(left, pairs.left[part]).to(sums.dtype), _blocks(right, pairs.right[part]).to(sums.dtype)
             with without_autocast(out.device):
@@ -25,5 +24,5 @@ def multiply(left: Factor, right: Factor, pattern: Pattern, out: Tensor) -> None
 
 
 def _blocks(factor: Factor, numbers: Tensor) -> Tensor:
-    blocks = factor.values[:, factor.in_storage(numbers)]
+    blocks = factor.values[:, numbers]
     return blocks.mT if factor.transposed else blocks

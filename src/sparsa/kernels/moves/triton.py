@@ -6,17 +6,17 @@ from torch import Tensor
 
 from sparsa.kernels.moves.op import Moves
 from sparsa.pattern.validate import ceil_div
-from sparsa.runtime.launch import launch
+from sparsa.runtime.gpu_launch import launch
 
 _ELEMENTS = 4096  # for each program
 
 
 def move(source: Tensor, moves: Moves, target: Tensor) -> None:
-    size, count = moves.size, len(moves.targets)
+    size, count = int(moves.size), moves.targets.shape[0]
     group, rows = max(1, _ELEMENTS // size**2), min(size, _ELEMENTS // size)
     programs = ceil_div(count, group) * (size // rows)
     launch(
-        _move, (len(source) * programs,), source, target, moves.sources, moves.targets, count, programs,
+        move_tiles_kernel, source.shape[0] * programs, source, target, moves.sources, moves.targets, count, programs,
         *source.stride(), *source.shape[2:], *target.shape[1:], SIZE=size, GROUP=group, ROWS=rows,
     )  # fmt: skip
 
@@ -30,7 +30,7 @@ def _locate(places: tl.tensor, tiles: tl.tensor, down: tl.tensor, count: tl.tens
 
 
 @triton.jit(do_not_specialize=["count", "programs", "matrices"])
-def _move(
+def move_tiles_kernel(
     source: tl.tensor, target: tl.tensor, sources: tl.tensor, targets: tl.tensor, count: tl.tensor, programs: tl.tensor,
     batch_stride: tl.tensor, matrix_stride: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor,
     source_rows: tl.tensor, source_columns: tl.tensor, matrices: tl.tensor, rows: tl.tensor, columns: tl.tensor,

@@ -16,15 +16,16 @@ from torch import Tensor
 from sparsa.kernels.common.lines import Lines, lines_of
 from sparsa.kernels.common.triton import bitmap_has
 from sparsa.pattern import Pattern
-from sparsa.pattern.validate import INDEX_LIMIT
-from sparsa.runtime.launch import launch
-from sparsa.runtime.lifetime import is_capturing
+from sparsa.pattern.validate import INDEX_LIMIT, ceil_div
+from sparsa.runtime.env import is_capturing
+from sparsa.runtime.gpu_launch import launch
+from sparsa.runtime.tables import derived
 
-# A summary is a pair (peak, total).
+# A summary is a pair (line_max, total).
 SUM = tl.constexpr(0)  # total of x
 DOT = tl.constexpr(1)  # total of x * y
-MAX = tl.constexpr(2)  # peak of x; total counts NaN, which a hardware maximum drops
-EXP = tl.constexpr(3)  # peak of x; total of exp(x - shift_for(peak))
+MAX = tl.constexpr(2)  # maximum of x; total counts NaN, which a hardware maximum drops
+EXP = tl.constexpr(3)  # maximum of x; total of exp(x - shift_for(line_max))
 
 MAX_PIECES = tl.constexpr(64)
 INFINITY = tl.constexpr(float("inf"))
@@ -52,7 +53,7 @@ class Config:
 
 def choose_config(lines: Lines) -> Config:
     """Rules measured on an H100."""
-    size = lines.block_size
+    size = int(lines.block_size)
     if size >= 16:
         tile = Tile(min(size, 32), 128, 4) if lines.order is not None else Tile(2, 512, 1)
         return Config(tile, 8192, tile)
@@ -70,42 +71,44 @@ def launch_over_lines(
     operands: tuple[Tensor, Tensor | None, Tensor],
     summary: tl.constexpr | None,
     *arguments: Any,
-    config: Config | None = None,
     **constants: Any,
 ) -> None:
     """Run `kernel(x, y, out, <lines>, *arguments)` on every line. The first dimension of each operand is the batch."""
     lines = lines_of(pattern, columns)
-    config = config or choose_config(lines)
-    size, batch = lines.block_size, len(operands[0])
+    config, size, batch = choose_config(lines), int(lines.block_size), operands[0].shape[0]
     limit, step = max(1, config.longest_whole // size), max(1, config.piece_length // size)
 
     def run(kernel: Any, tile: Tile, pieces: Tensor | None, partials: Tensor | None, *rest: Any, **named: Any) -> None:
-        units = lines.block_lines if pieces is None else len(pieces)
+        units = lines.block_lines if pieces is None else pieces.shape[0]
         tables = (lines.offsets, lines.order, lines.bitmap_ids, lines.bitmaps, pieces, partials)
         shape = {"BLOCK": size, "LANES": tile.lanes, "WIDTH": tile.width, "num_warps": tile.warps}
-        grid = (batch * -(-units * size // tile.lanes),)
-        launch(kernel, grid, *operands, *tables, units, limit, lines.nnz, *rest, **shape, **named)
+        programs = batch * ceil_div(units * size, tile.lanes)
+        launch(kernel, programs, *operands, *tables, units, limit, lines.nnz, *rest, **shape, **named)
 
     if summary is not None:
         constants["SUMMARY"] = summary.value
-    key = ("line pieces", columns, limit, step)
-    if lines.length <= config.longest_whole or (key not in pattern._derived and is_capturing()):
-        limit = INDEX_LIMIT  # Finding the long lines waits for the device, which a CUDA graph cannot.
+    pieces = None if lines.length <= config.longest_whole else _pieces(pattern, columns, limit, step)
+    if pieces is None:
+        limit = INDEX_LIMIT
     else:
-        pieces = pattern._cached(key, lambda: _cut(lines.offsets, limit, step))
-        if len(pieces):
-            partials = None
-            if summary is not None:
-                partials = pieces.new_empty((batch, len(pieces), size, 2), dtype=torch.float32)
-                run(_partials_kernel, config.piece, pieces, partials, SUMMARY=summary.value)
-            run(kernel, config.piece, pieces, partials, *arguments, **constants)
+        partials = None
+        if summary is not None:
+            partials = pieces.new_empty((batch, pieces.shape[0], size, 2), dtype=torch.float32)
+            run(line_partials_kernel, config.piece, pieces, partials, SUMMARY=summary.value)
+        run(kernel, config.piece, pieces, partials, *arguments, **constants)
     run(kernel, config.whole, None, None, *arguments, **constants)
 
 
-def _cut(offsets: Tensor, limit: int, step: int) -> Tensor:
+@derived
+def _pieces(pattern: Pattern, columns: bool, limit: int, step: int) -> Tensor | None:
     """For each piece of the lines with over `limit` blocks: line, start, stop, its line's first piece, their count."""
+    if is_capturing():  # Finding the long lines waits for the GPU.
+        return None
+    offsets = lines_of(pattern, columns).offsets
     lengths = offsets.diff().long()
     long_lines = (lengths > limit).nonzero().squeeze(1)
+    if not len(long_lines):
+        return None
     counts = ((lengths[long_lines] + step - 1) // step).clamp_(max=MAX_PIECES.value)
     owner = torch.repeat_interleave(counts)
     line, count, first = long_lines[owner], counts[owner], (counts.cumsum(0) - counts)[owner]
@@ -168,21 +171,21 @@ def read(x: tl.tensor, y: tl.tensor, where: tl.tuple, SUMMARY: tl.constexpr) -> 
 
 
 @triton.jit
-def shift_for(peak: tl.tensor) -> tl.tensor:
+def shift_for(line_max: tl.tensor) -> tl.tensor:
     """What to subtract before exponentiating."""
-    return tl.where(tl.abs(peak) == INFINITY, 0.0, peak)
+    return tl.where(tl.abs(line_max) == INFINITY, 0.0, line_max)
 
 
 @triton.jit
 def summarise_tile(x: tl.tensor, y: tl.tensor, SUMMARY: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The summary of each lane of one tile."""
     if SUMMARY >= MAX:
-        peak = tl.max(x, 1)
-        total = tl.sum(tl.exp(x - shift_for(peak)[:, None]) if SUMMARY == EXP else (x != x).to(tl.float32), 1)
+        line_max = tl.max(x, 1)
+        total = tl.sum(tl.exp(x - shift_for(line_max)[:, None]) if SUMMARY == EXP else (x != x).to(tl.float32), 1)
     else:
         total = tl.sum(x * y if SUMMARY == DOT else x, 1)
-        peak = tl.zeros_like(total)
-    return peak, total
+        line_max = tl.zeros_like(total)
+    return line_max, total
 
 
 @triton.jit
@@ -196,16 +199,16 @@ def summarise(
     WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The summary of each lane's blocks, whose first tile `head` the caller has read."""
-    peak, total = summarise_tile(head[0], head[1], SUMMARY)
+    line_max, total = summarise_tile(head[0], head[1], SUMMARY)
     for done in range(WIDTH // BLOCK, tl.max(span[6]), WIDTH // BLOCK):
         tile_x, tile_y = read(x, y, locate(span, done, BLOCK, WIDTH), SUMMARY)
-        tile_peak, tile_total = summarise_tile(tile_x, tile_y, SUMMARY)
-        merged = tl.maximum(peak, tile_peak)
+        tile_max, tile_total = summarise_tile(tile_x, tile_y, SUMMARY)
+        merged = tl.maximum(line_max, tile_max)
         if SUMMARY == EXP:
-            total *= tl.exp(peak - shift_for(merged))
-            tile_total *= tl.exp(tile_peak - shift_for(merged))
-        peak, total = merged, total + tile_total
-    return peak, total
+            total *= tl.exp(line_max - shift_for(merged))
+            tile_total *= tl.exp(tile_max - shift_for(merged))
+        line_max, total = merged, total + tile_total
+    return line_max, total
 
 
 @triton.jit
@@ -222,16 +225,16 @@ def merge_pieces(
     first, count = tl.load(pieces + unit * 5 + 3), tl.load(pieces + unit * 5 + 4)
     ranks = tl.arange(0, MAX_PIECES)[None, :]
     partials += ((first_unit + first[:, None] + ranks) * BLOCK + place[:, None]) * 2
-    peaks = tl.load(partials, ranks < count[:, None], other=-INFINITY)
+    maxima = tl.load(partials, ranks < count[:, None], other=-INFINITY)
     totals = tl.load(partials + 1, ranks < count[:, None], other=0.0)
-    peak = tl.max(peaks, 1)
+    line_max = tl.max(maxima, 1)
     if SUMMARY == EXP:
-        totals *= tl.exp(peaks - shift_for(peak)[:, None])
-    return peak, tl.sum(totals, 1)
+        totals *= tl.exp(maxima - shift_for(line_max)[:, None])
+    return line_max, tl.sum(totals, 1)
 
 
 @triton.jit(do_not_specialize=SIZES)
-def _partials_kernel(
+def line_partials_kernel(
     x: tl.tensor, y: tl.tensor, out: tl.tensor, offsets: tl.tensor, order: tl.tensor, bitmap_ids: tl.tensor,
     bitmaps: tl.tensor, pieces: tl.tensor, partials: tl.tensor, units: tl.tensor, limit: tl.tensor, nnz: tl.tensor,
     SUMMARY: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, WIDTH: tl.constexpr,
@@ -239,7 +242,7 @@ def _partials_kernel(
     batch, unit, _, place, start, count, _ = claim(offsets, pieces, units, limit, BLOCK, LANES)
     span = (order, bitmap_ids, bitmaps, batch * nnz, place, start, count)
     head = read(x, y, locate(span, 0, BLOCK, WIDTH), SUMMARY)
-    peak, total = summarise(x, y, span, head, SUMMARY, BLOCK, WIDTH)
+    line_max, total = summarise(x, y, span, head, SUMMARY, BLOCK, WIDTH)
     partials += ((batch * units + unit) * BLOCK + place) * 2
-    tl.store(partials, peak)
+    tl.store(partials, line_max)
     tl.store(partials + 1, total)

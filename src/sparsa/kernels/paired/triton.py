@@ -5,55 +5,55 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsa.kernels.common.dtypes import dot_precision
 from sparsa.kernels.common.lines import stacked_rows
-from sparsa.kernels.paired.problem import Factor
-from sparsa.kernels.sampled.gpu import dot_precision
+from sparsa.kernels.paired.problem import Factor, stored_pairs
 from sparsa.pattern import Pattern
 from sparsa.pattern.pattern import offsets_of
-from sparsa.pattern.products import pairs_within
 from sparsa.pattern.validate import ceil_div, check_block_count
-from sparsa.runtime.launch import launch
+from sparsa.runtime.gpu_launch import launch
+from sparsa.runtime.plan import observed
 
 _SEARCHED_ELEMENTS = 128  # for each program
 
 
 def multiply(left: Factor, right: Factor, pattern: Pattern, out: Tensor) -> None:
-    size, counts = pattern.block_size, (left.stored.nnz, right.stored.nnz, pattern.nnz)
+    batch, size, counts = out.shape[0], int(pattern.block_size), (left.stored.nnz, right.stored.nnz, pattern.nnz)
     flips = {"LEFT_TRANSPOSED": left.transposed, "RIGHT_TRANSPOSED": right.transposed}
     if size >= 16:
         tile, half = min(size, 64 if out.dtype == torch.float32 else 128), out.element_size() == 2
+        pairs = _pair_list(left.stored, right.stored, pattern, (left.transposed, right.transposed))
         launch(
-            _multiply_listed, (len(out) * pattern.nnz * (size // tile) ** 2,), left.values, right.values, out,
-            *_pair_list(left, right, pattern), *counts, BLOCK=size, TILE=tile, DEPTH=min(size, 64 if half else 32),
-            PRECISION=dot_precision(out.dtype), num_warps=max(1, tile // 16), num_stages=2, **flips,
+            paired_dot_kernel, batch * pattern.nnz * (size // tile) ** 2, left.values, right.values, out,
+            *pairs, *counts, BLOCK=size, TILE=tile, DEPTH=min(size, 64 if half else 32),
+            PRECISION=dot_precision(out.dtype, out.device), num_warps=max(1, tile // 16), num_stages=2, **flips,
         )  # fmt: skip
         return
     rows, columns, group = left.rows(), right.columns(), max(1, _SEARCHED_ELEMENTS // size**2)
     launch(
-        _multiply_searching, (len(out) * ceil_div(pattern.nnz, group),), left.values, right.values, out,
+        paired_search_kernel, batch * ceil_div(pattern.nnz, group), left.values, right.values, out,
         rows.offsets, rows.columns, rows.order, columns.offsets, columns.columns, columns.order,
         stacked_rows(pattern), pattern.column_indices, *counts, rows.block_rows, columns.block_rows,
         BLOCK=size, GROUP=group, num_warps=1 if size > 1 else 4, **flips,
     )  # fmt: skip
 
 
-def _pair_list(left: Factor, right: Factor, pattern: Pattern) -> tuple[Tensor, Tensor]:
+@observed
+def _pair_list(left: Pattern, right: Pattern, pattern: Pattern, flips: tuple[bool, bool]) -> tuple[Tensor, Tensor]:
     """For each block of the result, a range of (left block, right block) pairs."""
 
     def build() -> tuple[Tensor, Tensor]:
-        parts = [pattern.row_offsets.new_zeros(0, 3)]
-        for pairs in pairs_within(left.pattern, right.pattern, pattern):
-            parts.append(torch.stack([left.in_storage(pairs.left), right.in_storage(pairs.right), pairs.keys], 1).int())
-        table = torch.cat(parts)
+        parts = [torch.stack([x.int() for x in pairs], 1) for pairs in stored_pairs(left, right, pattern, flips)]
+        table = torch.cat([pattern.row_offsets.new_zeros(0, 3), *parts])
         check_block_count(len(table))
         blocks, order = table[:, 2].sort(stable=True)
         return offsets_of(blocks, pattern.nnz), table[order, :2].contiguous()
 
-    return pattern._cached_with((left.stored, right.stored), ("pairs", left.transposed, right.transposed), build)
+    return pattern._cached_with((left, right), ("pairs", flips), build)
 
 
 @triton.jit(do_not_specialize=["left_nnz", "right_nnz", "nnz"])
-def _multiply_listed(
+def paired_dot_kernel(
     left: tl.tensor, right: tl.tensor, out: tl.tensor, offsets: tl.tensor, pairs: tl.tensor, left_nnz: tl.tensor,
     right_nnz: tl.tensor, nnz: tl.tensor, BLOCK: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
     PRECISION: tl.constexpr, LEFT_TRANSPOSED: tl.constexpr, RIGHT_TRANSPOSED: tl.constexpr,
@@ -80,7 +80,7 @@ def _within(row: tl.tensor, column: tl.tensor, BLOCK: tl.constexpr, TRANSPOSED: 
 
 
 @triton.jit(do_not_specialize=["left_nnz", "right_nnz", "nnz", "block_rows", "block_columns"])
-def _multiply_searching(
+def paired_search_kernel(
     left: tl.tensor, right: tl.tensor, out: tl.tensor, left_offsets: tl.tensor, left_inner: tl.tensor,
     left_order: tl.tensor, right_offsets: tl.tensor, right_inner: tl.tensor, right_order: tl.tensor, rows: tl.tensor,
     columns: tl.tensor, left_nnz: tl.tensor, right_nnz: tl.tensor, nnz: tl.tensor, block_rows: tl.tensor,

@@ -1,4 +1,4 @@
-"""Row and column reductions in plain PyTorch: inside each block, then across the blocks of a line."""
+"""The operators over lines in plain PyTorch: inside each block, then across the blocks of a line."""
 
 import math
 
@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsa.kernels.pattern_ops import wide_dtype
+from sparsa.kernels.common.dtypes import wide_dtype
 from sparsa.pattern import Pattern
 
 KINDS = ("sum", "amax", "logsumexp")
@@ -51,8 +51,8 @@ class BlockLines:
 
     def shift(self, values: Tensor) -> Tensor:
         """What to subtract from each line before exponentiating."""
-        peaks = self.amax(values)
-        return peaks.masked_fill_(peaks.isinf(), 0)
+        maxima = self.amax(values)
+        return maxima.masked_fill_(maxima.isinf(), 0)
 
     def spread(self, numbers: Tensor) -> Tensor:
         """The numbers, shaped to broadcast against the values."""
@@ -79,3 +79,26 @@ def spread(numbers: Tensor, pattern: Pattern, columns: bool, out: Tensor) -> Non
     lines, size = BlockLines(pattern, columns), pattern.block_size
     padded = F.pad(numbers, (0, -numbers.shape[-1] % size)).view(len(numbers), -1, size)
     out.copy_(lines.fill_absent(lines.spread(padded).expand_as(out), 0))
+
+
+def softmax(values: Tensor, pattern: Pattern, log: bool, columns: bool, out: Tensor) -> None:
+    """Write the softmax of each line, or its logarithm."""
+    lines = BlockLines(pattern, columns)
+    values = lines.widen(values, -math.inf)
+    shifted = values - lines.spread(lines.shift(values))
+    weights = shifted.exp() if log else shifted.exp_()
+    totals = lines.sum(weights)
+    totals.masked_fill_(totals == 0, 1)  # a line that holds only minus infinity
+    result = shifted.sub_(lines.spread(totals.log())) if log else weights.div_(lines.spread(totals))
+    out.copy_(lines.fill_absent(result, 0))
+
+
+def softmax_backward(grad: Tensor, result: Tensor, pattern: Pattern, log: bool, columns: bool, out: Tensor) -> None:
+    """Write the gradient of the values from which `result` came."""
+    lines = BlockLines(pattern, columns)
+    grad, result = lines.widen(grad, 0), lines.widen(result, 0)
+    if log:
+        gradient = grad - result.exp().mul_(lines.spread(lines.sum(grad)))
+    else:
+        gradient = (grad - lines.spread(lines.sum(grad * result))).mul_(result)
+    out.copy_(lines.fill_absent(gradient, 0))

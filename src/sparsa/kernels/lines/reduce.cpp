@@ -1,11 +1,11 @@
 // Row and column reductions, and their adjoint.
-#include "reduce/lines.h"
+#include "lines.h"
 
 using namespace sparsa;
 
 namespace {
 
-enum Kind { kSum, kAmax, kLogSumExp };  // the order of KINDS in lines.py
+enum Kind { kSum, kAmax, kLogSumExp };  // the order of KINDS in reference.py
 
 SPARSA_INLINE float reduce_run(const Run& run, int64_t kind) {
   if (kind == kSum) return run.sum();

@@ -4,12 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparsa.kernels.reduce.gpu_lines import (
+from sparsa.kernels.lines.triton.walk import (
     EXP,
     MAX,
     SIZES,
     SUM,
-    Config,
     claim,
     launch_over_lines,
     locate,
@@ -23,17 +22,13 @@ from sparsa.pattern import Pattern
 _SUMMARIES = {"sum": SUM, "amax": MAX, "logsumexp": EXP}
 
 
-def reduce(
-    values: Tensor, pattern: Pattern, kind: str, columns: bool, out: Tensor, config: Config | None = None
-) -> None:
-    """Write one number for each line."""
+def reduce(values: Tensor, pattern: Pattern, kind: str, columns: bool, out: Tensor) -> None:
     operands = (values, None, out)
-    launch_over_lines(_reduce_kernel, pattern, columns, operands, _SUMMARIES[kind], *out.shape[1:], config=config)
+    launch_over_lines(reduce_lines_kernel, pattern, columns, operands, _SUMMARIES[kind], *out.shape[1:])
 
 
-def spread(numbers: Tensor, pattern: Pattern, columns: bool, out: Tensor, config: Config | None = None) -> None:
-    """Write each line's number to its present entries."""
-    launch_over_lines(_spread_kernel, pattern, columns, (numbers, None, out), None, *numbers.shape[1:], config=config)
+def spread(numbers: Tensor, pattern: Pattern, columns: bool, out: Tensor) -> None:
+    launch_over_lines(spread_lines_kernel, pattern, columns, (numbers, None, out), None, *numbers.shape[1:])
 
 
 @triton.jit
@@ -47,7 +42,7 @@ def _dense_index(
 
 
 @triton.jit(do_not_specialize=[*SIZES, "leads", "extent"])
-def _reduce_kernel(
+def reduce_lines_kernel(
     x: tl.tensor, y: tl.tensor, out: tl.tensor, offsets: tl.tensor, order: tl.tensor, bitmap_ids: tl.tensor,
     bitmaps: tl.tensor, pieces: tl.tensor, partials: tl.tensor, units: tl.tensor, limit: tl.tensor, nnz: tl.tensor,
     leads: tl.tensor, extent: tl.tensor, SUMMARY: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr,
@@ -57,20 +52,20 @@ def _reduce_kernel(
     if pieces is None:
         span = (order, bitmap_ids, bitmaps, batch * nnz, place, start, count)
         head = read(x, y, locate(span, 0, BLOCK, WIDTH), SUMMARY)
-        peak, total = summarise(x, y, span, head, SUMMARY, BLOCK, WIDTH)
+        line_max, total = summarise(x, y, span, head, SUMMARY, BLOCK, WIDTH)
     else:
-        peak, total = merge_pieces(pieces, partials, batch * units, unit, place, SUMMARY, BLOCK)
+        line_max, total = merge_pieces(pieces, partials, batch * units, unit, place, SUMMARY, BLOCK)
         active = tl.load(pieces + unit * 5 + 3) == unit
     if SUMMARY == MAX:
-        total = tl.where(total > 0, float("nan"), peak)
+        total = tl.where(total > 0, float("nan"), line_max)
     if SUMMARY == EXP:
-        total = shift_for(peak) + tl.log(total)
+        total = shift_for(line_max) + tl.log(total)
     index, inside = _dense_index(batch, line, place, leads, extent, BLOCK)
     tl.store(out + index, total, active & inside)
 
 
 @triton.jit(do_not_specialize=[*SIZES, "leads", "extent"])
-def _spread_kernel(
+def spread_lines_kernel(
     x: tl.tensor, y: tl.tensor, out: tl.tensor, offsets: tl.tensor, order: tl.tensor, bitmap_ids: tl.tensor,
     bitmaps: tl.tensor, pieces: tl.tensor, partials: tl.tensor, units: tl.tensor, limit: tl.tensor, nnz: tl.tensor,
     leads: tl.tensor, extent: tl.tensor, BLOCK: tl.constexpr, LANES: tl.constexpr, WIDTH: tl.constexpr,

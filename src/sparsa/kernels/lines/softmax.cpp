@@ -1,5 +1,5 @@
 // Softmax, log-softmax and their gradients. Each routine may write over its first input.
-#include "reduce/lines.h"
+#include "lines.h"
 
 using namespace sparsa;
 

@@ -4,12 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparsa.kernels.reduce.gpu_lines import (
+from sparsa.kernels.lines.triton.walk import (
     DOT,
     EXP,
     SIZES,
     SUM,
-    Config,
     claim,
     launch_over_lines,
     locate,
@@ -21,19 +20,13 @@ from sparsa.kernels.reduce.gpu_lines import (
 from sparsa.pattern import Pattern
 
 
-def forward(
-    values: Tensor, pattern: Pattern, log: bool, columns: bool, out: Tensor, config: Config | None = None
-) -> None:
-    """Write the softmax of each line, or its logarithm."""
-    launch_over_lines(_softmax_kernel, pattern, columns, (values, None, out), EXP, config=config, LOG=log)
+def softmax(values: Tensor, pattern: Pattern, log: bool, columns: bool, out: Tensor) -> None:
+    launch_over_lines(softmax_lines_kernel, pattern, columns, (values, None, out), EXP, LOG=log)
 
 
-def backward(
-    grad: Tensor, result: Tensor, pattern: Pattern, log: bool, columns: bool, out: Tensor, config: Config | None = None
-) -> None:
-    """Write the gradient of the values from which `result` came."""
+def softmax_backward(grad: Tensor, result: Tensor, pattern: Pattern, log: bool, columns: bool, out: Tensor) -> None:
     summary = SUM if log else DOT
-    launch_over_lines(_softmax_kernel, pattern, columns, (grad, result, out), summary, config=config, LOG=log)
+    launch_over_lines(softmax_lines_kernel, pattern, columns, (grad, result, out), summary, LOG=log)
 
 
 @triton.jit
@@ -41,7 +34,7 @@ def _write(
     out: tl.tensor,
     where: tl.tuple,
     tile: tl.tuple,
-    peak: tl.tensor,
+    line_max: tl.tensor,
     total: tl.tensor,
     SUMMARY: tl.constexpr,
     LOG: tl.constexpr,
@@ -49,7 +42,7 @@ def _write(
     elements, stored, present = where
     x, y = tile
     if SUMMARY == EXP:
-        x -= shift_for(peak)[:, None]
+        x -= shift_for(line_max)[:, None]
         total = tl.where(total == 0, 1.0, total)  # a line that holds only minus infinity
         x = x - tl.log(total)[:, None] if LOG else tl.exp(x) * (1 / total)[:, None]
     else:
@@ -58,7 +51,7 @@ def _write(
 
 
 @triton.jit(do_not_specialize=SIZES)
-def _softmax_kernel(
+def softmax_lines_kernel(
     x: tl.tensor, y: tl.tensor, out: tl.tensor, offsets: tl.tensor, order: tl.tensor, bitmap_ids: tl.tensor,
     bitmaps: tl.tensor, pieces: tl.tensor, partials: tl.tensor, units: tl.tensor, limit: tl.tensor, nnz: tl.tensor,
     SUMMARY: tl.constexpr, LOG: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr, WIDTH: tl.constexpr,
@@ -69,10 +62,10 @@ def _softmax_kernel(
     head_place = locate(span, 0, BLOCK, WIDTH)
     head = read(x, y, head_place, SUMMARY)
     if pieces is None:
-        peak, total = summarise(x, y, span, head, SUMMARY, BLOCK, WIDTH)
+        line_max, total = summarise(x, y, span, head, SUMMARY, BLOCK, WIDTH)
     else:
-        peak, total = merge_pieces(pieces, partials, batch * units, unit, place, SUMMARY, BLOCK)
-    _write(out, head_place, head, peak, total, SUMMARY, LOG)
+        line_max, total = merge_pieces(pieces, partials, batch * units, unit, place, SUMMARY, BLOCK)
+    _write(out, head_place, head, line_max, total, SUMMARY, LOG)
     for done in range(WIDTH // BLOCK, tl.max(count), WIDTH // BLOCK):
         where = locate(span, done, BLOCK, WIDTH)
-        _write(out, where, read(x, y, where, SUMMARY), peak, total, SUMMARY, LOG)
+        _write(out, where, read(x, y, where, SUMMARY), line_max, total, SUMMARY, LOG)

@@ -12,7 +12,7 @@ namespace sparsa {
 
 using Element = ELEMENT;
 
-// Mirrors _LinesStruct in cpu.py; lines.py describes the tables.
+// Filled by cpu.py; common/lines.py describes the tables.
 struct Lines {
   const int32_t *offsets, *order, *bitmap_ids;
   const uint32_t* bitmaps;

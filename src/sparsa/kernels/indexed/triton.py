@@ -1,6 +1,5 @@
 """Following a sparse index in Triton, fused with the read or the addition."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,46 +7,32 @@ from torch import Tensor
 from sparsa.kernels.common.lines import lines_of
 from sparsa.kernels.common.triton import bitmap_has
 from sparsa.kernels.indexed import problem
-from sparsa.kernels.indexed.problem import Lookup
+from sparsa.kernels.indexed.problem import Lookup, block_numbers, corners
 from sparsa.pattern.validate import ceil_div
-from sparsa.runtime.launch import launch
+from sparsa.runtime.gpu_launch import launch
+from sparsa.runtime.symbols import smaller
 
 OUT_OF_RANGE, MISSED = tl.constexpr(problem.OUT_OF_RANGE), tl.constexpr(problem.MISSED)
 _ELEMENTS = 1024  # for each program
 _SLAB = 64
 
 
-def locate(lookup: Lookup, flags: Tensor | None) -> Tensor:
-    positions = torch.empty_like(lookup.indices, dtype=torch.int64)
-    _launch(lookup, positions, None, flags, adds=False)
-    return positions
-
-
-def pick(lookup: Lookup, table: Tensor, flags: Tensor | None) -> Tensor:
-    values = table.new_empty(lookup.indices.shape)
-    _launch(lookup, values, table, flags, adds=False)
-    return values
-
-
-def add(lookup: Lookup, values: Tensor, table: Tensor, flags: Tensor | None) -> None:
-    _launch(lookup, values, table, flags, adds=True)
-
-
-def _launch(lookup: Lookup, values: Tensor, table_values: Tensor | None, flags: Tensor | None, adds: bool) -> None:
-    index, pattern, dim, table = lookup
-    lines, slab = lines_of(pattern, False), min(pattern.block_size**2, _SLAB)
-    programs = ceil_div(pattern.nnz, _ELEMENTS // slab) * (pattern.block_size**2 // slab)
+def follow(lookup: Lookup, out: Tensor) -> None:
+    index, pattern, dim, table, x, adds, flags, _ = lookup
+    lines = lines_of(pattern, False)
+    size = int(lines.block_size)
+    slab = min(size**2, _SLAB)
     launch(
-        _follow, (programs,), index, values, table_values, flags, lookup.corners(),
-        lines.bitmap_ids, lines.bitmaps, table.row_offsets, table.column_indices, lookup.layout(), pattern.nnz,
-        lookup.lead_stride, table.shape[dim], *table._grid, min(table._grid[1], table.nnz).bit_length(),
-        BLOCK=pattern.block_size, TABLE_BLOCK=table.block_size, AXIS=lookup.axis, ADDS=adds, ELEMENTS=_ELEMENTS,
-        SLAB=slab,
+        gather_scatter_kernel, ceil_div(lines.nnz, _ELEMENTS // slab) * (size**2 // slab), index,
+        *((x, out) if adds else (out, x)), flags, corners(pattern, dim, table.shape[:-2]), lines.bitmap_ids,
+        lines.bitmaps, table.row_offsets, table.column_indices, block_numbers(table), lines.nnz, lookup.lead_stride,
+        table.shape[dim], *table._grid, smaller(table._grid[1], table.nnz).bit_length(), BLOCK=size,
+        TABLE_BLOCK=table.block_size, AXIS=lookup.axis, ADDS=adds, ELEMENTS=_ELEMENTS, SLAB=slab,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["nnz", "lead_stride", "extent", "block_rows", "block_columns", "halvings"])
-def _follow(
+def gather_scatter_kernel(
     index: tl.tensor, values: tl.tensor, table: tl.tensor, flags: tl.tensor, corners: tl.tensor, bitmap_ids: tl.tensor,
     bitmaps: tl.tensor, offsets: tl.tensor, columns: tl.tensor, layout: tl.tensor, nnz: tl.tensor,
     lead_stride: tl.tensor, extent: tl.tensor, block_rows: tl.tensor, block_columns: tl.tensor, halvings: tl.tensor,

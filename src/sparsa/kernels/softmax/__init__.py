@@ -1,1 +1,0 @@
-"""Softmax over the stored entries of each row or column."""
