@@ -7,6 +7,7 @@ import torch
 
 import sparsa
 from sparsa import jagged, masks
+from sparsa.kernels.attention.cpu import plan as cpu
 from sparsa.support.rules import Band
 from sparsa.support.support import Support
 from tests.attention.checking import attend, check, check_counts
@@ -20,7 +21,9 @@ def gpu_setup(every_setup):
     return every_setup
 
 
-def test_new_lengths_and_masks_make_no_plan(every_setup, plans_made):
+def test_new_lengths_and_masks_make_no_plan(every_setup, plans_made, monkeypatch):
+    monkeypatch.setattr(cpu, "_config", lambda *_: cpu.Config(16))  # Each way to tile has a plan of its own.
+
     def run(number):
         length, batch = 20 + 3 * number, 2 + number % 2
         inputs = every_setup.inputs(length, batch=batch)

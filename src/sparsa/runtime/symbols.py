@@ -151,7 +151,7 @@ def _define(name: str, sign: str, identity: int | None = None, commutes: bool = 
         left, right = (x.value if type(x) is Number and not is_variable(x) else x for x in (left, right))
         if commutes and (type(left) is not Number or (type(right) is Number and right.name < left.name)):
             left, right = right, left
-        if type(right) is int and right == identity:
+        if type(right) is int and right == identity and type(getattr(left, "value", left)) is not bool:
             return left
         if type(right) is int and (name, right) in (("mul", 0), ("and", 0), ("mod", 1)):
             return 0

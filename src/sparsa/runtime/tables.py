@@ -15,6 +15,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from sparsa.runtime.env import is_capturing
 from sparsa.runtime.plan import observed
+from sparsa.runtime.torch_private.interception import untransformed
+from sparsa.runtime.torch_private.interception import outside_transforms
 from sparsa.runtime.torch_private.streams import outside_graph_pool, raw_stream
 from sparsa.runtime.torch_private.versions import versions
 
@@ -53,7 +55,8 @@ class Tables:
         return table
 
     def _add(self, key: Hashable, build: Callable[..., Any], arguments: tuple[Any, ...]) -> _Entry:
-        table = outside_graph_pool(torch.inference_mode(False)(lambda: build(*arguments)))
+        with untransformed():
+            table = outside_graph_pool(lambda: _lasting(build, arguments))
         index = next((x.get_device() for x in _gpu_tensors(table)), -1)
         if is_capturing():
             entry = _Entry(table, index, None, set())
@@ -75,6 +78,12 @@ class Tables:
             if self._partners is None:
                 self._partners = weakref.WeakKeyDictionary()
             return self._partners.get(other) or self._partners.setdefault(other, Tables())
+
+
+def _lasting(build: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """The table outlives the mode that its first user happens to be in."""
+    with torch.inference_mode(False), outside_transforms():
+        return build(*arguments)
 
 
 def _gpu_tensors(x: Any) -> Iterator[Tensor]:

@@ -1,40 +1,21 @@
 """Whether anything is watching PyTorch calls, in which case an eager shortcut past the dispatcher would be wrong."""
 
-from collections.abc import Sequence
+import contextlib
 from typing import Any
 
 import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 
+_NOTHING = contextlib.nullcontext()
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # Its modes have a stack of their own.
 
-
-class Watcher(TorchDispatchMode):
-    """A context that lets each operator run, and is then told of it."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping it would import it, which takes seconds.
-
-    # The base class also sets flags of the whole process, which threads would restore in the wrong order.
-    def __enter__(self) -> Any:
-        torch._C._push_on_torch_dispatch_stack(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        torch._C._pop_torch_dispatch_stack(None)
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        result = operator(*args, **(kwargs or {}))
-        self.saw(operator, args, result)
-        return result
-
-    def saw(self, operator: Any, args: Sequence[Any], result: Any) -> None:
-        raise NotImplementedError
+# A context for making tensors that outlive the call. `torch.func` would wrap them, and a wrapper has no memory.
+untransformed = torch._C._DisableFuncTorch
 
 
 def dispatch_is_intercepted() -> bool:
@@ -61,6 +42,11 @@ def is_transformed() -> bool:
     if innermost is None:
         return forward_mode_is_active()
     return innermost.key() != torch._C._functorch.TransformType.Functionalize
+
+
+def outside_transforms() -> contextlib.AbstractContextManager[Any]:
+    """A context in which `torch.func` wraps no new tensor."""
+    return temporarily_clear_interpreter_stack() if torch._C._are_functorch_transforms_active() else _NOTHING
 
 
 def is_literal(tensor: torch.Tensor) -> bool:

@@ -143,9 +143,9 @@ def softmax_result(
         factor = tl.exp2((row_max - origin) * LOG2_E)
         row_max, row_sum = highest, row_sum * factor + tl.exp2((sink - origin) * LOG2_E)
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)
-    log_sum = tl.log2(row_sum) * LN_2
-    lse = row_max + log_sum
-    return factor / row_sum, lse, tl.where(row_max == HIDDEN, 0.0, (row_max - lse) + log_sum)
+    log_sum, finite_max = tl.log2(row_sum) * LN_2, tl.where(row_max == HIDDEN, 0.0, row_max)
+    lse = finite_max + log_sum
+    return factor / row_sum, tl.where(row_max == HIDDEN, HIDDEN, lse), (finite_max - lse) + log_sum
 
 
 @triton.jit
