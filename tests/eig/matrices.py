@@ -16,6 +16,16 @@ def companion(roots):
     return matrix
 
 
+def tridiagonal(n, above, below, dtype):
+    """1 on the diagonal. If `above * below` is 1, the eigenvalues are those of `tridiagonal_spectrum`."""
+    ones = torch.ones(n - 1, dtype=dtype)
+    return torch.eye(n, dtype=dtype) + torch.diag(ones * above, 1) + torch.diag(ones * below, -1)
+
+
+def tridiagonal_spectrum(n):
+    return 1 + 2 * torch.cos(torch.arange(1, n + 1, dtype=torch.float64) * torch.pi / (n + 1))
+
+
 def hard_matrices(n, dtype):
     """Named n x n matrices that stress one part of the solver each."""
     wide = torch.complex128 if dtype.is_complex else torch.float64
@@ -27,7 +37,7 @@ def hard_matrices(n, dtype):
 
     rotation = torch.linalg.qr(random()).Q
     turns = torch.block_diag(*[torch.tensor([[0.5, -1], [1, 0.5]], dtype=wide)] * (n // 2 + 1))[:n, :n]
-    grades = 10 ** (-12 * ramp)
+    grades, order = 10 ** (-12 * ramp), torch.randperm(n)
     matrices = {
         "random": random(),
         "zero": 0 * eye,
@@ -55,6 +65,10 @@ def hard_matrices(n, dtype):
         "nearly triangular": random().triu() + 1e-30 * eye.roll(-1, 1).tril(-1),
         "mostly zeros": random() * (torch.rand(n, n) < 1.5 / n),
         "small integers": torch.randint(-1, 2, (n, n)),
+        "steep chain": tridiagonal(n, 1e12, 1e-12, wide),
+        "leaning chain": tridiagonal(n, 0.25, 4, wide),
+        "steep triangle": (random() * (torch.rand(n, n) < 0.5)).triu(1) + 1e-20 * random() * eye,
+        "shuffled blocks": (1e-7 * turns + random().triu(2))[order][:, order],
         "huge": 1e30 * random(),
         "tiny": 1e-30 * random(),
     }

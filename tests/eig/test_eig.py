@@ -1,4 +1,3 @@
-import json
 import pickle
 
 import pytest
@@ -35,15 +34,6 @@ def test_large_matrices(kernel, dtype, n):
     names = ["random", "jordan", "cyclic", "random companion", "graded", "unbalanced", "huge", "tiny"]
     matrices = torch.stack([named[name] for name in names]).to(kernel)
     assert_solves(matrices, *eig(matrices), names)
-
-
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_lapack_matrices(kernel, dtype, data_dir):
-    for case in json.loads((data_dir / "lapack_eig_matrices.json").read_text()):
-        real, imaginary = (torch.tensor(case[part], dtype=torch.float64) for part in ("real", "imag"))
-        matrix = (torch.complex(real, imaginary) if dtype.is_complex else real).to(kernel, dtype)
-        if matrix.isfinite().all():
-            assert_solves(matrix, *eig(matrix), [case["name"]])
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

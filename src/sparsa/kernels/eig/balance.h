@@ -1,61 +1,9 @@
-// Loading the matrices, and the exact similarities that prepare them: a permutation and a diagonal scaling.
+// The exact similarities that prepare a matrix for the iteration: a diagonal scaling, and an order by size.
 #pragma once
 
 // Sums of squares of entries this large do not overflow, and as few small entries as possible underflow.
 constexpr Float kBalancingSize = two_to(kExponentBias / 2 - 12);
-constexpr Float kLargestScale = two_to(kExponentBias / 2 - 3);
-constexpr Float kGradedRatio = 16;
-constexpr int kMaxBalancingSweeps = 64;
-
-// Orders one matrix's rows and columns so that eigenvalues which its zeros isolate come first or last. Those of a
-// triangular matrix are then exact. Rows outside [first, last] are isolated.
-EIG_INLINE void isolate_eigenvalues(const Workspace& w, const Float* matrix, int member, int& first, int& last) {
-  const auto order = [&](int i) { return int(lane(w.order(i), member)); };
-  const auto is_isolated = [&](int i, int own_step, int other_step) {
-    for (int j = first; j <= last; ++j) {
-      const Float* entry = matrix + (order(i) * own_step + order(j) * other_step) * kParts;
-      if (j != i && (entry[0] != 0 || entry[kParts - 1] != 0)) return false;
-    }
-    return true;
-  };
-  const auto swap = [&](int i, int j) { swap_lanes(w.order(i), w.order(j), member); };
-  for (int i = last; i >= first; --i)
-    if (is_isolated(i, w.n, 1)) swap(i, last), i = last--;
-  for (int i = first; i <= last; ++i)
-    if (is_isolated(i, 1, w.n)) swap(i, first), i = first++;
-}
-
-// Fills the workspace with `count` matrices, and the rest of the pack with zeros. Marks with scale 0 the rows that
-// need no balancing.
-EIG_INLINE void load_permuted(const Workspace& w, const Float* matrices, int count) {
-  const int n = w.n;
-  for_each(0, n + 1, [&](int j) {
-    for (int i = count < kPack || j == n ? 0 : n; i <= n; ++i) w.h(i, j) = Scalar{};
-    w.order(j) = index_of(j);
-    w.scale(j) = Real{};
-    if (w.wants_vectors)
-      for (int k = 0; k <= n; ++k) w.z(j, k) = scalar_of(real_of(j == k && k < n));
-  });
-  team_sync();
-  for (int member = 0; member < count; ++member) {
-    const Float* matrix = matrices + member * n * n * kParts;
-    if (team_rank() == 0) {
-      int first = 0, last = n - 1;
-      isolate_eigenvalues(w, matrix, member, first, last);
-      for (int i = first; i <= last; ++i) set_lane(w.scale(i), member, 1);
-    }
-    team_sync();
-    for (int i = 0; i < n; ++i) {
-      const Float* row = matrix + lane(w.order(i), member) * n * kParts;
-      for_each(0, n, [&](int j) {
-        Real* parts = reinterpret_cast<Real*>(&w.h(i, j));
-        for (int part = 0; part < kParts; ++part)
-          set_lane(parts[part], member, row[lane(w.order(j), member) * kParts + part]);
-      });
-    }
-  }
-  team_sync();
-}
+constexpr Float kGradedRatio = 16, kSteepRatio = 4096;
 
 // Infinite if any entry is not finite.
 EIG_INLINE Real largest_entry(const Workspace& w) {
@@ -71,65 +19,103 @@ EIG_INLINE Real largest_entry(const Workspace& w) {
 
 // Multiplies the matrices in `keep` by `factor`, and clears the others.
 EIG_INLINE void rescale(const Workspace& w, Real factor, Mask keep) {
-  team_sync();
-  for_each(0, w.n, [&](int j) {
-    for (int i = 0; i < w.n; ++i) w.h(i, j) = select(keep, w.h(i, j) * factor, Scalar{});
-  });
-  team_sync();
+  for_each_entry(w, [&](int i, int j) { w.h(i, j) = select(keep, w.h(i, j) * factor, Scalar{}); });
 }
 
 // Evens out each row's 2-norm and its column's. Both include the diagonal: without it, a nearly triangular matrix is
-// scaled so far that its eigenvectors lose all accuracy.
-EIG_INLINE void balance(const Workspace& w) {
+// scaled so far that its eigenvectors lose all accuracy. Returns the matrices that did not settle.
+EIG_INLINE Mask balance(const Workspace& w) {
   const int n = w.n;
-  bool changed = true;
-  for (int sweep = 0; changed && sweep < kMaxBalancingSweeps; ++sweep) {
-    changed = false;
+  Mask changed = Real{} == 0;
+  // A scale spreads along a chain of entries as heat does, in a time that grows as n * n.
+  for (int sweep = 0; any(changed) && sweep < 256 + 4 * n * n; ++sweep) {
+    changed = Mask{};
     for (int i = 0; i < n; ++i) {
-      const Real column = team_sum(0, n, [&](int j) { return w.scale(j) != 0 ? squared_modulus(w.h(j, i)) : Real{}; });
-      const Real row = team_sum(0, n, [&](int j) { return w.scale(j) != 0 ? squared_modulus(w.h(i, j)) : Real{}; });
+      const Real column = team_sum(0, n, [&](int j) { return squared_modulus(w.h(j, i)); });
+      const Real row = team_sum(0, n, [&](int j) { return squared_modulus(w.h(i, j)); });
       // A float's bits are nearly its logarithm, so this is the power of two nearest to (row / column) ** (1 / 4).
       const Bits exponent = (((to_bits(row) - to_bits(column)) >> (kMantissaBits + 1)) + 1) >> 1;
-      const Real wanted = from_bits((exponent + kExponentBias) << kMantissaBits), scale = w.scale(i) * wanted;
+      const Real wanted = from_bits((exponent + kExponentBias) << kMantissaBits);
       const Real c = square_root(column), r = square_root(row);
-      const Mask helps = (c > 0) & (r > 0) & (c * wanted + r * inverse_power(wanted) < Float(0.95) * (c + r)) &
-                         (scale <= kLargestScale) & (scale >= 1 / kLargestScale);
+      const Mask helps = (c > 0) & (r > 0) & (c * wanted + r * inverse_power(wanted) < Float(0.95) * (c + r));
       if (!any(helps)) continue;
-      changed = true;
+      changed = changed | helps;
       const Real factor = helps ? wanted : real_of(1), inverse = inverse_power(factor);
       team_sync();
       for_each(0, n, [&](int j) {
-        if (j == i) return assign(helps, w.scale(i), scale);
+        if (j == i) return assign(helps, w.exponent(i), w.exponent(i) + log_size(factor));
         w.h(j, i) = w.h(j, i) * factor;
         w.h(i, j) = w.h(i, j) * inverse;
       });
       team_sync();
     }
   }
+  return changed;
 }
 
-// Sorts the rows and columns of a graded matrix by size. With the largest first, the errors of the later steps are
+// Replaces the sizes in value_im so that sorting keeps each banded or Hessenberg block in order or reverses it, and
+// sorts other blocks only in `graded` matrices. Any other order fills in zeros on which the eigenvalues' accuracy
+// depends. Returns the matrices that are to be sorted.
+EIG_STAGE Mask protect_bands(const Workspace w, Mask graded) {
+  const int n = w.n;
+  Mask sorts = graded;
+  for (int first = 0; first < n; ++first) {
+    const auto inside = [&](int i) -> Mask { return w.block(i) == first; };
+    if (!any(inside(first))) continue;
+    const Index last = team_max(first, n, [&](int i) { return inside(i) ? index_of(i) : Index{}; });
+    // The total of the entries at least `distance` above the diagonal, or below it.
+    const auto weight = [&](bool upper, Index distance) {
+      return team_sum(first, n, [&](int i) {
+        Real total{};
+        for (int j = i + 1; j < n; ++j)
+          total += inside(j) & (distance <= j - i) ? magnitude(upper ? w.h(i, j) : w.h(j, i)) : Real{};
+        return total;
+      });
+    };
+    const Index half = (last - first + 1) >> 1;
+    const Mask narrow_above = weight(true, half) == 0, narrow_below = weight(false, half) == 0;
+    const Real top = w.value_im(first);
+    const Real bottom = team_max(first, n, [&](int i) { return last == i ? w.value_im(i) : Real{}; });
+    // With the heavier side of a band below the diagonal, the iteration can lose every digit (n = 40, in doubles), so
+    // only a steep grade counts for more than that.
+    const Mask is_band = narrow_above & narrow_below, banded = inside(first) & (narrow_above | narrow_below);
+    const Mask leans = is_band & (weight(false, Index{}) > Float(1.5) * weight(true, Index{}));
+    const Real steep = is_band ? real_of(kSteepRatio) : real_of(kGradedRatio);
+    const Mask reverses = banded & ((graded & (bottom > steep * top)) | (leans & (top < steep * bottom)));
+    sorts = sorts | reverses;
+    team_sync();
+    for_each(first, n, [&](int i) {
+      assign(inside(i) & (banded | !graded), w.value_im(i), reverses ? real_of(i) : real_of(-i));
+    });
+    team_sync();
+  }
+  return sorts;
+}
+
+// Sorts the rows and columns of each graded block by size. With the largest first, the errors of the later steps are
 // graded too; in any other order, undoing the balancing magnifies them.
 EIG_INLINE void sort_graded(const Workspace& w) {
   const int n = w.n;
-  const auto size = [&](int i) -> Real& { return w.value_re(i); };  // 0 for a row that stays where it is
+  const auto size = [&](int i) -> Real& { return w.value_im(i); };
   for_each(0, n, [&](int i) {
     Real total = real_of(kSmallestNormal);
-    for (int j = 0; j < n; ++j) total += w.scale(j) != 0 ? magnitude(w.h(i, j)) + magnitude(w.h(j, i)) : Real{};
-    size(i) = w.scale(i) != 0 ? total : Real{};
+    for (int j = 0; j < n; ++j) total += w.same_block(i, j) ? magnitude(w.h(i, j)) + magnitude(w.h(j, i)) : Real{};
+    size(i) = total;
   });
   team_sync();
   Real least = size(0);
   Mask rises{};
   for (int i = 1; i < n; ++i) {
-    rises = rises | ((least > 0) & (size(i) > kGradedRatio * least));
-    least = (least > 0) & (least < size(i)) ? least : size(i);
+    least = (w.block(i) < i) & (least < size(i)) ? least : size(i);
+    rises = rises | (size(i) > kGradedRatio * least);
   }
-  if (!any(rises)) return;
+  const Mask may_be_banded = magnitude(w.h(0, n - 1)) + magnitude(w.h(n - 1, 0)) == 0;
+  if (!any(rises | may_be_banded)) return;
+  const Mask sorts = protect_bands(w, rises) & (rises | may_be_banded);
   for (int member = 0; member < kPack; ++member)
-    for (int i = 0; i < n && lane(rises, member); ++i) {
+    for (int i = 0; i < n && lane(sorts, member); ++i) {
       int best = i;
-      for (int j = i + 1; j < n && lane(size(i), member) > 0; ++j)
+      for (int j = i + 1; j < n && lane(w.same_block(i, j), member); ++j)
         if (lane(size(j), member) > lane(size(best), member)) best = j;
       if (best == i) continue;
       for_each(0, n, [&](int j) { swap_lanes(w.h(i, j), w.h(best, j), member); });
@@ -137,9 +123,38 @@ EIG_INLINE void sort_graded(const Workspace& w) {
       for_each(0, n, [&](int j) { swap_lanes(w.h(j, i), w.h(j, best), member); });
       if (team_rank() == 0) {
         swap_lanes(size(i), size(best), member);
-        swap_lanes(w.scale(i), w.scale(best), member);
+        swap_lanes(w.exponent(i), w.exponent(best), member);
         swap_lanes(w.order(i), w.order(best), member);
       }
       team_sync();
     }
+}
+
+struct Prepared {
+  Mask is_finite, unsettled;
+};
+
+// Loads `count` matrices and leaves them balanced, with a largest entry of about 1.
+EIG_STAGE Prepared prepare(const Workspace w, const Float* matrices, int count) {
+  const Mask present = initialize(w, matrices, count);
+  const Real largest = largest_entry(w);
+  const Mask is_finite = largest * 0 == 0;
+  Real scale = is_finite ? unit_scale(largest * (1 / kBalancingSize)) : real_of(1), size{};
+  const Mask reducible = find_blocks(w, matrices, present & is_finite);
+  const Mask unusual = reducible | (is_finite & may_be_lopsided(w, largest, scale));
+  if (any(unusual)) {
+    size = flatten_blocks(w, matrices, unusual);
+    size = size > kLogOfZero / 256 ? size : rounded(log_size(largest));  // a nilpotent triangle has no cycle
+    assign(unusual, scale, real_of(kBalancingSize / two_to(kLopsidedBits + 2)));
+  }
+  rescale(w, scale, is_finite);
+  const Mask unsettled = balance(w);
+  if (any(unusual)) join_blocks(w, matrices, unusual, size);
+  sort_graded(w);
+  const Real to_unit_size = unit_scale(largest_entry(w));
+  rescale(w, to_unit_size, is_finite);
+  const Real before = log_size(scale), after = log_size(to_unit_size);
+  for_each(0, w.n, [&](int i) { w.value_exponent(i) = (unusual ? block_size(w, i, size) : -before) - after; });
+  team_sync();
+  return {is_finite, unsettled};
 }

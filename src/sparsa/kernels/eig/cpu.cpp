@@ -6,6 +6,7 @@
 #include "simd.h"
 
 #define EIG_INLINE SPARSA_INLINE
+#define EIG_STAGE static __attribute__((noinline))  // registers are then allotted to each stage's loops alone
 
 namespace eig {
 

@@ -1,6 +1,7 @@
 // The eigensolver on a GPU: a team of TEAM threads for each matrix. A team is one thread, part of a warp, a warp, or
 // a whole block. Defines: FLOAT, IS_COMPLEX, TEAM, and IN_SHARED_MEMORY, without which workspaces are in `scratch`.
 #define EIG_INLINE __forceinline__
+#define EIG_STAGE __forceinline__
 
 extern __shared__ double2 shared_memory[];
 

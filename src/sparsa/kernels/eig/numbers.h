@@ -79,6 +79,42 @@ EIG_INLINE Polar<Complex> polar(Complex x) {
   return {select(square > kNegligible, x * (1 / modulus), as_complex(real_of(1))), modulus};
 }
 
+constexpr Float kLogOfZero = -two_to(20);  // below any sum of logarithms along a path
+
+// The nearest whole number, for x well below 1 / kEpsilon.
+EIG_INLINE Real rounded(Real x) { return (x + Float(1.5) / kEpsilon) - Float(1.5) / kEpsilon; }
+
+// log2 |x| to within 0.1, and exact for a power of two. It is a multiple of 1 / 32, so that sums are exact.
+EIG_INLINE Real log_size(Real x) {
+  constexpr Float kCarrier = two_to(kMantissaBits - 5);  // its last bit is worth 1 / 32
+  const Mask subnormal = absolute(x) < kSmallestNormal;
+  const Bits leading = to_bits(absolute(subnormal ? x * (1 / kEpsilon) : x)) >> (kMantissaBits - 5);
+  const Real log = from_bits(to_bits(real_of(kCarrier)) + leading) - (kCarrier + kExponentBias);
+  return x == 0 ? real_of(kLogOfZero) : subnormal ? log - kMantissaBits : log;
+}
+EIG_INLINE Real log_size(Complex x) {
+  const Real major = largest_part(x), ratio = major > 0 ? smaller(absolute(x.re), absolute(x.im)) / major : Real{};
+  return log_size(major) + log_size(square_root(1 + ratio * ratio));
+}
+
+// 2 ** exponent, for a whole exponent that a normal number can have.
+EIG_INLINE Real power_of_two(Real exponent) {
+  return from_bits((to_bits(exponent + (1 / kEpsilon + kExponentBias)) & (2 * kExponentBias + 1)) << kMantissaBits);
+}
+
+// 2 ** exponent for any whole exponent. Three factors reach from the least Float to the greatest.
+struct PowerOfTwo {
+  Real factors[3];
+
+  EIG_INLINE explicit PowerOfTwo(Real exponent) {
+    for (Real& factor : factors) {
+      const Real step = larger(smaller(exponent, real_of(kExponentBias - 1)), real_of(1 - kExponentBias));
+      factor = power_of_two(step), exponent -= step;
+    }
+  }
+  template <class T> EIG_INLINE T times(T x) const { return x * factors[0] * factors[1] * factors[2]; }
+};
+
 // A team member that is masked off neither reads nor writes `target`, which may belong to another.
 template <class T> EIG_INLINE void assign(Mask mask, T& target, T value) {
   if (kPack > 1 || any(mask)) target = select(mask, value, target);

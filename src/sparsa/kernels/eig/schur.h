@@ -3,7 +3,7 @@
 
 constexpr int kBulge = IS_COMPLEX ? 2 : 3;  // rows that one reflector of a sweep mixes
 constexpr int kExceptionalPeriod = 10;
-constexpr int kPatience = 35;  // sweeps after which an entry need only be small beside the whole matrix
+constexpr int kPatience = 35;  // sweeps after which an entry need only be small beside its whole block
 
 struct Bulge {
   Scalar entry[kBulge];
@@ -117,25 +117,35 @@ EIG_INLINE void sweep(const Workspace& w, Index low, Index high, Index sweeps) {
 }
 
 // Whether h(k, k - 1) can be dropped. The second test (Ahues and Tisseur) protects a graded matrix's small eigenvalues.
-EIG_INLINE Mask is_negligible(const Workspace& w, int k, Mask impatient) {
+EIG_INLINE Mask is_negligible(const Workspace& w, int k, Real floor) {
   const Scalar above = w.h(k - 1, k - 1), below = w.h(k, k);
   const Real link = magnitude(w.h(k, k - 1));
   const Mask small = link <= kEpsilon * (magnitude(above) + magnitude(below));
   const Mask harmless = link * magnitude(w.h(k - 1, k)) <= kEpsilon * magnitude(below) * magnitude(above - below);
-  return (small & harmless) | (link <= (impatient ? real_of(kEpsilon) : real_of(kNegligible)));
+  return (small & harmless) | (link <= floor);
 }
 
 // Sweeps until every unreduced diagonal block has fewer than kBulge rows. Returns the matrices that used up
 // `max_sweeps` on one eigenvalue; their subdiagonals are cleared, so that later steps can run.
-EIG_INLINE Mask iterate(const Workspace& w, int max_sweeps) {
+EIG_STAGE Mask iterate(const Workspace w, int max_sweeps) {
   Index low{}, high = index_of(w.n - 1), sweeps{};
   Mask failed{};
   const auto is_linked = [&](int k) -> Mask { return magnitude(w.h(k, k - 1)) != 0; };
   while (true) {
     const int end = highest(high) + 1;
+    const auto is_active = [&](int k) -> Mask { return (low <= k) & (high >= k); };
+    Real floor = real_of(kNegligible);
+    if (any((sweeps >= kPatience) & (high > 0))) {
+      const Real size = team_max(0, end, [&](int j) {
+        Real largest{};
+        for (int i = 0; i < end; ++i) assign(is_active(i) & is_active(j), largest, larger(largest, magnitude(w.h(i, j))));
+        return largest;
+      });
+      assign(sweeps >= kPatience, floor, larger(floor, kEpsilon * size));
+      team_sync();
+    }
     for_each(1, end, [&](int k) {
-      const Mask impatient = (sweeps >= kPatience) & (low < k) & (high >= k);
-      assign(failed | is_negligible(w, k, impatient), w.h(k, k - 1), Scalar{});
+      assign(failed | is_negligible(w, k, is_active(k) ? floor : real_of(kNegligible)), w.h(k, k - 1), Scalar{});
     });
     team_sync();
     const Index previous = high;

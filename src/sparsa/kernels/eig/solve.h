@@ -5,6 +5,7 @@
 // teams, and the GPU has teams and packs of one. No matrix's result depends on its neighbours.
 //
 // The file that includes this one defines, in the same namespace:
+//   EIG_INLINE, EIG_STAGE    how to declare a small function, and a long one that need not be inlined
 //   Float                    float or double; IS_COMPLEX says whether entries are pairs of them
 //   Real, Bits, Index, Mask  packs of Floats, of their bit patterns, of integers and of truth values
 //   lane, set_lane, gather_lanes, any, lowest, highest, to_bits, from_bits, absolute, square_root, store_complex
@@ -13,6 +14,8 @@
 
 #include "numbers.h"
 #include "workspace.h"
+#include "blocks.h"
+#include "exponents.h"
 #include "balance.h"
 #include "hessenberg.h"
 #include "schur.h"
@@ -31,32 +34,23 @@ struct Batch {
 EIG_INLINE void solve(const Batch& batch, long long first, Scalar* memory) {
   const int n = batch.n, count = smaller<long long>(kPack, batch.count - first);
   const Workspace w(memory, n, batch.vectors != nullptr);
-  load_permuted(w, batch.matrices + first * n * n * kParts, count);
-
-  const Real largest = largest_entry(w);
-  const Mask is_finite = largest * 0 == 0;
-  const Real to_balancing_size = is_finite ? unit_scale(largest * (1 / kBalancingSize)) : real_of(1);
-  rescale(w, to_balancing_size, is_finite);
-  balance(w);
-  sort_graded(w);
-  const Real to_unit_size = unit_scale(largest_entry(w));
-  rescale(w, to_unit_size, is_finite);
-
+  const Prepared prepared = prepare(w, batch.matrices + first * n * n * kParts, count);
   reduce_to_hessenberg(w);
-  const Mask gave_up = iterate(w, batch.max_sweeps);
+  const Mask gave_up = prepared.unsettled | iterate(w, batch.max_sweeps);
   collect_eigenvalues(w);
 
-  const Index status = is_finite ? (gave_up ? index_of(kNotConverged) : index_of(kSolved)) : index_of(kNotFinite);
+  const Index status =
+      prepared.is_finite ? (gave_up ? index_of(kNotConverged) : index_of(kSolved)) : index_of(kNotFinite);
   const Real taint = status == index_of(kSolved) ? Real{} : from_bits(Bits{} - 1);
   for_each(0, count, [&](int member) { batch.info[first + member] = lane(status, member); });
   for_each(0, n, [&](int k) {
-    const Complex value =
-        Complex{w.value_re(k), w.value_im(k)} * inverse_power(to_unit_size) * inverse_power(to_balancing_size);
+    const Complex value = PowerOfTwo(w.value_exponent(k)).times(Complex{w.value_re(k), w.value_im(k)});
     for (int member = 0; member < count; ++member)
       store_complex(batch.values + 2 * ((first + member) * n + k), lane(value.re + taint, member),
                     lane(value.im + taint, member));
   });
   if (w.wants_vectors) {
+    team_sync();
     find_eigenvectors(w);
     store_eigenvectors(w, batch.vectors + 2 * first * n * n, count, taint);
   }

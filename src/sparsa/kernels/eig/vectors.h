@@ -99,11 +99,35 @@ EIG_INLINE void find_eigenvectors(const Workspace& w) {
   team_sync();
 }
 
+// Replaces each exponent with the factor by which its row of z is still to be multiplied. Where those would overflow,
+// z is scaled here, each vector by a power of two of its own.
+EIG_INLINE void exponents_to_factors(const Workspace& w) {
+  const int n = w.n;
+  const Mask far = team_max(0, n, [&](int i) { return absolute(w.exponent(i)); }) > kExponentBias / 2 - 3;
+  if (any(far)) {
+    const auto top = [&](int k) -> Real& { return w.value_re(k); };
+    for_each(0, n, [&](int k) {
+      top(k) = real_of(kLogOfZero);
+      for (int i = 0; i < n; ++i) top(k) = larger(top(k), rounded(log_size(w.z(i, k))) + w.exponent(i));
+    });
+    team_sync();
+    for_each(0, n, [&](int k) {
+      const Real partner = w.ends_pair(k + 1) ? top(k + 1) : w.ends_pair(k) ? top(k - 1) : top(k);
+      for (int i = 0; i < n; ++i)
+        assign(far, w.z(i, k), PowerOfTwo(w.exponent(i) - larger(top(k), partner)).times(w.z(i, k)));
+    });
+  }
+  team_sync();
+  for_each(0, n, [&](int i) { w.exponent(i) = power_of_two(far ? Real{} : w.exponent(i)); });
+  team_sync();
+}
+
 // Undoes the balancing and writes unit vectors whose largest component is real and positive. `taint` is NaN for a
 // matrix that failed, and otherwise 0.
 EIG_INLINE void store_eigenvectors(const Workspace& w, Float* vectors, int count, Real taint) {
   const int n = w.n;
-  const auto row_scale = [&](int i) { return w.scale(i) != 0 ? w.scale(i) : real_of(1); };
+  exponents_to_factors(w);
+  const auto row_scale = [&](int i) { return w.exponent(i); };
   for_each(0, n, [&](int k) {
     const Mask ends_pair = w.ends_pair(k);
 #if IS_COMPLEX

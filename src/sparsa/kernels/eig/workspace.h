@@ -14,14 +14,20 @@ struct Workspace {
 
   // The matrix, on its way through Hessenberg form to Schur form.
   EIG_INLINE Scalar& h(int row, int column) const { return memory[row * stride + column]; }
+  EIG_INLINE Real& real_part(int row, int column) const { return reinterpret_cast<Real&>(h(row, column)); }
   // The triangular eigenvectors of the Schur form, kept in the zeros below its subdiagonal.
   EIG_INLINE Scalar& x(int row, int column) const { return h(column + 2, row); }
-  // The current reflector of the Hessenberg reduction, in a row that x needs only later.
-  EIG_INLINE Scalar& reflector(int i) const { return h(n + 1, i); }
+  // The current reflector of the Hessenberg reduction, in a row that the eigenvalues need only later.
+  EIG_INLINE Scalar& reflector(int i) const { return h(n + 2, i); }
+  // The first row of the diagonal block that holds row i, in a row that x needs only later.
+  EIG_INLINE Index& block(int i) const { return reinterpret_cast<Index*>(&h(n + 1, 0))[i]; }
+  EIG_INLINE Mask same_block(int i, int j) const { return block(i) == block(j); }
+  // In its place once h is prepared: eigenvalue i of the input is 2 ** value_exponent(i) times that of h.
+  EIG_INLINE Real& value_exponent(int i) const { return reinterpret_cast<Real*>(&h(n + 1, 0))[i]; }
   EIG_INLINE Real& value_re(int i) const { return reinterpret_cast<Real*>(&h(n + 2, 0))[i]; }
   EIG_INLINE Real& value_im(int i) const { return reinterpret_cast<Real*>(&h(n + 3, 0))[i]; }
-  // Balancing: row i of h is row order(i) of the input, divided by scale(i), or left as it was if that is 0.
-  EIG_INLINE Real& scale(int i) const { return reinterpret_cast<Real*>(&h(n + 4, 0))[i]; }
+  // Balancing: row i of h is row order(i) of the input, divided by 2 ** exponent(i), which may exceed any Float.
+  EIG_INLINE Real& exponent(int i) const { return reinterpret_cast<Real*>(&h(n + 4, 0))[i]; }
   EIG_INLINE Index& order(int i) const { return reinterpret_cast<Index*>(&h(n + 5, 0))[i]; }
   // The product of all reflectors, and in the end the eigenvectors. Absent unless they are wanted.
   EIG_INLINE Scalar& z(int row, int column) const { return h(n + 6 + column, row); }
