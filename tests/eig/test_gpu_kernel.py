@@ -91,6 +91,24 @@ def test_the_rule_fits_the_device(shared_bytes):
 
 
 @pytest.mark.gpu
+def test_a_captured_gradient_handles_a_jordan_block():
+    matrices = torch.randn(8, 4, 4, device="cuda")
+
+    def gradient():
+        leaf = matrices.detach().requires_grad_()
+        return torch.autograd.grad(sparsa.linalg.eig_ex(leaf).eigenvalues.abs().amax(-1).sum(), leaf)[0]
+
+    gradient()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        actual = gradient()
+    corner = torch.tensor([0.0, 0, 0, 1]).diag()
+    matrices[:] = torch.tensor([1.0, 1, 0]).diag(1) + 5 * corner
+    graph.replay()
+    torch.testing.assert_close(actual.cpu(), corner.expand(8, 4, 4))
+
+
+@pytest.mark.gpu
 def test_eig_ex_runs_on_the_current_stream_and_never_waits():
     matrices = torch.randn(64, 8, 8, device="cuda")
     sparsa.linalg.eig_ex(matrices)

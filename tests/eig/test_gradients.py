@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from sparsa.kernels.eig import gradients
 from sparsa.linalg import eig, eig_ex, eigvals
 from tests.eig.matrices import DTYPES, assert_solves
 
@@ -55,6 +56,64 @@ def test_a_repeated_eigenvalue_that_the_loss_ignores(kernel, dtype):
     diagonal = torch.diag(torch.tensor([4, 1, 1], dtype=dtype))
     for matrix in (diagonal, basis @ diagonal @ basis.inverse()):
         assert torch.autograd.gradcheck(top_pair, matrix.to(kernel).requires_grad_(), check_batched_grad=False)
+
+
+def jordan_beside_five(size, value, dtype):
+    block = value * torch.eye(size, dtype=dtype) + torch.eye(size, dtype=dtype).roll(1, 1).triu(1)
+    return torch.block_diag(block, torch.tensor([[5]], dtype=dtype))
+
+
+def spectral_radius(matrices):
+    return eigvals(matrices).abs().amax(-1).sum()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("size", "value"), [(2, 0), (3, 0), (3, 1), (7, -2)])
+def test_the_spectral_radius_beside_a_jordan_block(solver, dtype, size, value):
+    wide = WIDE[dtype.is_complex]
+    eye = torch.eye(size + 1, dtype=wide)
+    rotation = torch.linalg.qr(torch.randn_like(eye)).Q
+    bases = torch.stack([eye, eye.flip(0), rotation, eye + torch.ones_like(eye).triu(1), eye])
+    matrices = (bases @ jordan_beside_five(size, value, wide) @ bases.inverse()).to(solver, dtype).requires_grad_()
+    expected = (bases[:, :, -1:] @ bases.inverse()[:, -1:]).mH
+    expected[-1] = 0  # The loss leaves the last matrix out.
+    (actual,) = torch.autograd.grad(eigvals(matrices)[:-1].abs().amax(-1).sum(), matrices)
+    assert (actual.cpu() - expected).abs().max() < 100 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("dtype", WIDE, ids=str)
+def test_a_simple_pair_beside_a_jordan_block(kernel, dtype):
+    triangle = jordan_beside_five(3, 0, dtype)
+    triangle[:3, 3] = torch.randn(3, dtype=dtype)
+    basis = torch.linalg.qr(torch.randn_like(triangle)).Q
+    for matrix in (triangle, triangle.mT, basis @ triangle @ basis.mH):
+        matrix = matrix.to(kernel).clone().requires_grad_()
+        assert torch.autograd.gradcheck(top_pair, matrix, check_forward_ad=True, fast_mode=True)
+        assert torch.autograd.gradgradcheck(top_pair, matrix, fast_mode=True)
+
+
+def test_a_jordan_block_under_transforms(device):
+    matrices = torch.stack([jordan_beside_five(3, 0, torch.float64), torch.arange(4.0).diag()]).to(device)
+    expected = torch.tensor([0.0, 0, 0, 1]).diag().to(matrices).expand(2, 4, 4)
+    per_matrix = torch.vmap(torch.func.grad(spectral_radius))
+    for gradient in (per_matrix, torch.func.jacrev(spectral_radius)):
+        torch.testing.assert_close(gradient(matrices), expected)
+    compiled = torch.compile(spectral_radius, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(torch.autograd.grad(compiled(matrices.requires_grad_()), matrices)[0], expected)
+
+
+def test_ordinary_matrices_need_no_extra_solves(device, monkeypatch):
+    monkeypatch.delattr(gradients, "_solve_each")
+    matrices = torch.randn(3, 4, 4, dtype=torch.float64, device=device, requires_grad=True)
+    (expected,) = torch.autograd.grad(spectral_radius(matrices), matrices)
+    for gradient in (torch.vmap(torch.func.grad(spectral_radius)), torch.func.jacfwd(spectral_radius)):
+        torch.testing.assert_close(gradient(matrices), expected)
+
+
+def test_a_defective_eigenvalue_has_no_gradient(kernel):
+    matrix = jordan_beside_five(3, 0, torch.float32).to(kernel).requires_grad_()
+    eigvals(matrix).real.min().backward()
+    assert not matrix.grad.isfinite().all()
 
 
 def test_a_failed_matrix_leaves_other_gradients_alone(solver):

@@ -9,6 +9,7 @@ from sparsa.kernels.eig.gradients import pull_back, push_forward
 from sparsa.kernels.eig.problem import LARGEST_KERNEL_SIZE, NOT_FINITE, Problem
 from sparsa.runtime import nvrtc
 from sparsa.runtime.backend import choose_backend, kernel_module
+from sparsa.runtime.torch_private.readable import is_readable
 from sparsa.runtime.torch_private.shortcuts import may_skip_dispatcher, needs_gradient
 
 _DTYPES = {
@@ -24,7 +25,11 @@ _library.define(
     "-> (Tensor, Tensor, Tensor)",
     tags=(torch.Tag.cudagraph_unsafe,),  # Checking for errors waits for the GPU.
 )
-_op = torch.ops.sparsa.eig.default
+_library.define(
+    "eig_backward(Tensor matrices, Tensor values, Tensor vectors, Tensor? grad_values, Tensor? grad_vectors) -> Tensor",
+    tags=(torch.Tag.cudagraph_unsafe,),
+)
+_op, _backward_op = torch.ops.sparsa.eig.default, torch.ops.sparsa.eig_backward.default
 
 
 def eig(
@@ -128,7 +133,9 @@ class _Eig(torch.autograd.Function):
         matrices, values, vectors = ctx.saved_tensors
         if vectors.shape != matrices.shape:
             raise RuntimeError("the gradient of sparsa::eig needs with_vectors=True")
-        grad = pull_back(values, vectors, grad_values, grad_vectors)
+        # Inside an op, a traced gradient can still skip the work that few matrices need. The op has no derivative.
+        formula = pull_back if torch.is_grad_enabled() or is_readable(vectors) else _backward_op
+        grad = formula(matrices, values, vectors, grad_values, grad_vectors)
         return grad if matrices.is_complex() else grad.real, None, None, None, None
 
 
@@ -143,11 +150,13 @@ class _EigWithTangents(_Eig):
 
     @staticmethod
     def jvp(ctx: Any, change: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-        _matrices, values, vectors = ctx.saved_tensors
-        return *push_forward(values, vectors, change), None
+        matrices, values, vectors = ctx.saved_tensors
+        return *push_forward(matrices, values, vectors, change), None
 
 
 _library.impl("eig", _run, "CompositeExplicitAutograd")
 torch.library.register_fake(_op, _allocate, lib=_library)
 torch.library.register_vmap(_op, _batched, lib=_library)
 torch.library.register_autograd(_op, _Eig.backward, setup_context=_Eig.setup_context, lib=_library)
+_library.impl("eig_backward", pull_back, "CompositeExplicitAutograd")
+torch.library.register_fake(_backward_op, lambda _a, _w, vectors, *_: vectors.new_empty(vectors.shape), lib=_library)

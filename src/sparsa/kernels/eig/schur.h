@@ -138,7 +138,8 @@ EIG_STAGE Mask iterate(const Workspace w, int max_sweeps) {
     if (any((sweeps >= kPatience) & (high > 0))) {
       const Real size = team_max(0, end, [&](int j) {
         Real largest{};
-        for (int i = 0; i < end; ++i) assign(is_active(i) & is_active(j), largest, larger(largest, magnitude(w.h(i, j))));
+        for (int i = 0; i < end; ++i)
+          assign(is_active(i) & is_active(j), largest, larger(largest, magnitude(w.h(i, j))));
         return largest;
       });
       assign(sweeps >= kPatience, floor, larger(floor, kEpsilon * size));
