@@ -10,6 +10,7 @@ from torch import Tensor
 from sparsa.runtime.dispatch import implements, unsupported
 from sparsa.runtime.torch_private.subclass import outside_tracing
 from sparsa.tensor import SparseTensor, entries, unwrap_stored, wrap
+from sparsa.tensor.tracing import require_indices
 
 __all__: list[str] = []
 
@@ -51,12 +52,12 @@ def rearrange(sparse: SparseTensor, move: Callable[[Tensor], Tensor], copy: bool
     values = values[listed if run is None or (copy and keeps_pattern) else run].view(*copies.shape, *values.shape[1:])
     if keeps_pattern:
         return wrap(values, pattern._reshaped(own.shape), transposed)
+    require_indices(sparse, "moving leading entries that each have their own pattern")
     if own.numel() == 1:
         # One matrix at a time is how loops read a tensor, and its derived tables are worth keeping.
         chosen, blocks = pattern._cached(("entry", int(own), own.shape), lambda: pattern._select(own, own.shape))
     else:
-        with outside_tracing():
-            key = ("entries", own.shape, own.numpy().tobytes())
+        key = ("entries", own.shape, own.numpy().tobytes())
         chosen, blocks = pattern._recent(key, lambda: pattern._select(own, own.shape))
     return wrap(values.index_select(dim, blocks), chosen, transposed)
 
@@ -82,9 +83,8 @@ def spelled_out(index: Any, dimensions: int) -> list[Any] | None:
 
 
 def _as_tensor(indices: Any) -> Tensor:
-    with outside_tracing():
-        tensor = torch.as_tensor(indices, device="cpu")
-        return tensor if tensor.numel() else tensor.long()
+    tensor = torch.as_tensor(indices, device="cpu")
+    return tensor if tensor.numel() else tensor.long()
 
 
 @implements(Tensor.__getitem__)
@@ -99,6 +99,8 @@ def _getitem(sparse: Tensor, index: Any) -> Any:
     if len(own) + shared + 2 == sparse.dim() and all(isinstance(x, slice) and x == WHOLE for x in own):
         values, pattern, transposed = unwrap_stored(sparse)
         return wrap(values[(*items[: len(items) - len(own)], ...)], pattern, transposed)
+    if any(isinstance(x, Tensor) for x in items):
+        require_indices(sparse, "indexing a pattern's leading dimensions")
     return rearrange(sparse, lambda grid: grid[tuple(x.cpu() if isinstance(x, Tensor) else x for x in items)])
 
 

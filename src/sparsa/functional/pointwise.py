@@ -13,8 +13,8 @@ from torch.autograd.graph import increment_version
 from sparsa.functional.alignment import Aligned, Join, align
 from sparsa.masks import Mask
 from sparsa.runtime.dispatch import implements, unsupported
-from sparsa.runtime.torch_private.subclass import plain_calls
 from sparsa.tensor import SparseTensor, entries, wrap
+from sparsa.tensor.tracing import note_write
 from sparsa.tensor.interop import from_torch
 
 __all__: list[str] = []
@@ -157,8 +157,10 @@ def _apply(
         raise unsupported(f"{name} of a dense tensor in place" if in_place else "masked_fill of a dense tensor")
     operands = [_converted(x) for x in operands]
     _check_dense_operands(name, operands)
+    if in_place:
+        note_write(target)
     # A compiled graph cannot give one of its inputs another pattern.
-    join = Join.EQUAL if in_place and not target._contents.pattern._has_data else rule.join
+    join = Join.EQUAL if in_place and target._contents.is_input else rule.join
     scales = _is_plain_scaling(name, operands)
     aligned = align(name, operands, join, rule.deciding, clean_gradient=not scales)
     plain, pattern, transposed = aligned
@@ -238,25 +240,3 @@ def _invert(input: Tensor, **kwargs: Any) -> Any:
         "~ and logical_not are ambiguous for a sparse tensor s: write s == 0 to flip its stored entries, "
         "or ~s.to_dense() to flip them all"
     )
-
-
-@implements(Tensor.copy_)
-def _copy(target: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(target, SparseTensor) and torch.is_grad_enabled() and target._contents.pattern._has_data:
-        with plain_calls():
-            if target.grad_fn is not None:
-                # Its memory may be that of a plain tensor, whose history would not record this write.
-                target._contents.values = target._contents.values.clone()
-    return NotImplemented
-
-
-@implements(Tensor.data.__set__)  # type: ignore[attr-defined]
-def _set_data(target: Tensor, source: Tensor) -> Any:
-    if not isinstance(target, SparseTensor) and not isinstance(source, SparseTensor):
-        return NotImplemented
-    if type(target) is not type(source):
-        raise TypeError(f"the data of a {type(target).__name__} cannot become a {type(source).__name__}")
-    with plain_calls():
-        target.data = source
-    target.__dict__.update(_contents=source.__dict__["_contents"], _is_transposed=source.__dict__["_is_transposed"])
-    return None

@@ -160,7 +160,9 @@ def _repeat_interleave(input: Tensor, repeats: Any, dim: int | None = None, *, o
     if dim is None:
         raise unsupported("repeat_interleave without dim, which flattens,")
     dim = checked_dimension(dim, input.dim())
-    repeats = repeats.cpu() if isinstance(repeats, Tensor) else repeats
+    if isinstance(repeats, Tensor):
+        require_indices(input, "repeating by a tensor of counts")
+        repeats = repeats.cpu()
     if dim < -2:
         return rearrange(input, lambda grid: grid.repeat_interleave(repeats, dim + 2), copy=True)
     return _take_lines(input, dim, torch.arange(input.shape[dim], device="cpu").repeat_interleave(repeats))

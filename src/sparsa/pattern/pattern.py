@@ -17,7 +17,7 @@ from sparsa.pattern.bitmaps import FULL, BitmapPool, chunks, no_bitmaps
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.lifetime import is_capturing
 from sparsa.runtime.tables import remembered
-from sparsa.runtime.torch_private.subclass import in_fake_mode
+from sparsa.runtime.torch_private.subclass import data_dependence_error, eager_after_breaks, in_fake_mode
 from sparsa.runtime.torch_private.versions import versions
 
 Derived = TypeVar("Derived")
@@ -204,6 +204,7 @@ class Pattern:
         return pattern, order
 
     @staticmethod
+    @eager_after_breaks
     def from_layout(layout: Tensor, block_size: int, shape: Sequence[int] | None = None) -> Pattern:
         """The pattern of full blocks where a 0/1 `layout` `(*lead, R, C)` is not 0.
 
@@ -248,8 +249,13 @@ class Pattern:
         return _grid(self.shape, self.block_size)
 
     def _remembered(self, tables: dict[Hashable, Any], key: Hashable, build: Callable[[], Derived]) -> Derived:
-        if torch.compiler.is_dynamo_compiling() or (key not in tables and in_fake_mode()):
+        if torch.compiler.is_dynamo_compiling():
             return tables[key] if key in tables else build()
+        if in_fake_mode():
+            if key in tables:
+                return tables[key]
+            # A traced pattern lasts for one trace, and may keep that trace's tables. A real one must not.
+            return build() if type(self.row_offsets) is Tensor else tables.setdefault(key, build())
         return remembered(tables, key, build, self.device)
 
     def _cached(self, key: Hashable, build: Callable[[], Derived]) -> Derived:
@@ -281,6 +287,13 @@ class Pattern:
     def _has_data(self) -> bool:
         """False while tracing and on the meta device, where indices cannot be read."""
         return _are_real(self._tensors)
+
+    def _require_data(self, operation: str) -> None:
+        """For an operation whose result's size depends on the indices, which a traced graph does not have."""
+        if in_fake_mode():
+            raise data_dependence_error(f"sparsa: {operation} reads the pattern, so it runs between compiled graphs")
+        if self.row_offsets.is_meta:
+            raise ValueError(f"{operation} reads the pattern, which is on the meta device")
 
     def _reshaped(self, lead: Sequence[int]) -> Pattern:
         """The same indices under other leading dimensions with as many entries."""
@@ -339,20 +352,27 @@ class Pattern:
             ids, table = self._bitmap_ids[order], bitmap_tools.transpose(self._bitmaps, self.block_size)
         return Pattern._from_csr(offsets, rows[order], shape, self.block_size, ids, table), order.int()
 
-    def _select(self, entries: Tensor, lead: Sequence[int]) -> tuple[Pattern, Tensor]:
-        """The pattern made of these flat leading entries, shaped `lead`, and the source of each of its blocks."""
+    def _select(self, entries: Tensor, lead: Sequence[int], copies: int = 0) -> tuple[Pattern, Tensor]:
+        """The pattern made of these flat leading entries, shaped `lead`, and the source of each of its blocks.
+
+        If every entry occurs `copies` times, all sizes are known: a graph goes on, and a GPU is not waited for.
+        """
+        if not copies:
+            self._require_data("choosing among leading entries that each have their own pattern")
         shape = validate.checked_shape((*lead, *self.shape[-2:]), self.block_size)
         block_rows = self._grid[0]
         rows = (
             entries.to(self.device).reshape(-1, 1) * block_rows + torch.arange(block_rows, device=self.device)
         ).flatten()
         offsets = F.pad(self.row_offsets.diff()[rows].cumsum(0), (1, 0))
-        count = int(offsets[-1])
+        count = self.nnz * copies if copies else int(offsets[-1])
         validate.check_block_count(count)
         source = (self.row_offsets[rows] - offsets[:-1])[rows_of(offsets, count)]
         source += torch.arange(count, device=self.device)
         ids = table = None
-        if self._bitmaps.shape[0]:
+        if self._bitmaps.shape[0] and copies:
+            ids, table = self._bitmap_ids[source], self._bitmaps
+        elif self._bitmaps.shape[0]:
             used, ids = torch.unique(F.pad(self._bitmap_ids[source], (0, 1), value=FULL), return_inverse=True)
             ids, table = ids[:-1] - 1, self._bitmaps[used[1:]]
         return Pattern._from_csr(offsets, self.column_indices[source], shape, self.block_size, ids, table), source
@@ -370,16 +390,18 @@ class Pattern:
 
         def build() -> tuple[Pattern, Tensor]:
             entries = torch.arange(math.prod(self.shape[:-2])).view(self.shape[:-2]).expand(tuple(lead))
-            return self._select(entries, lead)
+            return self._select(entries, lead, math.prod(lead) // max(1, math.prod(self.shape[:-2])))
 
         return self._cached(("expanded", tuple(lead)), build)
 
+    @eager_after_breaks
     def to_layout(self) -> Tensor:
         """Bool `(*lead, R, C)`, True where a block is stored."""
         layout = torch.zeros(*self.shape[:-2], *self._grid, dtype=torch.bool, device=self.device)
         layout.view(-1)[self._keys()] = True
         return layout
 
+    @eager_after_breaks
     def to_dense(self) -> Tensor:
         """A bool tensor of the pattern's shape, True where an entry is stored."""
         size, (block_rows, block_columns) = self.block_size, self._grid
@@ -390,10 +412,12 @@ class Pattern:
         padded = blocks.view(*self.shape[:-2], block_rows * size, block_columns * size)
         return padded[..., : self.shape[-2], : self.shape[-1]].contiguous()
 
+    @eager_after_breaks
     def sample(self, dense: Tensor) -> Tensor:
         """The sparse tensor that holds `dense`'s entries on this pattern. Differentiable."""
         return Pattern._sampler(self, dense)
 
+    @eager_after_breaks
     def to(self, device: torch.device | str | int) -> Pattern:
         """The pattern on `device`. It is copied once, and the copy is kept."""
         target = torch.device(device)
@@ -406,10 +430,12 @@ class Pattern:
         )
 
     @property
+    @eager_after_breaks
     def mT(self) -> Pattern:
         """The pattern with its last two dimensions swapped."""
         return self._transposed()[0]
 
+    @eager_after_breaks
     def reblock(self, block_size: int) -> Pattern:
         """The same entries, stored in blocks of another size."""
         from sparsa.pattern.retile import retile
@@ -424,22 +450,26 @@ class Pattern:
 
         return self._cached(("reblocked", block_size), build)
 
+    @eager_after_breaks
     def __or__(self, other: Pattern) -> Pattern:
         from sparsa.pattern.algebra import union
 
         return union(self, other) if isinstance(other, Pattern) else NotImplemented
 
+    @eager_after_breaks
     def __and__(self, other: Pattern) -> Pattern:
         from sparsa.pattern.algebra import intersection
 
         return intersection(self, other) if isinstance(other, Pattern) else NotImplemented
 
+    @eager_after_breaks
     def __matmul__(self, other: Pattern) -> Pattern:
         """The entries that a product of tensors on the two patterns can reach."""
         from sparsa.pattern.products import product
 
         return product(self, other) if isinstance(other, Pattern) else NotImplemented
 
+    @eager_after_breaks
     def __eq__(self, other: object) -> bool:
         """Whether both have the same shape, block size and entries."""
         from sparsa.pattern.algebra import same_content

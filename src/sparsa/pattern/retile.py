@@ -110,6 +110,7 @@ def retile(pattern: Pattern, height: int, width: int) -> Cover:
         return Cover(pattern.row_offsets, pattern.column_indices, pattern._ids(), pattern._bitmaps)
     if _cuts_evenly(pattern, height, width):
         return _cut_evenly(pattern, height, width)
+    pattern._require_data("a change of block size")
     pieces = _pieces(pattern, height, width)
     order = pieces.keys.argsort()
     pieces = _Pieces(*(field[order] for field in pieces))

@@ -9,18 +9,22 @@ from sparsa.runtime.dispatch import implements
 from sparsa.runtime.torch_private.subclass import plain_calls
 from sparsa.tensor import entries
 from sparsa.tensor.base import Contents, SparseTensor, fixed_pattern_error, unwrap
+from sparsa.tensor.tracing import note_write
 
 
 @implements(Tensor.copy_)
 def _copy(target: Tensor, other: Any, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(target, SparseTensor) or not isinstance(other, SparseTensor) or not torch.is_grad_enabled():
+    if not isinstance(target, SparseTensor) or not isinstance(other, SparseTensor):
+        return NotImplemented
+    note_write(target)
+    if not torch.is_grad_enabled():
         return NotImplemented
     contents = target._contents
     with plain_calls():
         if contents.is_borrowed and target.requires_grad:
             raise RuntimeError("a layer's weight needs a gradient, so write to it under torch.no_grad()")
         is_recorded = target.grad_fn is not None or (other.requires_grad and not target.requires_grad)
-        if is_recorded and contents.pattern._has_data and not contents.is_borrowed:
+        if is_recorded and not (contents.is_input or contents.is_borrowed):
             # The memory may also be a plain tensor's, whose history would not record this write.
             contents.values = contents.values.clone()
         return target.copy_(other, *args, **kwargs)

@@ -31,11 +31,12 @@ _INDEX_NAMES = ("_row_offsets", "_column_indices", "_bitmap_ids", "_bitmaps")
 class Contents:
     """What a tensor shares with its aliases, so that all of them see a `copy_` that brings another pattern."""
 
-    __slots__ = ("is_borrowed", "pattern", "values")
+    __slots__ = ("is_borrowed", "is_input", "pattern", "values")
 
     def __init__(self, values: Tensor, pattern: Pattern, is_borrowed: bool = False) -> None:
         self.values, self.pattern = values, pattern
         self.is_borrowed = is_borrowed  # The values are a layer's, so a write must not move them.
+        self.is_input = False  # They stand for those of a graph's input, while it is traced.
 
 
 class _Alias(NamedTuple):
@@ -50,9 +51,16 @@ class _NoOperator(NotImplementedError):
     """Raised below autograd, where the name of the function that the user called is unknown."""
 
 
+def _unflattened(values: Tensor, pattern: Pattern) -> Contents:
+    contents = Contents(values, pattern)
+    contents.is_input = not pattern._has_data and not values.is_meta
+    return contents
+
+
 def _inner_tensor(position: int) -> Any:
     """One of the plain tensors, as the attribute that PyTorch's compiler reads and replaces."""
 
+    @eager_after_breaks
     def read(self: SparseTensor) -> Tensor:
         return self._contents.pattern._tensors[position - 1] if position else self._contents.values
 
@@ -62,7 +70,7 @@ def _inner_tensor(position: int) -> Any:
         tensors[position] = tensor
         if position:
             pattern = Pattern._from_tensors(tensors[1:], pattern.shape, pattern.block_size)
-        self._contents = Contents(tensors[0], pattern)
+        self._contents = _unflattened(tensors[0], pattern)
 
     return property(read, replace)
 
@@ -101,6 +109,7 @@ class SparseTensor(Tensor):
         def detach(self) -> SparseTensor: ...
 
     @property
+    @eager_after_breaks
     def pattern(self) -> Pattern:
         """Which entries are stored."""
         if torch.compiler.is_dynamo_compiling():
@@ -110,18 +119,22 @@ class SparseTensor(Tensor):
         pattern = self._contents.pattern
         return pattern.mT if self._is_transposed else pattern
 
+    @eager_after_breaks
     def values(self) -> Tensor:
         """`(*batch, nnz, b, b)`, or `(*batch, nnz)` for CSR, with 0 at absent entries. Differentiable."""
         return _values(self)
 
+    @eager_after_breaks
     def to_dense(self, dtype: torch.dtype | None = None, *, fill_value: entries.Number = 0) -> Tensor:  # type: ignore[override]
         """A dense copy, with `fill_value` at absent entries. Differentiable."""
         return _to_dense(self, dtype, fill_value)
 
+    @eager_after_breaks
     def with_pattern(self, pattern: Pattern) -> SparseTensor:
         """This tensor on another pattern: entries outside it are dropped, and new ones are 0. Differentiable."""
         return _with_pattern(self, pattern)
 
+    @eager_after_breaks
     def reblock(self, block_size: int) -> SparseTensor:
         """The same entries in blocks of another size; 1 gives a `SparseCSRTensor`. Differentiable."""
         return self.with_pattern(self.pattern.reblock(block_size))
@@ -193,6 +206,7 @@ class SparseTensor(Tensor):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        note_use()
         operator = OPERATORS.get(func.overloadpacket)
         # Under inference mode, composite operators arrive whole.
         result = func.decompose(*args, **kwargs) if operator is None else operator(*args, **kwargs)
@@ -213,7 +227,7 @@ class SparseTensor(Tensor):
         pattern = Pattern._from_tensors(
             [tensors[name] for name in _INDEX_NAMES], stored_shape[-dimensions:], block_size
         )
-        return assemble(Contents(tensors["_stored_values"], pattern), transposed, shape)
+        return assemble(_unflattened(tensors["_stored_values"], pattern), transposed, shape)
 
     def __coerce_same_metadata_as_tangent__(self, context: Any, kind: type | None = None) -> SparseTensor | None:
         if context is None or context[:2] != self.__tensor_flatten__()[1][:2]:

@@ -151,7 +151,7 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
         contents.values.copy_(values, non_blocking)
         increment_version(contents.values)
         return target
-    if not pattern._has_data and not source.is_meta:
+    if contents.is_input:
         # A compiled graph cannot change the size of its inputs, so the patterns must turn out equal.
         contents.values.copy_(require_same(values, pattern, contents.pattern, "copy_ in a compiled graph"))
         return target

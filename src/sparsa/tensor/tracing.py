@@ -48,9 +48,20 @@ def traced(function: Callable[Parameters, Result]) -> Callable[Parameters, Resul
 def note_use() -> None:
     """Precedes each operation, because a tensor becomes an input of Dynamo's graph at its first use."""
     if in_fake_mode():
-        from sparsa.runtime.torch_private.compiler import keep_inner_sizes
+        from sparsa.runtime.torch_private.compiler import keep_inner_sizes, surround_backend
+        from sparsa.tensor.outputs import compile_with_plain_outputs
 
         keep_inner_sizes()
+        surround_backend(compile_with_plain_outputs)
+
+
+def note_write(sparse: Any) -> None:
+    """A graph can neither give an input another pattern nor tell its aliases, so it ends at such a write if it may."""
+    if sparse._contents.is_input:
+        from sparsa.runtime.torch_private.compiler import may_break_graph
+
+        if may_break_graph():
+            raise data_dependence_error("sparsa: a write to a sparse input runs between compiled graphs")
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -71,10 +82,7 @@ def untraced(function: Callable[Parameters, Result]) -> Callable[Parameters, Res
 
 def require_indices(sparse: Any, operation: str) -> None:
     """For an operation whose result's pattern is worked out from the indices, which a traced graph does not have."""
-    if in_fake_mode():
-        raise data_dependence_error(f"sparsa: {operation} reads the pattern, so it runs between compiled graphs")
-    if not sparse._contents.pattern._has_data:
-        raise ValueError(f"{operation} reads the pattern, which is on the meta device")
+    sparse._contents.pattern._require_data(operation)
 
 
 def _flatten(argument: Any) -> Any:
@@ -85,7 +93,7 @@ def _flatten(argument: Any) -> Any:
 
 def unflatten(argument: Any) -> Any:
     if isinstance(argument, tuple) and argument and argument[0].__class__ is str and argument[0] == _PATTERN_TAG:
-        return Pattern._from_tensors(*argument[1:])
+        return Pattern._from_tensors(*argument[1:3], int(argument[3]))  # Dynamo makes a number that varies symbolic.
     return argument
 
 

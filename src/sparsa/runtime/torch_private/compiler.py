@@ -1,5 +1,6 @@
 """What the graph passes and export need from Dynamo and Inductor. Importing this imports both."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,6 +42,32 @@ def argument_names(target: Any) -> list[str]:
     return [argument.name for argument in target._schema.arguments] if isinstance(target, torch._ops.OpOverload) else []
 
 
+def _tracing_frame() -> Any:
+    """The frame that Dynamo is tracing for `torch.compile`. None while exporting, and once a back end has the graph."""
+    frame = getattr(dynamo_state, "current_tx", None)
+    return None if frame is None or frame.output.export or frame.output.should_exit else frame
+
+
+def may_break_graph() -> bool:
+    return (frame := _tracing_frame()) is not None and not frame.one_graph
+
+
+def surround_backend(function: Callable[..., Any]) -> None:
+    """Has the graph that Dynamo is tracing compiled by `function(backend, graph, inputs)`."""
+    if (frame := _tracing_frame()) is None or hasattr(backend := frame.output.compiler_fn, "sparsa_surrounds"):
+        return
+
+    @functools.wraps(backend)
+    def surrounded(module: GraphModule, inputs: Sequence[Any]) -> Any:
+        for node in module.graph.find_nodes(op="call_function", target=_hold):
+            module.graph.erase_node(node)  # The graph's inputs are settled.
+        module.recompile()
+        return function(backend, module, inputs)
+
+    surrounded.sparsa_surrounds = True  # type: ignore[attr-defined]
+    frame.output.compiler_fn = surrounded
+
+
 def _hold(*sizes: int) -> None:
     """Does nothing, but counts as a use."""
 
@@ -50,8 +77,7 @@ def keep_inner_sizes() -> None:
 
     Dynamo drops those that no node names. Inductor then writes code and cache guards that use them undefined.
     """
-    frame = getattr(dynamo_state, "current_tx", None)
-    if frame is None or frame.output.export or frame.output.should_exit:
+    if (frame := _tracing_frame()) is None:
         return
     tracer = frame.output.root_tracer
     for node in tracer.graph.find_nodes(op="placeholder"):
