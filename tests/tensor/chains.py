@@ -118,7 +118,9 @@ class Program:
         def maker(kind):
             def add(*size):
                 learns = self.trains and rng.random() < 0.8
-                self.inputs.append(Input(kind, size or (shape if kind == "sparse" else ()), rng.getrandbits(30), learns))
+                self.inputs.append(
+                    Input(kind, size or (shape if kind == "sparse" else ()), rng.getrandbits(30), learns)
+                )
                 return f"x{len(self.inputs) - 1}"
 
             return add
@@ -190,12 +192,18 @@ def check(seed, backend, device="cpu"):
     rng, function = program.rng, program.function(program.results)
     variants = [0, *rng.choice([[], [], [], [1], [2]])]
     torch.compiler.reset()
-    compiled = torch.compile(function, backend=backend, options={"fallback_random": True} if backend == "inductor" else None)
+    options = {"fallback_random": True} if backend == "inductor" else None
+    compiled = torch.compile(function, backend=backend, dynamic=seed % 10 == 9 or None, options=options)
+    if not program.trains and seed % 2:
+        function, compiled = map(torch.inference_mode(), (function, compiled))
     for variant in variants:
         arguments, eager_first = program.arguments(variant), rng.random() < 0.4
         try:
             expected = program.observe(function, program.arguments(variant))
-        except (ValueError, RuntimeError):  # Other patterns may not fit, or backward may need a value that was overwritten.
+        except (
+            ValueError,
+            RuntimeError,
+        ):  # Other patterns may not fit, or backward may need a value that was overwritten.
             continue
         try:
             if eager_first:  # This fills the patterns' tables.

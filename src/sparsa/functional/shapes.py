@@ -18,7 +18,8 @@ from sparsa.pattern.relocation import Relocation
 from sparsa.pattern.validate import INDEX_LIMIT
 from sparsa.runtime.dispatch import implements, unsupported
 from sparsa.tensor import SparseTensor, entries, traced, unwrap, wrap
-from sparsa.tensor.tracing import require_indices
+from sparsa.tensor.pattern_ops import require_same
+from sparsa.tensor.tracing import in_settled_graph, require_indices
 
 __all__ = ["merge_heads", "split_heads"]
 
@@ -180,8 +181,10 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None, ou
         raise ValueError(f"tensors must agree in device and in every dimension but {dim}, got {found}")
     parts = [unwrap(x, clean_gradient=True) for x in tensors]  # type: ignore[arg-type]
     first = parts[0][1]
-    if dim < -len(first.shape) and all(entries.is_same(first, pattern) for _, pattern in parts):
-        return wrap(torch.cat([values for values, _ in parts], tensors[0].dim() + dim), first)
+    # A back end does not know that two inputs share a pattern, as Dynamo does, so its graph checks.
+    if dim < -len(first.shape) and (in_settled_graph() or all(entries.is_same(first, own) for _, own in parts)):
+        shared = [require_same(*part, first, "cat in one graph") for part in parts]
+        return wrap(torch.cat(shared, tensors[0].dim() + dim), first)
 
     require_indices(tensors[0], "concatenating patterns")
     lead_count = max(-dim, *(len(pattern.shape) for _, pattern in parts)) - 2

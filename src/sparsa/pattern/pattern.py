@@ -387,12 +387,13 @@ class Pattern:
 
     def _expansion(self, lead: Sequence[int]) -> tuple[Pattern, Tensor]:
         """A new pattern with the leading dimensions broadcast to `lead`, and the source of each of its blocks."""
+        lead = tuple(map(int, lead))  # A symbolic size cannot be a key.
 
         def build() -> tuple[Pattern, Tensor]:
-            entries = torch.arange(math.prod(self.shape[:-2])).view(self.shape[:-2]).expand(tuple(lead))
+            entries = torch.arange(math.prod(self.shape[:-2])).view(self.shape[:-2]).expand(lead)
             return self._select(entries, lead, math.prod(lead) // max(1, math.prod(self.shape[:-2])))
 
-        return self._cached(("expanded", tuple(lead)), build)
+        return self._cached(("expanded", lead), build)
 
     @eager_after_breaks
     def to_layout(self) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from sparsa.pattern import Pattern
 from sparsa.runtime.dispatch import HANDLERS, dispatch, unsupported
 from sparsa.runtime.torch_private.interception import forward_mode_is_active
-from sparsa.runtime.torch_private.subclass import eager_after_breaks, make_wrapper, plain_calls, view_base
+from sparsa.runtime.torch_private.subclass import eager_after_breaks, fake_mode_of, make_wrapper, plain_calls, view_base
 from sparsa.tensor import entries
 from sparsa.tensor.tracing import dispatch_in_graph, is_handled, note_use, traced
 
@@ -117,7 +117,10 @@ class SparseTensor(Tensor):
             size = values.shape[-1]
             return Pattern._wrap(indices, self.shape[values.dim() - 3 :], size)
         pattern = self._contents.pattern
-        return pattern.mT if self._is_transposed else pattern
+        if not self._is_transposed:
+            return pattern
+        with fake_mode_of(pattern.row_offsets):  # Dynamo reads the attributes of its tensors outside that mode.
+            return pattern.mT
 
     @eager_after_breaks
     def values(self) -> Tensor:
@@ -139,12 +142,14 @@ class SparseTensor(Tensor):
         """The same entries in blocks of another size; 1 gives a `SparseCSRTensor`. Differentiable."""
         return self.with_pattern(self.pattern.reblock(block_size))
 
+    @eager_after_breaks
     def to_torch(self, layout: torch.layout | None = None) -> Tensor:
         """A `torch.sparse` tensor of the stored entries: CSR for a matrix and COO otherwise, unless `layout` says."""
         from sparsa.tensor.interop import to_torch
 
         return to_torch(self, layout)
 
+    @eager_after_breaks
     def to_scipy(self) -> csr_array:
         """A copy of a matrix as a `scipy.sparse.csr_array`."""
         from sparsa.tensor.interop import to_scipy
@@ -152,12 +157,15 @@ class SparseTensor(Tensor):
         return to_scipy(self)
 
     # PyTorch's own operators turn every TypeError into Python's "unsupported operand", and lose its message.
+    @eager_after_breaks
     def __matmul__(self, other: Any) -> Tensor:
         return torch.matmul(self, other)
 
+    @eager_after_breaks
     def __rmatmul__(self, other: Any) -> Tensor:
         return torch.matmul(other, self)
 
+    @eager_after_breaks
     def __repr__(self) -> str:  # type: ignore[override]
         from sparsa.tensor.printing import describe
 
@@ -166,11 +174,13 @@ class SparseTensor(Tensor):
     def __format__(self, spec: str) -> str:
         return format(repr(self), spec)
 
+    @eager_after_breaks
     def __reduce_ex__(self, protocol: Any) -> Any:
         from sparsa.tensor.saving import reduce
 
         return reduce(self)
 
+    @eager_after_breaks
     def __deepcopy__(self, memo: dict[int, Any]) -> SparseTensor:
         from sparsa.tensor.saving import deep_copy
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from sparsa.pattern import Pattern, validate
 from sparsa.tensor import entries
 from sparsa.tensor.base import SparseTensor, leading_shape, watch, wrap
-from sparsa.tensor.tracing import traced
+from sparsa.tensor.tracing import traced, untraced
 
 
 def check_dense(name: str, tensor: Any) -> None:
@@ -45,6 +45,7 @@ def sample(pattern: Pattern, dense: Tensor) -> SparseTensor:
     return wrap(entries.sample(dense, target), target)
 
 
+@untraced
 def _from_dense(dense: Tensor, block_size: int, shared: bool) -> SparseTensor:
     check_dense("x", dense)
     validate.checked_shape(dense.shape, block_size)
@@ -102,6 +103,7 @@ class SparseCSRTensor(SparseTensor):
     dimensions of `values` may be included in it. Unsorted columns are sorted, with a copy of their values.
     """
 
+    @untraced
     def __new__(cls, row_offsets: Tensor, column_indices: Tensor, values: Tensor, shape: Sequence[int]) -> SparseTensor:  # type: ignore[misc]
         check_dense("values", values)
         offsets, columns = as_indices(row_offsets, values.device), as_indices(column_indices, values.device)

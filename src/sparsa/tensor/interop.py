@@ -15,6 +15,7 @@ from sparsa.pattern.pattern import rows_of
 from sparsa.tensor import entries
 from sparsa.tensor.base import SparseTensor, unwrap, wrap
 from sparsa.tensor.classes import as_indices, check_dense, check_values
+from sparsa.tensor.tracing import require_indices, untraced
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -40,6 +41,7 @@ def from_coordinates(indices: Sequence[Tensor], values: Tensor, shape: Sequence[
     return wrap(values, Pattern._from_blocks(keys // width, keys % width, shape, 1))
 
 
+@untraced
 def from_edge_index(
     edge_index: Tensor, values: Tensor | None = None, shape: Sequence[int] | None = None
 ) -> SparseTensor:
@@ -95,6 +97,7 @@ def _from_compressed(t: Tensor) -> SparseTensor:
     return wrap(values, pattern) if by_rows else wrap(*entries.transpose(values, pattern))
 
 
+@untraced
 def from_torch(t: Tensor) -> SparseTensor:
     """A copy of a `torch.sparse` tensor: COO, CSR and CSC as a `SparseCSRTensor`, BSR and BSC in blocks."""
     if not isinstance(t, Tensor) or t.layout not in (torch.sparse_coo, *_BY_ROWS, *_BY_COLUMNS):
@@ -122,6 +125,7 @@ def _tensor_from_array(array: Any) -> Tensor:
     return torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("="), order="C"))
 
 
+@untraced
 def from_scipy(m: Any) -> SparseTensor:
     """A copy of a SciPy sparse matrix or array of any format, as a `SparseCSRTensor`. Duplicates are summed."""
     import scipy.sparse
@@ -148,6 +152,7 @@ def _single_entries(sparse: SparseTensor) -> tuple[Tensor, Pattern]:
 
 
 def to_torch(sparse: SparseTensor, layout: torch.layout | None) -> Tensor:
+    require_indices(sparse, "to_torch")
     layout = layout or (torch.sparse_csr if sparse.dim() == 2 else torch.sparse_coo)
     if layout == torch.sparse_coo:
         values, pattern = _single_entries(sparse)
@@ -177,6 +182,7 @@ def to_torch(sparse: SparseTensor, layout: torch.layout | None) -> Tensor:
 def to_scipy(sparse: SparseTensor) -> csr_array:
     import scipy.sparse
 
+    require_indices(sparse, "to_scipy")
     if sparse.dim() != 2:
         raise ValueError(f"to_scipy takes a matrix, got shape {tuple(sparse.shape)}; index its leading dimensions")
     values, pattern = _single_entries(sparse.detach())

@@ -57,11 +57,17 @@ def note_use() -> None:
 
 def note_write(sparse: Any) -> None:
     """A graph can neither give an input another pattern nor tell its aliases, so it ends at such a write if it may."""
-    if sparse._contents.is_input:
-        from sparsa.runtime.torch_private.compiler import may_break_graph
+    if sparse._contents.is_input and in_fake_mode() and not in_settled_graph():
+        raise data_dependence_error("sparsa: a write to a sparse input runs between compiled graphs")
 
-        if may_break_graph():
-            raise data_dependence_error("sparsa: a write to a sparse input runs between compiled graphs")
+
+def in_settled_graph() -> bool:
+    """Whether a graph is being traced that cannot end here: under `fullgraph`, in an export or in a back end."""
+    if not in_fake_mode():
+        return False
+    from sparsa.runtime.torch_private.compiler import may_break_graph
+
+    return not may_break_graph()
 
 
 def name_of(function: Callable[..., Any]) -> str:

@@ -1,7 +1,7 @@
 """What a wrapper subclass needs from PyTorch's internals, with and without a compiler."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -31,6 +31,11 @@ def make_wrapper(cls: type[Subclass], shape: Sequence[int], like: Tensor) -> Sub
 def in_fake_mode() -> bool:
     """Whether tensors made now would hold no data, as while compiling or exporting."""
     return torch._C._get_dispatch_mode(_FAKE_MODE) is not None
+
+
+def fake_mode_of(tensor: Tensor) -> AbstractContextManager[Any]:
+    """A context in which new tensors are fake if this one is."""
+    return getattr(tensor, "fake_mode", None) or nullcontext()
 
 
 def outside_tracing() -> AbstractContextManager[Any]:
@@ -81,7 +86,12 @@ def unknown_size(least: int = 0) -> Any:
     from torch._library.fake_impl import allocate_size
 
     context = torch.library.get_ctx()
-    return context.new_dynamic_size() if context._shape_env is None else allocate_size(context._shape_env, least)
+    if context._shape_env is None:
+        return context.new_dynamic_size()
+    size = allocate_size(context._shape_env, least)
+    # Dynamo sees a whole sparse operation as one node, whose result need not have this size.
+    context._shape_env.ignorable_fresh_unbacked_symbols.append(size.node.expr)
+    return size
 
 
 def data_dependence_error(explanation: str) -> Exception:
