@@ -41,7 +41,7 @@ def test_results_may_be_transposed_or_unused(backend, device):
 
 
 def test_a_results_gradient_may_have_another_pattern():
-    (s, dense, stored), other = example(block_size=1, grad=True), example(block_size=2, density=0.8)
+    (s, _, stored), other = example(block_size=1, grad=True), example(block_size=2, density=0.8)
     _compiled(lambda s: s * 2)(s).backward(other.sparse)
     assert_holds(s.grad, 2 * other.dense * stored, stored)
 

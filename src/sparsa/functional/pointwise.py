@@ -14,8 +14,8 @@ from sparsa.functional.alignment import Aligned, Join, align
 from sparsa.masks import Mask
 from sparsa.runtime.dispatch import implements, unsupported
 from sparsa.tensor import SparseTensor, entries, wrap
-from sparsa.tensor.tracing import note_write
 from sparsa.tensor.interop import from_torch
+from sparsa.tensor.tracing import note_write
 
 __all__: list[str] = []
 
