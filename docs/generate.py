@@ -98,6 +98,8 @@ def api() -> str:
 def operations() -> str:
     groups = defaultdict(set)
     for function, handlers in HANDLERS.items():
+        if getattr(handlers[0], "__module__", None) == "sparsa.functional.memory":  # mostly refusals
+            continue
         name = (function.__self__ if function.__name__ == "__get__" else function).__name__
         if name.isidentifier() and not name.startswith("_") and not name.endswith("_"):
             name = re.sub("^(linalg|special)_", r"\1.", name)
