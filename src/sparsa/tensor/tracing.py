@@ -48,9 +48,26 @@ def traced(function: Callable[Parameters, Result]) -> Callable[Parameters, Resul
 def note_use() -> None:
     """Precedes each operation, because a tensor becomes an input of Dynamo's graph at its first use."""
     if in_fake_mode():
-        from sparsa.runtime.torch_private.compiler import keep_inner_sizes
+        from sparsa.runtime.torch_private.compiler import keep_inner_sizes, surround_backend
+        from sparsa.tensor.outputs import compile_with_plain_outputs
 
         keep_inner_sizes()
+        surround_backend(compile_with_plain_outputs)
+
+
+def note_write(sparse: Any) -> None:
+    """A graph can neither give an input another pattern nor tell its aliases, so it ends at such a write if it may."""
+    if sparse._contents.is_input and in_fake_mode() and not in_settled_graph():
+        raise data_dependence_error("sparsa: a write to a sparse input runs between compiled graphs")
+
+
+def in_settled_graph() -> bool:
+    """Whether a graph is being traced that cannot end here: under `fullgraph`, in an export or in a back end."""
+    if not in_fake_mode():
+        return False
+    from sparsa.runtime.torch_private.compiler import may_break_graph
+
+    return not may_break_graph()
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -71,10 +88,7 @@ def untraced(function: Callable[Parameters, Result]) -> Callable[Parameters, Res
 
 def require_indices(sparse: Any, operation: str) -> None:
     """For an operation whose result's pattern is worked out from the indices, which a traced graph does not have."""
-    if in_fake_mode():
-        raise data_dependence_error(f"sparsa: {operation} reads the pattern, so it runs between compiled graphs")
-    if not sparse._contents.pattern._has_data:
-        raise ValueError(f"{operation} reads the pattern, which is on the meta device")
+    sparse._contents.pattern._require_data(operation)
 
 
 def _flatten(argument: Any) -> Any:
@@ -85,7 +99,7 @@ def _flatten(argument: Any) -> Any:
 
 def unflatten(argument: Any) -> Any:
     if isinstance(argument, tuple) and argument and argument[0].__class__ is str and argument[0] == _PATTERN_TAG:
-        return Pattern._from_tensors(*argument[1:])
+        return Pattern._from_tensors(*argument[1:3], int(argument[3]))  # Dynamo makes a number that varies symbolic.
     return argument
 
 
