@@ -108,3 +108,47 @@ def test_patterns_with_no_entries(target, shape):
         numbers = reduce_lines(values, pattern, kind, False, target.backend)
         assert torch.equal(numbers.cpu(), torch.full((2, shape[0]), neutral))
         assert torch.autograd.grad(numbers.sum(), values)[0].shape == values.shape
+
+
+@pytest.mark.parametrize("operation", ["softmax", "log_softmax", "sum", "amax", "logsumexp"])
+def test_function_transforms(target, operation):
+    columns = operation in ("log_softmax", "amax")
+    pattern = random_pattern((5, 7), 2, target.device, partial=True)  # Its tables are first built under a transform.
+    dense = torch.randn(3, 5, 7)
+    weights = torch.randn(on_dense(operation, dense[0], pattern, columns).shape)
+    present, blocks = pattern.to_dense().cpu(), values_of(torch.arange(35).view(5, 7), pattern)
+    stored = values_of(present, pattern)
+
+    def ours(x):
+        values = torch.where(stored, x.flatten()[blocks], 0).to(target.device)
+        return on_values(operation, values, pattern, columns, target.backend).cpu()
+
+    def transformed(function, x):
+        def loss(one):
+            return (function(one).clamp(min=-50).square() * weights).sum()
+
+        return {
+            "grad": torch.func.grad(loss)(x[0]),
+            "vmap": torch.vmap(function, in_dims=2)(x.movedim(0, 2)),
+            "jacrev": torch.func.jacrev(function)(x[0]),
+            "per-sample": torch.vmap(torch.func.grad(loss))(x),
+            "second": torch.func.grad(lambda one: torch.func.grad(loss)(one).square().sum())(x[0]),
+        }
+
+    actual = transformed(ours, dense)
+    exact, plain = (transformed(lambda x: on_dense(operation, x, pattern, columns), x) for x in (dense.double(), dense))
+    for name, result in actual.items():
+        assert_accurate(result, exact[name], plain[name], name)
+
+
+def test_new_patterns_and_batches_find_the_old_plans(target, plans_made):
+    def run(height, width, batch):
+        pattern = random_pattern((height, width), 16, target.device, partial=True)
+        for operation in ("softmax", "sum"):
+            assert_equals_dense(target, operation, False, pattern, torch.randn(batch, height, width))
+
+    run(35, 37, 2)
+    plans_made.clear()
+    for sizes in [(40, 70, 3), (50, 33, 2), (64, 48, 1)]:
+        run(*sizes)
+    assert not plans_made

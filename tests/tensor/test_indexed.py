@@ -6,6 +6,9 @@ import pytest
 import torch
 
 import sparsa
+from sparsa.functional.indexed import scatter_within
+from sparsa.tensor import wrap
+from tests.support.accuracy import assert_accurate
 from tests.tensor.examples import assert_holds, example, random_example
 from tests.tensor.test_pointwise import assert_same_gradients
 
@@ -109,3 +112,32 @@ def test_bad_input():
         with pytest.raises(error, match=message):
             call()
     assert_holds(s, dense)
+
+
+def test_an_index_may_be_made_of_the_patterns_own_columns(target):
+    s, dense, _ = example((), (), (12, 12), 1, target.device, 0.5, torch.float32)
+    pattern, stored = s.pattern, s.pattern.to_dense()
+    own = pattern.column_indices
+    for names in (own, own, own, own, 11 - own, own, own.flip(0)):
+        index = wrap(names, pattern)
+        assert index.values().data_ptr() == names.data_ptr()
+        plain = index.to_dense().long()
+        assert torch.equal(s.gather(1, index).to_dense(), dense.gather(1, plain) * stored)
+        torch.testing.assert_close(s.scatter_add(1, index, s).to_dense(), dense.scatter_add(1, plain, dense))
+
+
+def test_scatter_under_function_transforms(target):
+    pattern = sparsa.Pattern.from_layout(torch.ones(1, 2, device=target.device), 4)
+    index, terms = torch.randint(8, (2, 4, 4), device=target.device), torch.randn(3, 2, 4, 4, device=target.device)
+
+    def ours(x):
+        return scatter_within(pattern, 1, index, x, pattern, True).square().sum()
+
+    def dense(x):
+        return x.new_zeros(4, 8).scatter_add(1, torch.cat([*index], 1), torch.cat([*x], 1)).square().sum()
+
+    actual, exact = (torch.vmap(torch.func.grad(f))(x) for f, x in ((ours, terms), (dense, terms.double())))
+    assert_accurate(actual, exact)
+    index[1, 2, 3] = 8
+    with pytest.raises(ValueError, match="index 8 is out of range"):
+        torch.vmap(torch.func.grad(ours))(terms)

@@ -1,0 +1,40 @@
+"""The kernels over lines, of sparse @ sparse, of gather and of moves compile for cards that are not present."""
+
+import pytest
+import torch
+
+import sparsa
+from sparsa.kernels.indexed.op import Checked
+from sparsa.kernels.indexed.problem import Lookup
+from sparsa.kernels.lines.op import reduce_lines, softmax_lines, spread_lines
+from sparsa.kernels.moves.op import move_tiles
+from sparsa.kernels.paired.op import paired_product
+from sparsa.kernels.paired.problem import Factor
+from sparsa.tensor import entries
+from tests.support.offline import CARDS, compiling_for, run_uninterpreted
+
+pytest.importorskip("triton")
+
+
+def build():
+    blocks, long_row = sparsa.Pattern.from_layout(torch.eye(2), 128), sparsa.Pattern.from_layout(torch.eye(99), 1)
+    long_row |= sparsa.Pattern.from_layout((torch.arange(99) == 0)[:, None].expand(99, 99), 1)
+    values, numbers = torch.zeros(2, 128, 128, dtype=torch.float16), torch.zeros(long_row.nnz, 1, 1)
+    for card in CARDS:
+        with compiling_for(card) as kernels:
+            softmax_lines(values, blocks, False, True, "triton")
+            reduce_lines(numbers, long_row, "logsumexp", False, "triton")
+            spread_lines(torch.zeros(99), long_row, True, "triton")
+            for x, pattern in ((values, blocks), (values.float(), blocks), (numbers, long_row)):
+                paired_product(Factor(x, pattern, False), Factor(x, pattern, True), pattern, "triton")
+            with Checked(Lookup(values.int(), blocks, -1, blocks), "triton") as lookup:
+                lookup.add(values)
+            move_tiles(values[None], entries._to_dense_moves(blocks))
+        assert {kernel.name for kernel in kernels} == {
+            "softmax_lines_kernel", "line_partials_kernel", "reduce_lines_kernel", "spread_lines_kernel",
+            "paired_dot_kernel", "paired_search_kernel", "gather_scatter_kernel", "move_tiles_kernel",
+        }, card  # fmt: skip
+
+
+def test_kernels_fit_every_card():
+    run_uninterpreted(build)
