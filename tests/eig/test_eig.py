@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import sparsa
-from sparsa.kernels.eig import problem
+from sparsa.kernels.eig import op, problem
 from sparsa.linalg import eig, eig_ex, eigvals
+from sparsa.runtime.plan import Planned
 from tests.eig.matrices import DTYPES, assert_solves, companion, hard_matrices, residuals
 
 
@@ -124,6 +125,7 @@ def test_one_bad_matrix(solver, dtype, poison):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128], ids=str)
 def test_iterations_are_bounded(kernel, dtype, monkeypatch):
     monkeypatch.setattr(problem, "MAX_SWEEPS", 1)
+    monkeypatch.setattr(op._op, "run", Planned(op._plan))  # A plan holds the bound.
     matrices = torch.stack([torch.randn(8, 8).triu(), torch.eye(8).roll(1, 0)]).to(kernel, dtype)
     values, vectors, info = eig_ex(matrices)
     assert info.tolist() == [0, 2] and values[1].isnan().all()

@@ -9,16 +9,17 @@ import pytest
 import torch
 
 import sparsa
-from sparsa.kernels.eig import gpu
+from sparsa.kernels.eig import cuda
 from sparsa.kernels.eig.problem import Problem
 from sparsa.runtime import cpp, nvrtc
+from sparsa.runtime.plan import Planned
 from tests.eig.matrices import DTYPES, assert_solves, hard_matrices
 
 TEAMS = [
-    (torch.float32, 5, gpu.Config(1, 32)),
-    (torch.float64, 9, gpu.Config(8, 4)),
-    (torch.complex64, 6, gpu.Config(32, 1)),
-    (torch.float32, 6, gpu.Config(128, 1, scratch_blocks=3)),
+    (torch.float32, 5, cuda.Config(1, 32)),
+    (torch.float64, 9, cuda.Config(8, 4)),
+    (torch.complex64, 6, cuda.Config(32, 1)),
+    (torch.float32, 6, cuda.Config(128, 1, scratch_blocks=3)),
 ]
 
 
@@ -26,7 +27,7 @@ def solve(matrices, config, with_vectors=True):
     values = matrices.new_empty(matrices.shape[:2], dtype=matrices.dtype.to_complex())
     vectors = values.new_empty(matrices.shape) if with_vectors else None
     problem = Problem(matrices, values, vectors, torch.full_like(values[:, 0], -1, dtype=torch.int32))
-    gpu.solve(problem, config)
+    Planned(lambda specs: cuda.solve(specs, config))(problem)
     return problem
 
 
@@ -85,7 +86,7 @@ def test_the_rule_fits_the_device(shared_bytes):
         for n in range(1, 129):
             matrices = torch.empty(1, n, n, dtype=dtype, device="meta")
             workspace = Problem(matrices, matrices, matrices, matrices).workspace_elements * dtype.itemsize
-            config = gpu.choose_config(n, workspace, nvrtc.Limits(100, shared_bytes))
+            config = cuda.choose_config(n, workspace, nvrtc.Limits(100, shared_bytes))
             assert config.scratch_blocks or config.teams_per_block * workspace <= shared_bytes
             assert config.teams_per_block == 1 or (config.team <= 32 and config.team * config.teams_per_block <= 128)
 

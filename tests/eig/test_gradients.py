@@ -153,3 +153,13 @@ def test_opcheck(device):
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
     for with_vectors in (True, False):
         torch.library.opcheck(torch.ops.sparsa.eig.default, (matrices, with_vectors, True, None, 0), test_utils=checks)
+
+
+def test_function_transforms_inside_a_compiled_graph(device):
+    def transformed(x):
+        loss = lambda matrices: eigvals(matrices).abs().sum()  # noqa: E731
+        return torch.vmap(loss)(x), torch.vmap(torch.func.grad(loss))(x), torch.func.jvp(loss, (x,), (x * x,))[1]
+
+    matrices = torch.randn(2, 3, 3, dtype=torch.float64, device=device)
+    compiled = torch.compile(transformed, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(matrices), transformed(matrices))

@@ -1,22 +1,18 @@
 """`eig` of a block-diagonal sparse tensor, whose blocks are solved as a batch."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sparsa.kernels.common.patterns import PATTERN_SCHEMA, pattern_arguments, pattern_from
 from sparsa.kernels.eig import op
-from sparsa.kernels.pattern_ops import OUTSIDE_GRAPHS
 from sparsa.pattern import Pattern
+from sparsa.runtime.ops import OUTSIDE_GRAPHS, Operator
+from sparsa.runtime.tables import derived
 from sparsa.tensor import SparseTensor, traced, unwrap, wrap
-
-_library = torch.library.Library("sparsa", "FRAGMENT")
-_library.define(
-    "diagonal_block_rows(Tensor row_offsets, Tensor column_indices, Tensor bitmap_ids, Tensor bitmaps, "
-    "SymInt[] shape, int block_size) -> Tensor",
-    tags=OUTSIDE_GRAPHS,
-)
 
 
 @traced
@@ -29,7 +25,7 @@ def solve_blocks(
     if size == 1:
         stored = stored[..., None, None]
     batch, total = stored.shape[:-3], math.prod(lead) * count
-    rows = torch.ops.sparsa.diagonal_block_rows(*pattern._tensors, pattern.shape, size)
+    rows = _block_rows(_Indices(*pattern_arguments(pattern)))
     # An absent block is a block of zeros.
     blocks = stored.new_zeros(*batch, total, size, size).index_copy(-3, rows, stored).unflatten(-3, (*lead, count))
 
@@ -46,39 +42,40 @@ def solve_blocks(
     return values, vectors, info
 
 
+@derived
 def _whole_diagonal(pattern: Pattern) -> Pattern:
-    def build() -> Pattern:
-        count = pattern._grid[0]
-        offsets = torch.arange(math.prod(pattern.shape[:-2]) * count + 1, device=pattern.device)
-        return Pattern._from_csr(offsets, offsets[:-1] % max(count, 1), pattern.shape, pattern.block_size)
-
-    return pattern._cached("whole diagonal", build)
+    count = pattern._grid[0]
+    offsets = torch.arange(math.prod(pattern.shape[:-2]) * count + 1, device=pattern.device)
+    return Pattern._from_csr(offsets, offsets[:-1] % max(count, 1), pattern.shape, pattern.block_size)
 
 
-def _diagonal_block_rows(
-    row_offsets: Tensor, column_indices: Tensor, bitmap_ids: Tensor, bitmaps: Tensor, shape: list[int], block_size: int
-) -> Tensor:
-    """Each block's row. This is an op so that the check survives compilation; a pattern is checked once."""
-    pattern = Pattern._from_tensors((row_offsets, column_indices, bitmap_ids, bitmaps), tuple(shape), block_size)
-
-    def check() -> bool:
-        _, rows, columns = pattern._coordinates()
-        strays = (rows != columns).nonzero().flatten()
-        if len(strays):
-            raise ValueError(
-                f"eig of a sparse tensor needs a block-diagonal pattern, got {len(strays)} blocks of size {block_size} "
-                f"off the diagonal, the first at {int(rows[strays[0]]), int(columns[strays[0]])}; "
-                "call reblock() with the size of the diagonal blocks, or to_dense()"
-            )
-        return True
-
-    pattern._cached("is block diagonal", check)
+@derived
+def _checked_rows(pattern: Pattern) -> Tensor:
+    _, rows, columns = pattern._coordinates()
+    strays = (rows != columns).nonzero().flatten()
+    if len(strays):
+        raise ValueError(
+            f"eig of a sparse tensor needs a block-diagonal pattern, got {len(strays)} blocks of size "
+            f"{pattern.block_size} off the diagonal, the first at {int(rows[strays[0]]), int(columns[strays[0]])}; "
+            "call reblock() with the size of the diagonal blocks, or to_dense()"
+        )
     return pattern._rows()
 
 
-def _fake(row_offsets: Tensor, column_indices: Tensor, *_: object) -> Tensor:
-    return torch.empty_like(column_indices, dtype=torch.int64)
+class _Indices(NamedTuple):
+    row_offsets: Tensor
+    column_indices: Tensor
+    bitmap_ids: Tensor
+    bitmaps: Tensor
+    shape: list[int]
+    block_size: int
 
 
-_library.impl("diagonal_block_rows", _diagonal_block_rows, "CompositeExplicitAutograd")
-torch.library.register_fake("sparsa::diagonal_block_rows", _fake, lib=_library)
+# Each block's row. It is an op so that the check survives compilation.
+_block_rows = Operator(
+    f"diagonal_block_rows({PATTERN_SCHEMA}) -> Tensor",
+    _Indices,
+    lambda call: _checked_rows(pattern_from(*call)).clone(),  # A compiled graph reuses the memory of results.
+    lambda call: torch.empty_like(call.column_indices, dtype=torch.int64),
+    tags=OUTSIDE_GRAPHS,
+)

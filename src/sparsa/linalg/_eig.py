@@ -8,7 +8,9 @@ from torch import Tensor
 from sparsa.kernels.eig import op
 from sparsa.linalg._block_diagonal import solve_blocks
 from sparsa.runtime.backend import forced_backend
-from sparsa.tensor import SparseTensor
+from sparsa.tensor import SparseTensor, traced
+
+_solve_dense = traced(op.eig)  # Dynamo would call the library op, which drops tangents and refuses `torch.func`.
 
 
 class EigResult(NamedTuple):
@@ -58,4 +60,4 @@ def _solve(matrices: Tensor, with_vectors: bool, check_errors: bool) -> tuple[Te
         return solve_blocks(matrices, with_vectors, check_errors, forced_backend())
     if matrices.layout != torch.strided:
         raise TypeError(f"eig needs a dense tensor or a block-diagonal BlockSparseTensor, got {matrices.layout}")
-    return op.eig(matrices, with_vectors, check_errors, forced_backend())
+    return _solve_dense(matrices, with_vectors, check_errors, forced_backend())

@@ -6,7 +6,9 @@ from pathlib import Path
 import torch
 
 from sparsa.kernels.eig.problem import Problem, type_defines
+from sparsa.pattern.validate import ceil_div
 from sparsa.runtime import nvrtc
+from sparsa.runtime.plan import step
 
 SOURCE = Path(__file__).with_name("gpu.cu")
 _WARP = 32
@@ -35,9 +37,10 @@ def solve(problem: Problem, config: Config | None = None) -> None:
     count, n, _ = matrices.shape
     workspace_bytes = problem.workspace_elements * matrices.element_size()
     config = config or choose_config(n, workspace_bytes, nvrtc.limits(matrices.device))
-    blocks = min(-(-count // config.teams_per_block), config.scratch_blocks or _MAX_BLOCKS)
+    blocks = min(ceil_div(count, config.teams_per_block), config.scratch_blocks or _MAX_BLOCKS)
     scratch, shared_bytes = None, config.teams_per_block * workspace_bytes
     if config.scratch_blocks:
-        scratch, shared_bytes = matrices.new_empty(blocks * shared_bytes, dtype=torch.uint8), 0
+        scratch, shared_bytes = matrices.new_empty((blocks * shared_bytes,), dtype=torch.uint8), 0
     kernel = nvrtc.load_kernel(SOURCE, "solve_batch", matrices.device, config.defines(matrices.dtype))
-    kernel.launch(blocks, config.team * config.teams_per_block, shared_bytes, *problem.kernel_arguments(), scratch)
+    threads = config.team * config.teams_per_block
+    step(kernel.launch, blocks, threads, shared_bytes, *problem.kernel_arguments(), scratch)
