@@ -6,7 +6,6 @@ import torch
 from sparsa.kernels.matmul.activation_ops import activated_matmul, gated_matmul
 from sparsa.kernels.matmul.problem import ACTIVATIONS
 from sparsa.pattern import Pattern
-from sparsa.runtime import launch
 from tests.support.accuracy import assert_accurate
 
 
@@ -28,7 +27,7 @@ def _dense(weight, x, bias, inputs, activation, dtype):
         ("gelu", 16, 0.09, False),
     ],
 )
-def test_both_products(target, activation, size, density, transpose):
+def test_both_products(target, plans_made, activation, size, density, transpose):
     is_large = target.backend == "hopper"
     shape, tokens = ((1544, 1032), 5000) if is_large else ((2 * size + 8, size + 8), 9)
     like = {"device": target.device, "dtype": torch.float16 if is_large else torch.float32}
@@ -36,15 +35,13 @@ def test_both_products(target, activation, size, density, transpose):
     layout[0, 0], layout[1], layout[:, 1] = True, False, False
     sparse = Pattern.from_layout(layout, size, shape).sample(torch.randn(shape, **like) / 8)
     weight = sparse.to_dense().T if transpose else sparse.to_dense()
-    for turn in range(5 if is_large else 1):  # through to replayed calls
-        x, inputs = (torch.randn(tokens, side, **like).T for side in weight.shape[::-1])
-        bias, launched = torch.randn(len(weight), **like), []
-        operands = sparse.values(), sparse.pattern, x, transpose
-        with launch.reporting_to(lambda *kernel, launched=launched: launched.append(kernel)):
-            found = [*activated_matmul(*operands, bias, activation, target.backend)]
-            found.append(gated_matmul(*operands, inputs, activation, target.backend))
-        expected = (_dense(weight, x, bias, inputs, activation, dtype) for dtype in (torch.float64, x.dtype))
-        for results in zip(found, *expected, strict=True):
-            assert_accurate(*results)
-        if is_large and turn == 0:
-            assert sum(arguments[-1].__class__.__name__ == "Form" for _, arguments in launched) == 2
+    x, inputs = (torch.randn(tokens, side, **like).T for side in weight.shape[::-1])
+    bias, operands = torch.randn(len(weight), **like), (sparse.values(), sparse.pattern, x, transpose)
+    plans_made.clear()
+    found = [*activated_matmul(*operands, bias, activation, target.backend)]
+    found.append(gated_matmul(*operands, inputs, activation, target.backend))
+    if is_large:
+        assert [plan.steps[-1].name for plan in plans_made] == ["bsr_spmm_hopper"] * 2
+    expected = (_dense(weight, x, bias, inputs, activation, dtype) for dtype in (torch.float64, x.dtype))
+    for results in zip(found, *expected, strict=True):
+        assert_accurate(*results)

@@ -1,4 +1,4 @@
-"""The kernels of the tensor operations compile for cards that are not present, within their shared memory."""
+"""The products' kernels compile for cards that are not present, and fit them."""
 
 import importlib
 import pkgutil
@@ -8,52 +8,60 @@ import pytest
 import torch
 
 import sparsa
-from sparsa.kernels.indexed import gpu as indexed
-from sparsa.kernels.indexed.problem import Lookup
-from sparsa.kernels.matmul import config, gpu, hopper
-from sparsa.kernels.matmul.problem import Epilogue, Product, structure_of
-from sparsa.kernels.moves import gpu as moves
-from sparsa.kernels.paired import gpu as paired
-from sparsa.kernels.paired.problem import Factor
-from sparsa.kernels.sampled import gpu as sampled
-from sparsa.kernels.softmax import gpu as softmax
-from sparsa.tensor import entries
+from sparsa.kernels.matmul.activation_ops import activated_matmul, gated_matmul
+from sparsa.kernels.matmul.op import sampled_product, sparse_matmul
 from tests.support.offline import barriers_reused_as_memory, compiling_for, run_uninterpreted
 
 pytest.importorskip("triton")
 
-
-def build(capability, sizes):
-    for size in sizes:
-        pattern = sparsa.Pattern.from_layout(torch.eye(512 // size), size)
-        values, x = torch.zeros(1, pattern.nnz, size, size).bfloat16(), torch.zeros(1, 1, 512, 512).bfloat16()
-        product = Product(values, structure_of(pattern, False), x, Epilogue(x[0, 0, 0], "gelu", x))
-        with compiling_for(capability) as kernels:
-            gpu.multiply_sparse(product, x, config.choose_config(product))
-            sampled.sampled_product(x, x, pattern, values, config=sampled.choose_config(pattern, x))
-            short = x[..., :128]
-            sampled.sampled_product(short, short, pattern, values, config=sampled.choose_config(pattern, short))
-            softmax.forward(values, pattern, False, False, values)
-            paired.multiply(Factor(values, pattern, False), Factor(values, pattern, True), pattern, values)
-            indexed.pick(Lookup(values[0].int(), pattern, -1, pattern), values, torch.zeros(2, dtype=torch.int32))
-            if size > 1:
-                moves.move(values.view(torch.int16), entries._to_dense_moves(pattern), x.view(torch.int16))
-            if capability == 90 and size > 1:
-                hopper.multiply_groups(product, x, hopper._CONFIGS[size])
-            if capability == 90 and size == 64:
-                hopper.multiply_groups(product, x, hopper._NARROW_CONFIG, gates=True)
-                plain = product._replace(epilogue=Epilogue(None, "silu"))
-                hopper.multiply_groups(plain, x, hopper._NARROW_CONFIG, kept=x)
-        assert len(kernels) >= 5
-        assert re.search(r"cp\.async\.cg|ld\.global\.v4", kernels[0].asm["ptx"]), f"narrow loads at block size {size}"
-        for kernel in kernels:
-            assert kernel.metadata.shared <= (227 if capability == 90 else 99) * 1024, (kernel.name, size)
-            assert not barriers_reused_as_memory(kernel), (kernel.name, size)
+# For each card: a product, a block size, a dtype, and the dense operand's columns or the inner size.
+HUNGRIEST = {
+    "sm_75": [("spmm", 64, "float16", 16), ("sddmm", 128, "float16", 128)],
+    "sm_86": [("spmm", 128, "bfloat16", 512), ("sddmm", 128, "bfloat16", 128), ("sddmm", 32, "float16", 512)],
+    "sm_90": [("spmm", 1, "float32", 64), ("sddmm", 1, "float32", 64), ("sddmm", 64, "bfloat16", 2048)],
+    "sm_120": [("spmm", 32, "bfloat16", 16), ("sddmm", 128, "bfloat16", 256)],
+    "gfx942": [("spmm", 1, "float32", 4096), ("spmm", 128, "float16", 512), ("sddmm", 128, "float16", 128)],
+}
 
 
-@pytest.mark.parametrize(("capability", "sizes"), [(80, [1, 32, 64, 128]), (90, [32, 64])])
-def test_kernels_compile(capability, sizes):
-    run_uninterpreted(build, capability, sizes)
+def operands(size, dtype, columns, side=2048):
+    blocks = torch.arange(side // size)
+    pattern = sparsa.Pattern.from_layout((blocks[:, None] + blocks) % min(12, side // size) == 0, size)
+    return torch.empty(pattern.nnz, size, size, dtype=dtype), pattern, torch.empty(side, columns, dtype=dtype)
+
+
+def build_portable():
+    for card, cases in HUNGRIEST.items():
+        for product, size, dtype, columns in cases:
+            values, pattern, x = operands(size, getattr(torch, dtype), columns, 512 if columns == 64 else 2048)
+            with compiling_for(card) as kernels:
+                if product == "spmm":
+                    sparse_matmul(values, pattern, x, backend="triton")
+                else:
+                    sampled_product(x, x.T, pattern, "triton")
+            assert product in kernels[0].name, (card, product, size)
+            if card != "gfx942":
+                assert re.search(r"cp\.async\.cg|ld\.global\.v4", kernels[0].asm["ptx"]), f"narrow loads on {card}"
+
+
+def test_a_configuration_fits_each_card():
+    run_uninterpreted(build_portable)
+
+
+def build_gluon():
+    with compiling_for("sm_90", "hopper") as kernels:
+        for size in (32, 128):
+            values, pattern, x = operands(size, torch.bfloat16, 8192)
+            sparse_matmul(values, pattern, x, False, "hopper", bias=x[0, :2048], activation="gelu", residual=x)
+        values, pattern, x = operands(64, torch.bfloat16, 128)
+        activated_matmul(values, pattern, x, False, None, "silu", "hopper")
+        gated_matmul(values, pattern, x, True, x, "gelu", "hopper")
+    assert [kernel.name for kernel in kernels] == ["bsr_spmm_hopper"] * 4
+    assert not any(map(barriers_reused_as_memory, kernels))
+
+
+def test_the_gluon_kernel_compiles():
+    run_uninterpreted(build_gluon)
 
 
 def _check_parameters():

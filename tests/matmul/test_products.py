@@ -1,13 +1,16 @@
 """Every spelling and broadcast of sparse @ dense, and the dense route."""
 
+import importlib
 import random
 
 import pytest
 import torch
 
 import sparsa
-from sparsa.kernels.matmul import cpu, dense_route, gpu
-from sparsa.kernels.matmul.problem import Epilogue, Product, structure_of
+from sparsa.kernels.common.structure import structure_of
+from sparsa.kernels.matmul import dense_route
+from sparsa.kernels.matmul.problem import Epilogue, Product
+from sparsa.runtime.plan import Planned
 from sparsa.tensor import entries
 from tests.support.accuracy import assert_accurate
 from tests.tensor.examples import example, random_example
@@ -53,7 +56,9 @@ def test_the_dense_route_in_panels(target, block_size, transpose, monkeypatch):
     x, bias = (torch.randn(shape, device=target.device) for shape in ((2, 2, dense.shape[-1], 9), dense.shape[-2]))
     product = Product(entries.to_blocks(s.values(), s.pattern), structure_of(s.pattern, transpose), x, Epilogue(bias))
     out = torch.empty(*dense.shape[:-1], 9, device=target.device)
-    (gpu.multiply_expanded if target.backend == "triton" else cpu._multiply_expanded)(product, out)
+    planned = Planned(importlib.import_module(f"sparsa.kernels.matmul.{target.backend}.launches").multiply_expanded)
+    planned(product, out)
+    assert len(planned.plans[0].buffers) == 1
     assert_accurate(out, dense.double() @ x.double() + bias[:, None], dense @ x + bias[:, None])
 
 

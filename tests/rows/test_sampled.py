@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from sparsa.kernels.sampled import dense
-from sparsa.kernels.sampled.op import sampled_product
+from sparsa.kernels.matmul.op import sampled_product
+from sparsa.kernels.sampled import dense_route
 from sparsa.pattern import Pattern
+from sparsa.runtime.plan import Planned
 from tests.rows.patterns import random_pattern, values_of, with_gradients
 from tests.support.accuracy import assert_accurate
 
@@ -86,11 +87,11 @@ def test_empty_operands(target, batch, inner, stored):
 @pytest.mark.parametrize("slab_bytes", [2**11, 2**14, 2**20])
 @pytest.mark.parametrize("size", [1, 2, 8])
 def test_dense_route_in_slabs(device, monkeypatch, size, slab_bytes):
-    monkeypatch.setattr(dense, "SLAB_BYTES", slab_bytes)
+    monkeypatch.setattr(dense_route, "SLAB_BYTES", slab_bytes)
     pattern = random_pattern((3, 30, 27), size, device, partial=True)
     a, b = operands(pattern, 9, torch.float32, batch=(2,))
     out = a.new_empty(2, pattern.nnz, size, size)
-    dense.sampled_product(a, b.mT, pattern, out)
+    Planned(dense_route.sampled_product)(a, b.mT, pattern, out)
     assert_product(out, a, b, pattern)
 
 
@@ -98,14 +99,13 @@ def test_dense_route_in_slabs(device, monkeypatch, size, slab_bytes):
 def test_tiles_of_several_rows(target, size, members, group, band, splits):
     if target.backend != "triton":
         pytest.skip("a launch choice of the Triton kernel")
-    from sparsa.kernels.sampled import gpu
+    from sparsa.kernels.sampled.triton.launches import Config, sample
 
     pattern = random_pattern((2, 152, 168), size, target.device, density=0.3, partial=True)
     a, b = operands(pattern, 77, torch.float16)
     a, out = a.mT.contiguous().mT, a.new_empty(1, pattern.nnz, size, size)
-    gpu.sampled_product(
-        a[None], b.mT[None], pattern, out, config=gpu.Config(members, group, 32, band=band, splits=splits)
-    )
+    config = Config(members, group, 32, band=band, splits=splits)
+    Planned(lambda *arguments: sample(*arguments, config))(a[None], b.mT[None], pattern, out)
     assert_product(out[0], a, b, pattern)
 
 

@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsa.functional.matmul import cast_operands, check_strided, matmul
-from sparsa.kernels.matmul.one_token import try_one_token
+from sparsa.kernels.matmul.linear import try_linear
 from sparsa.kernels.matmul.op import sparse_matmul
 from sparsa.kernels.matmul.problem import Epilogue, check_activation
 from sparsa.pattern import Pattern
 from sparsa.runtime.autocast import autocast
 from sparsa.runtime.backend import forced_backend
 from sparsa.runtime.dispatch import implements
+from sparsa.runtime.torch_private.shortcuts import any_autocast
 from sparsa.tensor import SparseTensor, entries, traced, unwrap_stored
 
 __all__ = ["linear"]
@@ -59,9 +60,9 @@ def linear_from_values(
     out: Tensor | None = None,
 ) -> Tensor:
     """`linear` for a weight given as its values, `(nnz, b, b)` or `(nnz,)`, which hold 0 at absent entries."""
-    is_plain = activation is None and residual is None and out is None
-    if is_plain and (quick := try_one_token(x, values, pattern, bias, transposed)) is not None:
-        return quick
+    may_be_quick = out is None and not any_autocast()
+    if may_be_quick and (result := try_linear(x, values, pattern, bias, activation, residual, transposed)) is not None:
+        return result
     check_strided("x", x)
     check_activation(activation)
     if len(pattern.shape) != 2 or values.ndim != (1 if pattern.block_size == 1 else 3):
@@ -79,22 +80,22 @@ def linear_from_values(
     if residual is not None:
         _check_addend("residual", residual, shape, x)
         if residual.dtype == x.dtype:  # Otherwise the sum is promoted, which keeps a float32 stream under autocast.
-            fused, residual = residual.expand(shape).reshape(tokens, height).t(), None
-    out = sparse_matmul(
-        entries.to_blocks(values, pattern),
-        pattern,
-        (x if x.ndim == 2 else x.reshape(tokens, depth)).t(),
-        transposed,
-        forced_backend(),
-        column_major=True,
-        bias=bias,
-        activation=activation,
-        residual=fused,
-        out=None if out is None else out.view(tokens, height).t(),
-    ).t()
-    if x.ndim != 2:
-        out = out.view(shape)
-    return out if residual is None else out + residual
+            fused, residual = residual.expand(shape), None
+    if out is not None or (result := try_linear(x, values, pattern, bias, activation, fused, transposed)) is None:
+        result = sparse_matmul(
+            entries.to_blocks(values, pattern),
+            pattern,
+            (x if x.ndim == 2 else x.reshape(tokens, depth)).t(),
+            transposed,
+            forced_backend(),
+            column_major=True,
+            bias=bias,
+            activation=activation,
+            residual=None if fused is None else fused.reshape(tokens, height).t(),
+            out=None if out is None else out.view(tokens, height).t(),
+        ).t()
+        result = result if x.ndim == 2 else result.view(shape)
+    return result if residual is None else result + residual
 
 
 def _checked_bias(bias: Tensor, height: int, x: Tensor) -> Tensor:

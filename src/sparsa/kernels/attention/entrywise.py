@@ -12,8 +12,7 @@ from torch import Tensor
 from sparsa.kernels.attention import weighting
 from sparsa.kernels.attention.problem import Gradients, Problem
 from sparsa.kernels.lines.op import reduce_lines, spread_lines
-from sparsa.kernels.matmul.op import sparse_matmul
-from sparsa.kernels.sampled.op import sampled_product
+from sparsa.kernels.matmul.op import sampled_product, sparse_matmul
 from sparsa.pattern import covering
 
 _TILE = 64

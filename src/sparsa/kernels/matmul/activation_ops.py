@@ -6,95 +6,135 @@ product times the activation's slope. On Hopper each is one kernel. Operands are
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sparsa.kernels.matmul.op import allocate, backend_module, check_addend, check_operands, sparse_matmul
-from sparsa.kernels.matmul.problem import ACTIVATIONS, Epilogue, Product, check_activation, structure_of
-from sparsa.kernels.pattern_ops import OUTSIDE_GRAPHS, PATTERN_SCHEMA, on_pattern, pattern_arguments
+from sparsa.kernels.common.patterns import PATTERN, PATTERN_SCHEMA
+from sparsa.kernels.matmul.op import product_hint
+from sparsa.kernels.matmul.plan import (
+    allocate,
+    checked_bias,
+    checked_product,
+    laid_out_like,
+    obstacles_for,
+    plan_product,
+)
+from sparsa.kernels.matmul.problem import Epilogue, Product, check_activation
 from sparsa.pattern import Pattern
-from sparsa.runtime.torch_private.shortcuts import shorten
+from sparsa.runtime.backend import choose_backend
+from sparsa.runtime.ops import Operator
+from sparsa.runtime.plan import Planned, step
 
 _aten = torch.ops.aten
-_GRADIENTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "relu": functools.partial(_aten.threshold_backward, threshold=0),
-    "gelu": _aten.gelu_backward,
-    "gelu_tanh": functools.partial(_aten.gelu_backward, approximate="tanh"),
-    "silu": _aten.silu_backward,
+# Each activation and its gradient, in the forms that write into a given tensor.
+_UNFUSED: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
+    "relu": (functools.partial(torch.clamp, min=0), functools.partial(_aten.threshold_backward, threshold=0)),
+    "gelu": (_aten.gelu, _aten.gelu_backward),
+    "gelu_tanh": (
+        functools.partial(_aten.gelu, approximate="tanh"),
+        functools.partial(_aten.gelu_backward, approximate="tanh"),
+    ),
+    "silu": (_aten.silu, _aten.silu_backward),
 }
 
 
-def activated_matmul(values: Tensor, pattern: Pattern, dense: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    """`sparse @ dense + bias[:, None]`, and its activation. `options` are transpose, bias, activation and back end."""
-    return torch.ops.sparsa.activated_matmul(values, *pattern_arguments(pattern), dense, *options)
+class _Activated(NamedTuple):
+    values: Tensor
+    pattern: Pattern
+    dense: Tensor
+    transpose: bool
+    bias: Tensor | None
+    activation: str
+    backend: str | None
 
 
-def gated_matmul(values: Tensor, pattern: Pattern, dense: Tensor, *options: Any) -> Tensor:
-    """`(sparse @ dense) * activation'(inputs)`. `options` are transpose, inputs, activation and back end."""
-    return torch.ops.sparsa.gated_matmul(values, *pattern_arguments(pattern), dense, *options)
+class _Gated(NamedTuple):
+    values: Tensor
+    pattern: Pattern
+    dense: Tensor
+    transpose: bool
+    inputs: Tensor
+    activation: str
+    backend: str | None
 
 
-def _allocate(values: Tensor, *arguments: Any) -> Tensor:
-    shape, _, dense, transpose = arguments[4:8]
-    return allocate(dense, shape[-1 if transpose else -2], column_major=True)
+def activated_matmul(*fields: Any) -> tuple[Tensor, Tensor]:
+    """`sparse @ dense + bias[:, None]`, and its activation. It takes the fields of `_Activated`."""
+    return _activated(_Activated(*fields))
 
 
-def _checked_result(values: Tensor, pattern: Pattern, dense: Tensor, transpose: bool, activation: str) -> Tensor:
-    check_operands(values, pattern, dense, transpose)
-    check_activation(activation)
-    if dense.ndim != 2:
-        raise ValueError(f"the dense operand must be a matrix, got shape {tuple(dense.shape)}")
-    return allocate(dense, pattern.shape[-1 if transpose else -2], column_major=True)
+def gated_matmul(*fields: Any) -> Tensor:
+    """`(sparse @ dense) * activation'(inputs)`. It takes the fields of `_Gated`."""
+    return _gated(_Gated(*fields))
 
 
-def _ran_fused(operands: tuple[Any, ...], epilogue: Epilogue, out: Tensor, **extra: Any) -> bool:
-    values, pattern, dense, transpose, backend = operands
-    fused = getattr(backend_module(dense, backend), "try_multiply", None)
-    if fused is None or not (out.numel() and values.numel() and values.is_contiguous()):
-        return False
-    product = Product(values[None], structure_of(pattern, transpose), dense[None, None], epilogue)
-    return bool(fused(product, out[None, None], **extra))
+def _allocate(call: _Activated | _Gated) -> Tensor:
+    return allocate(call.pattern, call.dense, call.transpose, column_major=True)
 
 
-@on_pattern
-def _activated(values: Tensor, pattern: Pattern, *arguments: Any) -> tuple[Tensor, Tensor]:
-    dense, transpose, bias, activation, backend = arguments
-    out = _checked_result(values, pattern, dense, transpose, activation)
-    sums, operands = torch.empty_like(out), (values, pattern, dense, transpose, backend)
-    if bias is not None:
-        check_addend("bias", bias, out.shape[:1], out)
-        bias = bias.contiguous()
-    if not _ran_fused(operands, Epilogue(bias, activation), out, kept=sums):
-        sparse_matmul(*operands, column_major=True, bias=bias, out=sums)
-        out = ACTIVATIONS[activation](sums).as_strided(out.shape, out.stride())
+def _checked_product(call: _Activated | _Gated) -> Product:
+    check_activation(call.activation)
+    if call.dense.ndim != 2:
+        raise ValueError(f"the dense operand must be a matrix, got shape {tuple(call.dense.shape)}")
+    return checked_product(call.values, call.pattern, call.dense, call.transpose)
+
+
+def _fuse_or(unfused: Callable[[], None], product: Product, out: Tensor, backend: str | None, **extra: Any) -> None:
+    is_hopper = choose_backend("matmul", out.device, backend, obstacles_for(out.dtype)) == "hopper"
+    if not (is_hopper and out.numel() and product.structure.nnz):
+        return unfused()
+    from sparsa.kernels.matmul.hopper.launches import multiply_or  # It imports Triton.
+
+    multiply_or(unfused, product, out[None, None], **extra)
+
+
+def _plan_activated(call: _Activated) -> tuple[Tensor, Tensor]:
+    product, sums, out = _checked_product(call), _allocate(call), _allocate(call)
+    bias = checked_bias(call.bias, out)
+
+    def unfused() -> None:
+        plan_product(product._replace(epilogue=Epilogue(bias)), sums[None, None], call.backend)
+        step(_activate, call.activation, sums, out)
+
+    _fuse_or(unfused, product._replace(epilogue=Epilogue(bias, call.activation)), out, call.backend, kept=sums)
     return sums, out
 
 
-@on_pattern
-def _gated(values: Tensor, pattern: Pattern, *arguments: Any) -> Tensor:
-    dense, transpose, inputs, activation, backend = arguments
-    out = _checked_result(values, pattern, dense, transpose, activation)
-    check_addend("inputs", inputs, out.shape, out)
-    if inputs.stride() != out.stride():
-        inputs = torch.empty_like(out).copy_(inputs)
-    operands = values, pattern, dense, transpose, backend
-    if not _ran_fused(operands, Epilogue(None, activation, inputs[None, None]), out, gates=True):
-        sparse_matmul(*operands, column_major=True, out=out)
-        out = _GRADIENTS[activation](out, inputs).as_strided(out.shape, out.stride())
+def _plan_gated(call: _Gated) -> Tensor:
+    product, out = _checked_product(call), _allocate(call)
+    inputs = laid_out_like(out, "inputs", call.inputs, column_major=True)
+
+    def unfused() -> None:
+        plan_product(product, out[None, None], call.backend)
+        step(_gate, call.activation, inputs, out)
+
+    epilogue = Epilogue(None, call.activation, inputs[None, None])
+    _fuse_or(unfused, product._replace(epilogue=epilogue), out, call.backend, gates=True)
     return out
 
 
-def _define(name: str, operand: str, results: str, body: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    operands = f"Tensor values, {PATTERN_SCHEMA}, Tensor dense, bool transpose, {operand}"
-    torch.library.define(
-        f"sparsa::{name}", f"({operands}, str activation, str? backend) -> {results}", tags=OUTSIDE_GRAPHS
-    )
-    torch.library.impl(f"sparsa::{name}", "default", body)
-    torch.library.register_fake(f"sparsa::{name}", fake)
-    shorten(getattr(torch.ops.sparsa, name).default, body)
+def _activate(activation: str, sums: Tensor, out: Tensor) -> None:
+    _UNFUSED[activation][0](sums, out=out)
 
 
-_define("activated_matmul", "Tensor? bias", "(Tensor, Tensor)", _activated, lambda *x: (_allocate(*x), _allocate(*x)))
-_define("gated_matmul", "Tensor inputs", "Tensor", _gated, _allocate)
+def _gate(activation: str, inputs: Tensor, out: Tensor) -> None:
+    _UNFUSED[activation][1](out, inputs.detach(), grad_input=out)
+
+
+_OPERANDS = f"Tensor values, {PATTERN_SCHEMA}, Tensor dense, bool transpose"
+_activated = Operator(
+    f"activated_matmul({_OPERANDS}, Tensor? bias, str activation, str? backend) -> (Tensor, Tensor)",
+    _Activated,
+    Planned(_plan_activated, product_hint),
+    lambda call: (_allocate(call), _allocate(call)),
+    wires={"pattern": PATTERN},
+)
+_gated = Operator(
+    f"gated_matmul({_OPERANDS}, Tensor inputs, str activation, str? backend) -> Tensor",
+    _Gated,
+    Planned(_plan_gated, product_hint),
+    _allocate,
+    wires={"pattern": PATTERN},
+)

@@ -1,73 +1,83 @@
 """The ``sparsa::sparse_matmul_amax`` op: a product that takes the greatest term of each row instead of their sum."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsa.kernels.matmul.op import backend_module, check_operands, flatten_operands, refuse_tangents
-from sparsa.kernels.matmul.problem import Product, structure_of
-from sparsa.kernels.pattern_ops import PATTERN_SCHEMA, define, pattern_arguments, pattern_from, wide_dtype
+from sparsa.kernels.common.dtypes import wide_dtype
+from sparsa.kernels.common.patterns import PATTERN, PATTERN_SCHEMA
+from sparsa.kernels.common.routing import plan_kernel
+from sparsa.kernels.matmul.op import refuse_forward_mode
+from sparsa.kernels.matmul.plan import allocate, as_matrices, checked_product, obstacles_for
 from sparsa.pattern import Pattern
+from sparsa.runtime.ops import Operator
+from sparsa.runtime.plan import Planned
+
+
+class _Amax(NamedTuple):
+    values: Tensor
+    pattern: Pattern
+    dense: Tensor
+    backend: str | None
 
 
 def sparse_matmul_amax(values: Tensor, pattern: Pattern, dense: Tensor, backend: str | None = None) -> Tensor:
     """Operands are as for `sparse_matmul`, with block size 1. An empty row gives 0; of equal terms the first wins."""
-    refuse_tangents([values, dense])
-    return _op(values, *pattern_arguments(pattern), dense, backend)[0]
+    return _amax(_Amax(values, pattern, dense, backend))[0]
 
 
-def _allocate(values: Tensor, *arguments: Any) -> Any:
+def _allocate(call: _Amax) -> tuple[Tensor, Tensor]:
     """The maxima, and the entry that gave each, or -1."""
-    *_, shape, _, dense, _ = arguments
-    out = dense.new_empty((*dense.shape[:-2], shape[-2], dense.shape[-1]))
+    out = allocate(call.pattern, call.dense)
     return out, out.new_empty(out.shape, dtype=torch.int32)
 
 
-def _run(values: Tensor, *arguments: Any) -> Any:
-    pattern, (dense, backend) = pattern_from(*arguments[:6]), arguments[6:]
-    check_operands(values, pattern, dense, transpose=False)
-    if pattern.block_size != 1:
-        raise ValueError(f"the maximum needs block size 1, got {pattern.block_size}")
-    module = backend_module(dense, backend)
-    out, winners = _allocate(values, *arguments)
-    if out.numel() == 0 or values.numel() == 0:
+def _plan(call: _Amax) -> tuple[Tensor, Tensor]:
+    product = checked_product(call.values, call.pattern, call.dense, transpose=False)
+    if call.pattern.block_size != 1:
+        raise ValueError(f"the maximum needs block size 1, got {call.pattern.block_size}")
+    out, winners = _allocate(call)
+    if not (out.numel() and product.structure.nnz):
         return out.zero_(), winners.fill_(-1)
-    product = Product(*flatten_operands(values, structure_of(pattern, False), dense))
-    shape = (*product.dense.shape[:2], *out.shape[-2:])
-    module.maximum(product, out.view(shape), winners.view(shape))
+    results = as_matrices(out, product), as_matrices(winners, product)
+    plan_kernel("matmul", "matmul.maximum", call.backend, obstacles_for(out.dtype), product, *results)
     return out, winners
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    values, _, columns, *_, dense, _ = inputs
-    ctx.save_for_backward(values, columns, dense, output[1])
+def _save(ctx: Any, call: _Amax, results: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(call.values, call.dense, results[1])
+    ctx.pattern = call.pattern
 
 
-def _backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
-    values, columns, dense, winners = ctx.saved_tensors
-    wide, batch_count = wide_dtype(grad.dtype), values.ndim - 3
+def _gradient(ctx: Any, needed: Any, grad: Tensor, _: Tensor | None) -> dict[str, Tensor]:
+    values, dense, winners = ctx.saved_tensors
+    # The gathers are wide too, because their own gradients are sums.
+    wide, batch_count, grads = wide_dtype(grad.dtype), values.ndim - 3, {}
     # Empty rows point at a spare first entry, in a spare first column, whose gradients are dropped.
     entries = winners.long() + 1
-    rows = F.pad(columns.long() + 1, (1, 0))[entries]
-    entries, padded = entries.flatten(batch_count), F.pad(values.flatten(-3), (1, 0))
-    grad, grad_values, grad_dense = grad.to(wide), None, None
-    if ctx.needs_input_grad[0]:
-        terms = (grad * F.pad(dense, (0, 0, 1, 0)).gather(-2, rows)).flatten(batch_count)
-        sums = torch.zeros_like(padded, dtype=wide).scatter_add(-1, entries, terms)
-        grad_values = sums.narrow(-1, 1, values.shape[-3])[..., None, None].to(values.dtype)
-    if ctx.needs_input_grad[7]:
+    rows = F.pad(ctx.pattern.column_indices.long() + 1, (1, 0))[entries]
+    grad, entries, padded = grad.to(wide), entries.flatten(batch_count), F.pad(values.flatten(-3), (1, 0)).to(wide)
+    if needed.values:
+        terms = (grad * F.pad(dense, (0, 0, 1, 0)).to(wide).gather(-2, rows)).flatten(batch_count)
+        sums = torch.zeros_like(padded).scatter_add(-1, entries, terms)
+        grads["values"] = sums.narrow(-1, 1, values.shape[-3])[..., None, None].to(values.dtype)
+    if needed.dense:
         terms = grad * padded.gather(-1, entries).view(grad.shape)
         sums = grad.new_zeros((*dense.shape[:-2], dense.shape[-2] + 1, dense.shape[-1])).scatter_add(-2, rows, terms)
-        grad_dense = sums[..., 1:, :].to(dense.dtype)
-    return grad_values, *[None] * 6, grad_dense, None
+        grads["dense"] = sums[..., 1:, :].to(dense.dtype)
+    return grads
 
 
-_op = define(
+_amax = Operator(
     f"sparse_matmul_amax(Tensor values, {PATTERN_SCHEMA}, Tensor dense, str? backend) -> (Tensor, Tensor)",
-    _run,
+    _Amax,
+    Planned(_plan),
     _allocate,
-    _save,
-    _backward,
+    wires={"pattern": PATTERN},
+    save=_save,
+    gradient=_gradient,
+    tangent=refuse_forward_mode,
+    broadcasts=("values", "dense"),
 )

@@ -1,17 +1,23 @@
 """Multiplies by a transient dense copy of the sparse operand, where that is quicker than the sparse kernels."""
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from sparsa.kernels.matmul.problem import Product, Structure
+from sparsa.kernels.common.structure import Structure
+from sparsa.kernels.matmul.problem import Product
 from sparsa.pattern.pattern import rows_of
+from sparsa.pattern.validate import ceil_div
+from sparsa.runtime.plan import step
+from sparsa.runtime.specs import contiguous_strides
+from sparsa.runtime.symbols import either, larger, smaller
 
 MAX_BYTES = 256 * 10**6
 
-# Called with values (batch, nnz, b, b), their structure, the first stacked block row, and a contiguous (batch, lead,
-# rows, padded depth) to fill. Leading entries are whole, unless there is only one.
+# A planner. It takes values (batch, nnz, b, b), their structure, the first stacked block row, and a contiguous
+# (batch, lead, rows, padded depth) to fill. Leading entries are whole, unless there is only one.
 Expand = Callable[[Tensor, Structure, int, Tensor], None]
 
 
@@ -35,25 +41,36 @@ def is_worth_timing(product: Product) -> bool:
 def multiply(product: Product, out: Tensor, expand: Expand) -> None:
     """Write the product, without its epilogue."""
     values, structure, dense, _ = product
-    shared = _shares_values(product)
-    for batch, lead, rows in _panels(product, 1 if shared else len(values)):
-        panel_values = values[batch]
-        batch = slice(None) if shared else batch
-        target = out[batch, lead, rows]
-        panel = out.new_empty((len(panel_values), *target.shape[1:3], _padded_depth(structure)))
-        expand(panel_values, structure, lead.start * structure.block_rows + rows.start // structure.block_size, panel)
-        _dense_product(panel[..., : structure.depth], dense[batch, lead], target)
-        del panel  # Before the next one is allocated.
+    shared, size, width = _shares_values(product), structure.block_size, _padded_depth(structure)
+    sizes = (batch, leads, height) = 1 if shared else values.shape[0], *out.shape[1:3]
+    allowed = MAX_BYTES // _row_bytes(product)
+    if batch * leads * height <= allowed:  # Spares each run the arithmetic of slices.
+        expand(values[:1] if shared else values, structure, 0, panel := out.new_empty((*sizes, width)))
+        return _dense_product(panel[..., : structure.depth], dense, out)
+    steps = (
+        larger(1, allowed // (height * leads)),
+        smaller(leads, larger(1, allowed // height)),
+        either(height <= allowed, height, allowed // size * size),
+    )
+    memory = out.new_empty((*steps, width))
+    for numbers in itertools.product(*(range(ceil_div(*pair)) for pair in zip(sizes, steps, strict=True))):
+        entries, lead, rows = (slice(n * length, (n + 1) * length) for n, length in zip(numbers, steps, strict=True))
+        matrices = slice(None) if shared else entries, lead
+        target, part = out[matrices][:, :, rows], values[entries]
+        shape = (part.shape[0], *target.shape[1:3], width)
+        panel = memory.as_strided(shape, contiguous_strides(shape))
+        expand(part, structure, lead.start * structure.block_rows + rows.start // size, panel)
+        _dense_product(panel[..., : structure.depth], dense[matrices], target)
 
 
 def expand_plainly(values: Tensor, structure: Structure, first_row: int, panel: Tensor) -> None:
-    """An `Expand` in plain PyTorch, for a CPU."""
+    """The step of an `Expand` in plain PyTorch, for a CPU."""
     size, (batch, leads, height, width) = structure.block_size, panel.shape
-    offsets = structure.offsets[first_row : first_row + leads * -(-height // size) + 1]
+    offsets = structure.offsets[first_row : first_row + leads * ceil_div(height, size) + 1]
     span = slice(int(offsets[0]), int(offsets[-1]))
     blocks = values[:, span] if structure.order is None else values[:, structure.order[span]]
     rows, columns = rows_of(offsets - offsets[0], blocks.shape[1]), structure.columns[span]
-    grid = values.new_zeros(batch, len(offsets) - 1, size, -(-width // size), size)
+    grid = values.new_zeros(batch, len(offsets) - 1, size, ceil_div(width, size), size)
     grid.transpose(2, 3)[:, rows, columns] = blocks.mT if structure.transposed else blocks
     panel.copy_(grid.view(batch, leads, -1, grid.shape[3] * size)[..., :height, :width])
 
@@ -65,32 +82,22 @@ def _shares_values(product: Product) -> bool:
 
 def _padded_depth(structure: Structure) -> int:
     """Dense kernels want aligned rows."""
-    return -(-structure.depth // 8) * 8
+    return ceil_div(structure.depth, 8) * 8
 
 
 def _row_bytes(product: Product) -> int:
     return _padded_depth(product.structure) * product.values.element_size()
 
 
-def _panels(product: Product, batch: int) -> Iterator[tuple[slice, slice, slice]]:
-    """Ranges of batch entries, leading entries and rows, each within the allowance."""
-    lead, height, size = product.dense.shape[1], product.structure.height, product.structure.block_size
-    allowed = MAX_BYTES // _row_bytes(product)
-    row_step = height if height <= allowed else allowed // size * size
-    lead_step = max(1, allowed // height)
-    batch_step = max(1, allowed // (height * lead))
-    for b in range(0, batch, batch_step):
-        for entry in range(0, lead, lead_step):
-            for row in range(0, height, row_step):
-                yield slice(b, b + batch_step), slice(entry, entry + lead_step), slice(row, row + row_step)
-
-
 def _dense_product(left: Tensor, right: Tensor, out: Tensor) -> None:
-    # Unlike matmul, these never copy a broadcast operand, and with out= autocast leaves them alone.
-    left, right, out = left.flatten(0, 1), right.flatten(0, 1), out.view(-1, *out.shape[2:])
+    left, right, out = left.flatten(0, 1), right.flatten(0, 1), out.flatten(0, 1)
     if out.stride(-1) != 1:
         left, right, out = right.mT, left.mT, out.mT
-    if len(out) == 1:
-        torch.mm(left[0], right[0], out=out[0])
+    if out.shape[0] == 1:
+        step(_write, torch.mm, left[0], right[0], out[0])
     else:
-        torch.bmm(left.expand(len(out), -1, -1), right.expand(len(out), -1, -1), out=out)
+        step(_write, torch.bmm, *(x.expand(out.shape[0], *x.shape[1:]) for x in (left, right)), out)
+
+
+def _write(product: Callable[..., Tensor], left: Tensor, right: Tensor, out: Tensor) -> None:
+    product(left, right, out=out)  # Unlike matmul, it never copies a broadcast operand. Autocast leaves it alone.

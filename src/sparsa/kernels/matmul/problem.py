@@ -10,16 +10,17 @@ features)`, with either of its last two dimensions innermost. It is dense in mem
 residual. No size is zero.
 """
 
+import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsa.kernels.common.structure import Structure, structure_of  # noqa: F401
+from sparsa.kernels.common.structure import Structure
+from sparsa.runtime.env import is_capturing
+from sparsa.runtime.tables import derived
 from sparsa.runtime.tuning.tuner import bucket
-
-Table = TypeVar("Table")
 
 # Kernels number the activations in this order, from 1.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -58,6 +59,9 @@ class Epilogue(NamedTuple):
             sums = ACTIVATIONS[self.activation](sums)
         return sums if self.residual is None else sums + self.residual
 
+    def apply_in_place(self, sums: Tensor) -> None:
+        sums.copy_(self.apply(sums))
+
 
 class Product(NamedTuple):
     """One call."""
@@ -68,6 +72,14 @@ class Product(NamedTuple):
     epilogue: Epilogue = Epilogue()
 
 
+@derived
+def _skew(structure: Structure) -> str | None:
+    """Roughly, the longest row over the mean one."""
+    if is_capturing():
+        return None
+    return str(4 ** round(math.log(int(structure.offsets.diff().max()) * structure.stacked_rows / structure.nnz, 4)))
+
+
 def describe_product(product: Product, out: Tensor) -> str:
     """What decides which products share a tuned choice."""
     structure, (batch, leads, depth, features) = product.structure, product.dense.shape
@@ -75,5 +87,5 @@ def describe_product(product: Product, out: Tensor) -> str:
     return (
         f"{str(out.dtype)[6:]} matrices={bucket(batch * leads)} shape={bucket(structure.height)}x{bucket(depth)}x"
         f"{bucket(features)} block={structure.block_size} density={bucket(structure.density)} "
-        f"layouts={layouts}{' transposed' * (structure.order is not None)}"
+        f"skew={_skew(structure) or 'unknown'} layouts={layouts}{' transposed' * (structure.order is not None)}"
     )

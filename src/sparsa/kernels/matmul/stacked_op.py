@@ -1,15 +1,29 @@
 """The ``sparsa::stacked_matmul`` op: several sparse linear layers on one input, as one product. It has no gradient."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from sparsa.kernels.matmul.op import sparse_matmul
-from sparsa.kernels.pattern_ops import OUTSIDE_GRAPHS
+from sparsa.kernels.common.patterns import check_values
+from sparsa.kernels.matmul.plan import Matmul, plan_matmul
 from sparsa.pattern import Pattern
 from sparsa.pattern.relocation import concatenate
+from sparsa.runtime.env import is_capturing
+from sparsa.runtime.ops import Operator
+from sparsa.runtime.plan import Planned, observed, step
 
 # With fewer tokens, copying the weights side by side costs more than the launches that it saves.
 _FEWEST_TOKENS = 128
+
+
+class _Stacked(NamedTuple):
+    values: list[Tensor]
+    indices: list[Tensor]  # four for each pattern
+    heights: list[int]
+    x: Tensor
+    bias: Tensor | None
+    backend: str | None
 
 
 def stacked_matmul(
@@ -17,38 +31,50 @@ def stacked_matmul(
 ) -> Tensor:
     """``x @ cat(weights).T + bias``. The block size divides every weight's height but the last."""
     indices = [tensor for pattern in patterns for tensor in pattern._tensors]
-    return torch.ops.sparsa.stacked_matmul(
-        values, indices, [pattern.shape[0] for pattern in patterns], x, bias, backend
+    return _stacked(_Stacked(values, indices, [pattern.shape[0] for pattern in patterns], x, bias, backend))
+
+
+@observed
+def _joined(first: Pattern, *others: Pattern) -> Pattern | None:
+    """None if that would wait for the GPU while a graph is captured."""
+    return first._cached_with(
+        others, "stacked", lambda: None if is_capturing() else concatenate([first, *others], -2).pattern
     )
 
 
-torch.library.define(
-    "sparsa::stacked_matmul",
-    "(Tensor[] values, Tensor[] patterns, SymInt[] heights, Tensor x, Tensor? bias, str? backend) -> Tensor",
-    tags=OUTSIDE_GRAPHS,
-)
+def _concatenate(values: tuple[Tensor, ...], out: Tensor) -> None:
+    torch.cat([blocks.detach() for blocks in values], out=out)
 
 
-@torch.library.register_fake("sparsa::stacked_matmul")
-def _allocate(values: list[Tensor], indices: list[Tensor], heights: list[int], x: Tensor, *_: object) -> Tensor:
-    return x.new_empty((x.shape[0], sum(heights)))
-
-
-@torch.library.impl("sparsa::stacked_matmul", "default")
-def _run(
-    values: list[Tensor], indices: list[Tensor], heights: list[int], x: Tensor, bias: Tensor | None, backend: str | None
-) -> Tensor:
-    size, out, top = values[0].shape[-1], _allocate(values, indices, heights, x), 0
-    patterns = [
-        Pattern._from_tensors(indices[4 * n : 4 * n + 4], (height, x.shape[1]), size)
-        for n, height in enumerate(heights)
-    ]
-    parts = list(zip(values, patterns, strict=True))
-    if len(x) >= _FEWEST_TOKENS:
-        joint = patterns[0]._cached_with(tuple(patterns[1:]), "stacked", lambda: concatenate(patterns, -2).pattern)
-        parts = [(torch.cat(values), joint)]
-    for blocks, pattern in parts:
+def _plan(values: list[Tensor], patterns: list[Pattern], x: Tensor, bias: Tensor | None, backend: str | None) -> Tensor:
+    out, top = x.new_empty((x.shape[0], sum(pattern.shape[0] for pattern in patterns))), 0
+    if x.shape[0] >= _FEWEST_TOKENS and (joint := _joined(*patterns)) is not None:
+        for blocks, pattern in zip(values, patterns, strict=True):
+            check_values(blocks, pattern)
+        step(_concatenate, values, blocks := values[0].new_empty((joint.nnz, *values[0].shape[1:])))
+        values, patterns = [blocks], [joint]
+    for blocks, pattern in zip(values, patterns, strict=True):
         rows = slice(top, top := top + pattern.shape[0])
-        own_bias = None if bias is None else bias[rows]
-        sparse_matmul(blocks.detach(), pattern, x.T, backend=backend, column_major=True, bias=own_bias, out=out.T[rows])
+        plan_matmul(Matmul(blocks, pattern, x.mT, False, True, bias and bias[rows], None, None, backend), out.mT[rows])
     return out
+
+
+_planned = Planned(_plan, lambda values, patterns, x, *_: (id(patterns[0]), x.shape))
+
+
+def _run(call: _Stacked) -> Tensor:
+    depth, size = call.x.shape[1], call.values[0].shape[-1]
+    patterns = [
+        Pattern._from_tensors(call.indices[4 * n : 4 * n + 4], (height, depth), size)
+        for n, height in enumerate(call.heights)
+    ]
+    return _planned(call.values, patterns, call.x, call.bias, call.backend)
+
+
+_stacked = Operator(
+    "stacked_matmul(Tensor[] values, Tensor[] patterns, SymInt[] heights, Tensor x, Tensor? bias, str? backend) "
+    "-> Tensor",
+    _Stacked,
+    _run,
+    lambda call: call.x.new_empty((call.x.shape[0], sum(call.heights))),
+)

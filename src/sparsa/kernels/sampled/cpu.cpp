@@ -1,13 +1,14 @@
-// The sampled product, in float32, over one range of the inner dimension.
+// The sampled product, in float32.
 #include <algorithm>
 
 #include "common/simd.h"
 
 using namespace sparsa;
 
-// Mirrors _OperandStruct in cpu.py: a strided (major, minor, rows, depth) array.
+// A strided (major, minor, rows, depth) array.
 struct Operand {
   const void* data;
+  float* room;  // For a packed copy of one range of the inner dimension. Null if the operand can be read in place.
   int64_t minor_count, rows, major_stride, minor_stride, row_stride, step_stride;
 
   template <class T> const T* matrix(int64_t index) const {
@@ -15,7 +16,7 @@ struct Operand {
   }
 };
 
-// Mirrors _ProductStruct in cpu.py.
+// Over one range of the inner dimension, `depth` long.
 struct Product {
   const int32_t *stacked_rows, *columns;
   float* out;
@@ -140,36 +141,41 @@ template <int Size> void outer_products(const Product& p, const float* left, con
   });
 }
 
+// One range of an operand as floats. A packed one is (matrices, ceil(rows / panel), depth, panel), padded with zeros.
+Operand range_of(const Product& p, Operand source, int64_t start, int64_t panel) {
+  source.data = static_cast<const Element*>(source.data) + start * source.step_stride;
+  if (!source.room) return source;
+  const int64_t step = panel == 1 ? 64 : panel, parts = (source.rows + step - 1) / step;
+  const int64_t padded_rows = (source.rows + panel - 1) / panel * panel, matrices = p.batch * p.leads, depth = p.depth;
+#pragma omp parallel for num_threads(p.threads) if (matrices * source.rows * depth > 1 << 15)
+  for (int64_t task = 0; task < matrices * parts; ++task) {
+    const int64_t first = task % parts * step, rows = std::min(step, source.rows - first);
+    const Element* from = source.matrix<Element>(task / parts) + first * source.row_stride;
+    float* to = source.room + (task / parts * padded_rows + first) * depth;
+    if (rows < panel) std::fill_n(to, depth * panel, 0.0f);
+    if (panel == 1) copy_matrix(from, source.row_stride, source.step_stride, rows, depth, to, depth);
+    else copy_matrix(from, source.step_stride, source.row_stride, depth, rows, to, panel);
+  }
+  return {source.room, source.room, 1, source.rows, padded_rows * depth, 0, depth, 1};
+}
+
 }  // namespace
 
-// Writes (matrices, ceil(rows / panel), depth, panel) floats, zero past the last row.
-extern "C" void pack(const Operand* source, int64_t matrices, int64_t depth, int64_t panel, float* out, int64_t threads) {
-  const int64_t step = panel == 1 ? 64 : panel, parts = (source->rows + step - 1) / step;
-  const int64_t padded_rows = (source->rows + panel - 1) / panel * panel;
-#pragma omp parallel for num_threads(threads) if (matrices * source->rows * depth > 1 << 15)
-  for (int64_t task = 0; task < matrices * parts; ++task) {
-    const int64_t first = task % parts * step, rows = std::min(step, source->rows - first);
-    const Element* from = source->matrix<Element>(task / parts) + first * source->row_stride;
-    float* to = out + (task / parts * padded_rows + first) * depth;
-    if (rows < panel) std::fill_n(to, depth * panel, 0.0f);
-    if (panel == 1) copy_matrix(from, source->row_stride, source->step_stride, rows, depth, to, depth);
-    else copy_matrix(from, source->step_stride, source->row_stride, depth, rows, to, panel);
-  }
-}
-
-// Both operands are float32 with a step stride of 1.
-extern "C" void multiply_rows(const Product* p, const Operand* left, const Operand* right) {
-  if (p->block_size == 1) dot_products<1>(*p, *left, *right);
-  else if (p->block_size == 2) dot_products<2>(*p, *left, *right);
-  else dot_products<4>(*p, *left, *right);
-}
-
-extern "C" void multiply_panels(const Product* p, const float* left, const float* right) {
-  switch (p->block_size) {
-    case 8: return outer_products<8>(*p, left, right);
-    case 16: return outer_products<16>(*p, left, right);
-    case 32: return outer_products<32>(*p, left, right);
-    case 64: return outer_products<64>(*p, left, right);
-    default: return outer_products<128>(*p, left, right);
+extern "C" void sampled_product(const Product* first, const Operand* left, const Operand* right, int64_t inner,
+                                int64_t panel) {
+  for (int64_t start = 0; start < inner; start += first->depth) {
+    Product p = *first;
+    p.depth = std::min(p.depth, inner - start), p.accumulate = start > 0;
+    const Operand x = range_of(p, *left, start, panel), y = range_of(p, *right, start, panel);
+    switch (p.block_size) {
+      case 1: dot_products<1>(p, x, y); break;
+      case 2: dot_products<2>(p, x, y); break;
+      case 4: dot_products<4>(p, x, y); break;
+      case 8: outer_products<8>(p, x.room, y.room); break;
+      case 16: outer_products<16>(p, x.room, y.room); break;
+      case 32: outer_products<32>(p, x.room, y.room); break;
+      case 64: outer_products<64>(p, x.room, y.room); break;
+      default: outer_products<128>(p, x.room, y.room);
+    }
   }
 }

@@ -1,21 +1,24 @@
 """The sampled product in C++."""
 
-import ctypes
 import math
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from sparsa.kernels.common.lines import stacked_rows
-from sparsa.kernels.pattern_ops import ELEMENT_NAMES
-from sparsa.kernels.sampled import dense
-from sparsa.kernels.sampled.reference import clear_absent_
+from sparsa.kernels.common.dtypes import ELEMENT_NAMES
+from sparsa.kernels.common.lines import clear_absent_, stacked_rows
+from sparsa.kernels.sampled import dense_route
 from sparsa.pattern import Pattern
-from sparsa.runtime.cpp import Library, load_library
-from sparsa.runtime.tuning.tuner import tunable
+from sparsa.pattern.validate import ceil_div
+from sparsa.runtime.cpp import load_library
+from sparsa.runtime.cpu_launch import call_kernel
+from sparsa.runtime.env import thread_count
+from sparsa.runtime.plan import step
+from sparsa.runtime.symbols import fixed, smaller
+from sparsa.runtime.tuning.trial import Candidate
+from sparsa.runtime.tuning.tuner import tuned
 
-_SOURCE = Path(__file__).with_name("cpu.cpp")
 _NARROWEST_PANEL = 8
 # The inner dimension is taken this much at a time, so that packed operands stay in cache and sums stay accurate.
 _DEPTH = 512
@@ -23,62 +26,35 @@ _DEPTH = 512
 _SLOWDOWN = {1: 4.0, 2: 3.0, 4: 3.0, 8: 1.5}
 
 
-class _OperandStruct(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        *((name, ctypes.c_int64) for name in ("minor_count", "rows", "major", "minor", "row", "step")),
-    )
+def _by_rule(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> None:
+    slowdown = _SLOWDOWN.get(pattern.block_size, 1.0)
+    is_dense = out.dtype == torch.float32 and dense_route.is_quicker(pattern, left, slowdown, traffic=32)
+    (dense_route.sampled_product if is_dense else _sample)(left, right, pattern, out)
 
 
-class _ProductStruct(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("stacked_rows", "columns", "out")),
-        *((name, ctypes.c_int64) for name in ("batch", "leads", "block_rows", "block_columns", "block_size", "nnz")),
-        *((name, ctypes.c_int64) for name in ("depth", "accumulate", "threads")),
-    )
+def _candidates(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> dict[str, Candidate]:
+    return {"sparse": _sample} | dense_route.as_candidate(left, pattern)
 
 
-@tunable(
-    "sampled product",
-    dense.describe_product,
-    lambda left, _, pattern, __: {"sparse": _sample} | dense.as_candidate(left, pattern),
-    written=(3,),
-)
-def sampled_product(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> None:
-    """Write the entries of ``left @ right.mT``; see ``op.py`` for the operands."""
-    if out.dtype == torch.float32 and dense.is_quicker(
-        pattern, left, _SLOWDOWN.get(pattern.block_size, 1.0), traffic=32
-    ):
-        return dense.sampled_product(left, right, pattern, out)
-    _sample(left, right, pattern, out)
+sampled_product = tuned("sampled product", _by_rule, dense_route.describe_product, _candidates, written=(3,))
 
 
 def _sample(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> None:
-    size, inner = pattern.block_size, left.shape[-1]
-    library = load_library(_SOURCE, {"ELEMENT": ELEMENT_NAMES[out.dtype]})
-    sums = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
-    tables = (stacked_rows(pattern).data_ptr(), pattern.column_indices.data_ptr(), sums.data_ptr())
-    sizes = (len(out), math.prod(pattern.shape[:-2]), *pattern._grid, size, pattern.nnz)
-    for start in range(0, inner, _DEPTH):
-        parts = [operand[..., start : start + _DEPTH] for operand in (left, right)]
-        product = _ProductStruct(*tables, *sizes, parts[0].shape[-1], start > 0, torch.get_num_threads())
-        if size >= _NARROWEST_PANEL:
-            library.call("multiply_panels", product, *(_packed(library, part, size) for part in parts))
-        else:
-            parts = [x if x.dtype == torch.float32 and x.stride(-1) == 1 else _packed(library, x, 1) for x in parts]
-            library.call("multiply_rows", product, *map(_describe, parts))
+    size, inner, (*lead, height, width) = fixed(pattern.block_size), left.shape[-1], pattern.shape
+    library = load_library(Path(__file__).with_name("cpu.cpp"), {"ELEMENT": ELEMENT_NAMES[out.dtype]})
+    sums = out if out.dtype == torch.float32 else out.new_empty(out.shape, dtype=torch.float32)
+    panel, depth = size if size >= _NARROWEST_PANEL else 1, smaller(inner, _DEPTH)
+
+    def describe(x: Tensor) -> tuple[object, ...]:
+        (major, minor, rows, _), room = x.shape, None
+        if panel > 1 or x.dtype != torch.float32 or x.stride(-1) != 1:
+            room = x.new_empty((major * minor * ceil_div(rows, panel) * panel * depth,), dtype=torch.float32)
+        return x, room, minor, rows, *x.stride()
+
+    sizes = out.shape[0], math.prod(lead), ceil_div(height, size), ceil_div(width, size), size, out.shape[1]
+    product = stacked_rows(pattern), pattern.column_indices, sums, *sizes, depth, False, thread_count()
+    call_kernel(library, "sampled_product", product, describe(left), describe(right), inner, panel)
     if sums is not out:
         out.copy_(sums)
-    clear_absent_(out, pattern)
-
-
-def _describe(operand: Tensor) -> _OperandStruct:
-    return _OperandStruct(operand.data_ptr(), *operand.shape[1:3], *operand.stride())
-
-
-def _packed(library: Library, operand: Tensor, panel: int) -> Tensor:
-    """A float32 copy in which each `panel` rows are one contiguous (depth, panel) matrix."""
-    major, minor, rows, depth = operand.shape
-    packed = operand.new_empty((major, minor, -(-rows // panel), depth * panel), dtype=torch.float32)
-    library.call("pack", _describe(operand), major * minor, depth, panel, packed, torch.get_num_threads())
-    return packed
+    if height % size or width % size or pattern._bitmap_ids.shape[0]:
+        step(clear_absent_, out, pattern)

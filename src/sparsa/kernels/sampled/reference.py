@@ -4,22 +4,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsa.kernels.common.lines import lines_of
-from sparsa.kernels.pattern_ops import wide_dtype
+from sparsa.kernels.common.dtypes import wide_dtype
+from sparsa.kernels.common.lines import clear_absent_
 from sparsa.pattern import Pattern
-from sparsa.pattern.bitmaps import FULL, unpack
+from sparsa.pattern.validate import ceil_div
 
 _GATHERED_ELEMENTS = 2**24
 
 
 def sampled_product(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> None:
-    """Write the entries of ``left @ right.mT``; see ``op.py`` for the operands."""
+    """Write the entries of ``left @ right.mT``; see ``plan.py`` for the operands."""
     batch, nnz, size, _ = out.shape
     inner = left.shape[-1]
     left, right = (pad_rows(operand, size).reshape(batch, -1, size, inner) for operand in (left, right))
     lead, rows, columns = pattern._coordinates()
-    rows = lead * -(-pattern.shape[-2] // size) + rows
-    columns = lead * -(-pattern.shape[-1] // size) + columns
+    rows = lead * ceil_div(pattern.shape[-2], size) + rows
+    columns = lead * ceil_div(pattern.shape[-1], size) + columns
     # Most devices have no matrix product of integers, and none has one of bools.
     has_matmul = size > 1 and (out.is_floating_point() or out.is_complex())
     wide = wide_dtype(out.dtype)
@@ -38,16 +38,3 @@ def pad_rows(operand: Tensor, multiple: int) -> Tensor:
     """The operand with rows of zeros added up to a multiple."""
     missing = -operand.shape[-2] % multiple
     return F.pad(operand, (0, 0, 0, missing)) if missing else operand
-
-
-def clear_absent_(values: Tensor, pattern: Pattern) -> None:
-    """Zero the absent positions of stored blocks, in values ``(batch, nnz, b, b)``."""
-    lines = lines_of(pattern, False)
-    ids, bitmaps = lines.bitmap_ids, lines.bitmaps
-    if ids is None or bitmaps is None:
-        return
-    if values.is_cpu:  # Elsewhere, finding the partial blocks would wait for the device.
-        partial = pattern._cached("partial blocks", lambda: (ids != FULL).nonzero().squeeze(1))
-        values[:, partial] = values[:, partial].masked_fill_(~unpack(bitmaps[ids[partial]], lines.block_size), 0)
-    else:
-        values.masked_fill_(~unpack(bitmaps[ids], lines.block_size) & (ids != FULL)[:, None, None], 0)

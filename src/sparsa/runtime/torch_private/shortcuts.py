@@ -12,6 +12,8 @@ from sparsa.runtime.torch_private.subclass import eager_after_breaks
 _PLAIN = (Tensor, torch.nn.Parameter)
 _INDICES = ("row_offsets", "column_indices", "bitmap_ids", "bitmaps")
 
+any_autocast = torch._C._is_any_autocast_enabled
+
 
 def may_skip_dispatcher(tensors: Sequence[Any]) -> bool:
     """Whether it would do nothing with these operands but autograd's work. All but the first may be None."""

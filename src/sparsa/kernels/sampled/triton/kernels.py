@@ -1,4 +1,4 @@
-"""The Triton kernels of the sampled product. gpu.py launches them.
+"""The Triton kernels of the sampled product. launches.py plans them.
 
 An operand is a pointer, two strides between matrices, and a pitch: the stride of whichever of its last two dimensions
 is not contiguous. It is ACROSS if the contiguous one runs across its rows rather than along the inner dimension. ALIGN
@@ -8,8 +8,7 @@ divides the strides and the length of the contiguous dimension.
 import triton
 import triton.language as tl
 
-from sparsa.kernels.common.triton import bitmap_has
-from sparsa.kernels.matmul.gpu_epilogue import aligned
+from sparsa.kernels.common.triton import aligned, bitmap_has
 
 _SIZES = [
     *(f"{side}_{stride}" for side in ("left", "right") for stride in ("major", "minor", "pitch")),
@@ -26,7 +25,7 @@ def _matrix(
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def entries_kernel(
+def csr_sddmm(
     left: tl.tensor, left_major: tl.tensor, left_minor: tl.tensor, left_pitch: tl.tensor, right: tl.tensor,
     right_major: tl.tensor, right_minor: tl.tensor, right_pitch: tl.tensor, out: tl.tensor, row_indices: tl.tensor,
     column_indices: tl.tensor, inner: tl.tensor, height: tl.tensor, width: tl.tensor, leads: tl.tensor,
@@ -88,7 +87,7 @@ def _product(
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "batches", "share"])
-def tiles_kernel(
+def bsr_sddmm(
     left: tl.tensor, left_major: tl.tensor, left_minor: tl.tensor, left_pitch: tl.tensor, right: tl.tensor,
     right_major: tl.tensor, right_minor: tl.tensor, right_pitch: tl.tensor, out: tl.tensor, tiles: tl.tensor,
     bitmap_ids: tl.tensor, bitmaps: tl.tensor, inner: tl.tensor, height: tl.tensor, width: tl.tensor, leads: tl.tensor,
@@ -135,7 +134,7 @@ def tiles_kernel(
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def walking_kernel(
+def bsr_sddmm_short_k(
     left: tl.tensor, left_major: tl.tensor, left_minor: tl.tensor, left_pitch: tl.tensor, right: tl.tensor,
     right_major: tl.tensor, right_minor: tl.tensor, right_pitch: tl.tensor, out: tl.tensor, tiles: tl.tensor,
     bitmap_ids: tl.tensor, bitmaps: tl.tensor, inner: tl.tensor, height: tl.tensor, width: tl.tensor, leads: tl.tensor,
@@ -173,7 +172,7 @@ def walking_kernel(
 
 
 @triton.jit(do_not_specialize=["count"])
-def sum_parts(parts: tl.tensor, out: tl.tensor, size: tl.tensor, count: tl.tensor, ELEMENTS: tl.constexpr) -> None:
+def sddmm_combine(parts: tl.tensor, out: tl.tensor, size: tl.tensor, count: tl.tensor, ELEMENTS: tl.constexpr) -> None:
     """`parts` is float32 (count, size)."""
     places = tl.program_id(0).to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
     total, parts = tl.zeros((ELEMENTS,), tl.float32), parts + places

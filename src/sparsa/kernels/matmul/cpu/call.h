@@ -13,7 +13,7 @@ using Scalar = ScalarOf<Element>;
 using Lanes = VecOf<Element>;
 constexpr int kWidth = kLanesOf<Element>;
 
-// Mirrors _Call in cpu.py; see problem.py for the meanings.
+// Filled by _describe in launches.py; see problem.py for the meanings.
 struct Call {
   const int32_t *offsets, *columns, *order;
   const Element *values, *dense, *bias, *residual;

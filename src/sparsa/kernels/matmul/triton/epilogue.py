@@ -5,12 +5,6 @@ import triton.language as tl
 
 
 @triton.jit
-def aligned(size: tl.tensor, ALIGNMENT: tl.constexpr) -> tl.tensor:
-    """The same size. The compiler then knows its alignment, which masked vector loads need, but not its value."""
-    return size // ALIGNMENT * ALIGNMENT
-
-
-@triton.jit
 def place_tile(index: tl.tensor, row_tiles: tl.tensor, feature_tiles: tl.tensor, BAND: tl.constexpr) -> tl.tuple:
     """The batch entry, row tile and feature tile of a work item.
 

@@ -1,4 +1,4 @@
-"""The persistent Gluon kernel of one block-sparse matrix @ dense, in half precision. hopper.py launches it.
+"""The persistent Gluon kernel of one block-sparse matrix @ dense, in half precision. launches.py plans it.
 
 One warp claims tiles from a counter and loads them with TMA. Each of the other warp groups computes UNIT rows of the
 tile, UNIT being the block size or 64 if less. They share the dense operand's loads: the two halves of a 128-block
@@ -16,7 +16,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from sparsa.kernels.common.gluon import load_tile, make_barriers, start_store, sync_group
-from sparsa.kernels.matmul.gpu_epilogue import activate, place_tile, through_activation
+from sparsa.kernels.matmul.triton.epilogue import activate, place_tile, through_activation
+
+_SIDES = (16, 32, 64, 128, 256, 512)
+# For each shape of a tile. Only the width of the element type matters.
+SHARED_LAYOUTS = {(m, n): gl.NVMMASharedLayout.get_default_for([m, n], gl.float16) for m in _SIDES for n in _SIDES}
 
 
 @gluon.jit
@@ -231,7 +235,7 @@ def _compute(work: gl.tuple, CONSUMER: gl.constexpr, F: gl.constexpr) -> None:
 
 
 @gluon.jit(do_not_specialize=["group_count", "feature_tiles", "height"], do_not_specialize_on_alignment=["counter"])
-def multiply_groups(
+def bsr_spmm_hopper(
     Values: tma.tensor_descriptor, Dense: tma.tensor_descriptor, Out: tma.tensor_descriptor,
     Residual: tma.tensor_descriptor, Kept: tma.tensor_descriptor, bias: gl.tensor, groups: gl.tensor, steps: gl.tensor,
     counter: gl.tensor, group_count: gl.tensor, feature_tiles: gl.tensor, height: gl.tensor, F: gl.constexpr,

@@ -6,9 +6,12 @@ import math
 import torch
 from torch import Tensor
 
-from sparsa.kernels.common.lines import stacked_rows
-from sparsa.kernels.sampled.reference import clear_absent_, pad_rows
+from sparsa.kernels.common.lines import clear_absent_, stacked_rows
+from sparsa.kernels.sampled.reference import pad_rows
 from sparsa.pattern import Pattern
+from sparsa.runtime.env import is_capturing
+from sparsa.runtime.plan import step
+from sparsa.runtime.tables import derived
 from sparsa.runtime.tuning.trial import Candidate
 from sparsa.runtime.tuning.tuner import bucket
 
@@ -21,17 +24,28 @@ def is_quicker(pattern: Pattern, left: Tensor, slowdown: float, traffic: int) ->
 
     Writing an entry of the whole product costs as much as `traffic` steps along the inner dimension.
     """
-    size, inner, (height, width) = pattern.block_size, left.shape[-1], pattern.shape[-2:]
-    if height * width * inner < _SMALLEST or (width + 128) * size * left.element_size() > SLAB_BYTES:
+    inner, (height, width) = left.shape[-1], pattern.shape[-2:]
+    if height * width * inner < _SMALLEST:
         return False
     density = _density(pattern)
-    return density * slowdown * inner > inner + traffic * (1 + 3 * density)
+    return density * slowdown * inner > inner + traffic * (1 + 3 * density) and _is_possible(pattern, left)
 
 
 def as_candidate(left: Tensor, pattern: Pattern) -> dict[str, Candidate]:
     """This route for the tuner, where it fits and has a chance."""
-    fits = (pattern.shape[-1] + 128) * pattern.block_size * left.element_size() <= SLAB_BYTES
-    return {"dense": sampled_product} if fits and _density(pattern) > 0.002 else {}
+    return {"dense": sampled_product} if _density(pattern) > 0.002 and _is_possible(pattern, left) else {}
+
+
+def _is_possible(pattern: Pattern, left: Tensor) -> bool:
+    row_bytes = (pattern.shape[-1] + 128) * pattern.block_size * left.element_size()
+    is_one_slab = row_bytes * (pattern.row_offsets.shape[0] - 1) <= SLAB_BYTES
+    return bool(is_one_slab or (row_bytes <= SLAB_BYTES and _host_offsets(pattern) is not None))
+
+
+@derived
+def _host_offsets(pattern: Pattern) -> Tensor | None:
+    """They say which blocks each slab holds. None if fetching them would wait while a CUDA graph is captured."""
+    return None if is_capturing() and pattern.row_offsets.is_cuda else pattern.row_offsets.cpu()
 
 
 def _density(pattern: Pattern) -> float:
@@ -49,7 +63,10 @@ def describe_product(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor)
 
 
 def sampled_product(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> None:
-    """Write the entries of ``left @ right.mT``; see ``op.py`` for the operands."""
+    step(_in_slabs, left, right, pattern, out)
+
+
+def _in_slabs(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> None:
     batch, size, leads = len(out), pattern.block_size, math.prod(pattern.shape[:-2])
     left = pad_rows(left, size).reshape(batch, leads, -1, left.shape[-1])
     # Matrix libraries are several times slower when the rows of the result are not aligned.
@@ -75,7 +92,9 @@ def _pick(product: Tensor, pattern: Pattern, first_row: int, out: Tensor) -> Non
     """Copy the stored blocks of `product`, which holds stacked block rows from `first_row` on, to their places."""
     size = pattern.block_size
     last_row = first_row + product.shape[1] // size
-    start, stop = pattern._cached(("blocks between", first_row, last_row), lambda: _span(pattern, first_row, last_row))
+    start, stop = 0, pattern.nnz
+    if last_row - first_row < len(pattern.row_offsets) - 1:
+        start, stop = _host_offsets(pattern)[[first_row, last_row]].tolist()  # type: ignore[index]
     rows, columns = stacked_rows(pattern)[start:stop], pattern.column_indices[start:stop]
     if size * out.element_size() >= 16:
         # Indexing costs the same for each element, whatever its size.
@@ -83,10 +102,3 @@ def _pick(product: Tensor, pattern: Pattern, first_row: int, out: Tensor) -> Non
     blocks = product.view(len(product), last_row - first_row, size, -1, out.shape[-1]).transpose(2, 3)
     indices = [None, rows - first_row if first_row else rows, columns]
     torch.ops.aten.index.Tensor_out(blocks, indices, out=out[:, start:stop])
-
-
-def _span(pattern: Pattern, first_row: int, last_row: int) -> tuple[int, int]:
-    offsets = pattern.row_offsets
-    if first_row == 0 and last_row == len(offsets) - 1:
-        return 0, pattern.nnz  # known without waiting for the device
-    return int(offsets[first_row]), int(offsets[last_row])

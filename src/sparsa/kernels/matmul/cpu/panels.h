@@ -2,7 +2,7 @@
 // tile of sums that stays in registers for a whole row.
 #pragma once
 
-#include "cpu_call.h"
+#include "call.h"
 
 namespace sparsa {
 
@@ -19,9 +19,9 @@ struct Panel {
   bool distant;           // Too large for the nearer caches.
 };
 
-inline int64_t panel_width(const Call& call) {
-  const int64_t widest = (call.block_size == 1 ? kMostVectors : kBlockVectors) * kWidth;
-  return std::min(widest, (call.features + kWidth - 1) / kWidth * kWidth);
+inline int64_t panel_width(int64_t block_size, int64_t features) {
+  const int64_t widest = (block_size == 1 ? kMostVectors : kBlockVectors) * kWidth;
+  return std::min(widest, (features + kWidth - 1) / kWidth * kWidth);
 }
 
 template <bool Partial> SPARSA_INLINE Lanes load_panel(const Element* source, int64_t count) {
@@ -158,7 +158,7 @@ inline void store_tile(const Call& call, const Tile& tile, int64_t offset, int64
 
 // Copies `rows` rows of `count` features into a panel, padded with zeros to whole vectors.
 inline void pack_rows(const Call& call, const Element* source, int64_t rows, int64_t count, Element* target) {
-  const int64_t width = panel_width(call);
+  const int64_t width = panel_width(call.block_size, call.features);
   for (int64_t at = 0; at < count; at += kWidth) {
     const int64_t lanes = std::min<int64_t>(kWidth, count - at);
     for (int64_t top = 0; top < rows; top += kWidth) {
@@ -183,7 +183,7 @@ inline void pack_rows(const Call& call, const Element* source, int64_t rows, int
 // `packed` is (matrices, panels, depth, panel width).
 inline void pack_panels(const Call& call, int64_t panels, Element* packed) {
   constexpr int64_t kRun = 128;
-  const int64_t width = panel_width(call), runs = (call.depth + kRun - 1) / kRun;
+  const int64_t width = panel_width(call.block_size, call.features), runs = (call.depth + kRun - 1) / kRun;
 #pragma omp parallel for num_threads(call.threads) if (call.threads > 1)
   for (int64_t item = 0; item < call.batch * call.leads * panels * runs; ++item) {
     const int64_t panel = item / runs, top = item % runs * kRun, first = panel % panels * width;
@@ -195,7 +195,7 @@ inline void pack_panels(const Call& call, int64_t panels, Element* packed) {
 
 // With no room for `packed` panels, the features of the dense operand must be contiguous.
 inline void multiply_panels(const Call& call, Element* packed) {
-  const int64_t width = panel_width(call), panels = (call.features + width - 1) / width;
+  const int64_t width = panel_width(call.block_size, call.features), panels = (call.features + width - 1) / width;
   const bool distant = call.depth * width * sizeof(Element) > 2 << 20;
   if (packed) pack_panels(call, panels, packed);
   for_each_run(call, panels, 8, [&](int64_t index, int64_t panel, int64_t start, int64_t stop) {

@@ -1,7 +1,7 @@
 // Sparse @ a few dense vectors, which would leave most lanes of a panel empty. Lanes run along the values instead.
 #pragma once
 
-#include "cpu_call.h"
+#include "call.h"
 
 namespace sparsa {
 

@@ -1,24 +1,14 @@
-// Sparse @ dense for one ELEMENT type. cpu.py chooses among these functions.
-#include "cpu_panels.h"
-#include "cpu_vectors.h"
+// Sparse @ dense for one ELEMENT type. launches.py chooses among these functions.
+#include "panels.h"
+#include "vectors.h"
 
 using namespace sparsa;
 
-extern "C" int width_of_panels(const Call* call) { return panel_width(*call); }
+extern "C" int width_of_panels(int64_t block_size, int64_t features) { return panel_width(block_size, features); }
 
 extern "C" void by_panels(const Call* call, Element* packed) { multiply_panels(*call, packed); }
 
 extern "C" void by_vectors(const Call* call) { multiply_vectors(*call); }
-
-// `sizes` holds no pointers, so that callers can keep it.
-extern "C" void by_one_vector(const Call* sizes, const int32_t* offsets, const int32_t* columns, const int32_t* order,
-                              const Element* values, const Element* x, const Element* bias, Element* out,
-                              int64_t threads) {
-  Call call = *sizes;
-  call.offsets = offsets, call.columns = columns, call.order = order;
-  call.values = values, call.dense = x, call.bias = bias, call.out = out, call.threads = std::min(call.threads, threads);
-  multiply_vectors(call);
-}
 
 // The greatest term of each row of single entries, and the first entry that gives it. NaN beats numbers. The features
 // of the dense operand and of the results must be contiguous.

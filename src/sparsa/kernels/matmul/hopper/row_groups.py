@@ -5,9 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsa.kernels.matmul.problem import Structure
+from sparsa.kernels.common.structure import Structure
 from sparsa.pattern.pattern import offsets_of, rows_of
-from sparsa.runtime.lifetime import is_capturing
+from sparsa.pattern.validate import ceil_div
+from sparsa.runtime.env import is_capturing
+from sparsa.runtime.tables import derived
 
 
 class RowGroups(NamedTuple):
@@ -15,21 +17,18 @@ class RowGroups(NamedTuple):
 
     groups: Tensor  # int32 (groups, 2 + members), longest first: first step, stop step, each member's block row
     steps: Tensor  # int32 (steps + 1, 1 + members): the block column, then each member's block of values or -1
+    group_count: int
+    step_count: int
     longest: int  # Steps of the first group.
 
 
-def row_groups_of(structure: Structure, members: int) -> RowGroups:
-    return structure._cached(("row groups", members), lambda: _build(structure, members))
-
-
-def can_have_row_groups(structure: Structure, members: int) -> bool:
-    """Building them waits for the device, which nothing may do while a CUDA graph is captured."""
-    return not is_capturing() or ("row groups", members) in structure._cached.__self__
-
-
-def _build(structure: Structure, members: int) -> RowGroups:
+@derived
+def row_groups_of(structure: Structure, members: int) -> RowGroups | None:
+    """None while a CUDA graph is captured, unless they exist: building them waits for the device."""
+    if is_capturing():
+        return None
     device, width = structure.offsets.device, structure.block_columns
-    count = -(-structure.block_rows // members)
+    count = ceil_div(structure.block_rows, members)
     member_rows = torch.arange(count * members, device=device)
     places = rows_of(structure.offsets, structure.nnz)
     keys, step_of_entry = torch.unique(places // members * width + structure.columns, return_inverse=True)
@@ -43,4 +42,4 @@ def _build(structure: Structure, members: int) -> RowGroups:
     offsets = offsets_of(keys // width, count)
     lengths, order = offsets.diff().sort(descending=True, stable=True)
     groups = torch.cat((offsets[:-1, None], offsets[1:, None], member_rows.view(count, members).int()), 1)
-    return RowGroups(groups[order], steps, int(lengths[0]))
+    return RowGroups(groups[order], steps, count, len(steps), int(lengths[0]))

@@ -1,11 +1,13 @@
 """Which GPU route serves a product, and with what tiles. The figures were measured on an H100."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-
-import torch
 
 from sparsa.kernels.matmul import dense_route
 from sparsa.kernels.matmul.problem import Product
+from sparsa.pattern.validate import ceil_div
+from sparsa.runtime.env import uses_tf32
+from sparsa.runtime.symbols import fixed, larger, smaller
 
 # The density above which a large dense product wins, by block size.
 _BREAK_EVEN_HALF = {1: 0.01, 2: 0.015, 4: 0.025, 8: 0.05, 16: 0.11, 32: 0.3, 64: 0.7, 128: 0.85}
@@ -32,20 +34,16 @@ class Config:
     limit: int  # Rows with more entries are split.
     warps: int = 4
     stages: int = 3  # Steps in flight.
-    registers: int | None = None  # Per thread. Told of more, the assembler keeps more loads in flight.
+    registers: int | None = None  # Per thread. With a higher limit, ptxas keeps more loads in flight.
     band: int = 1  # Feature tiles that run together.
     swap: bool = False  # Compute the transposed tile, whose longer side suits the tensor cores.
     repack: bool = False  # First copy the dense operand so that its rows are contiguous.
 
 
-def uses_tf32(dtype: torch.dtype) -> bool:
-    return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
 def prefers_dense(product: Product) -> bool:
     """Whether expanding the sparse operand and calling the dense library is the quicker route."""
     structure, dense = product.structure, product.dense
-    tensor_cores = dense.element_size() == 2 or uses_tf32(dense.dtype)
+    tensor_cores = dense.element_size() == 2 or uses_tf32(dense.dtype, dense.device)
     if dense.stride(-1) != 1 and dense.shape[-1] >= _MANY_COLUMNS:
         break_even = (_BREAK_EVEN_HALF_COLUMNS if tensor_cores else _BREAK_EVEN_FLOAT_COLUMNS)[structure.block_size]
     else:
@@ -62,15 +60,16 @@ def choose_row_config(product: Product, maximum: bool = False) -> Config:
     structure, dense = product.structure, product.dense
     batch, _, _, features = dense.shape
     vector = 16 // dense.element_size()
-    width = min(_power_of_two(features), 8 * vector)  # One cache line, so that more rows stay in L2.
+    width = fixed(smaller(_power_of_two(features), 8 * vector))  # One cache line, so that more rows stay in L2.
     threads_per_row = max(1, width // vector)
-    long_rows = structure.nnz > 16 * len(structure.offsets)
+    offset_count, tiles = structure.stacked_rows + 1, batch * ceil_div(features, width)
+    long_rows = structure.nnz > 16 * offset_count
     inner = 1 if maximum or threads_per_row >= 8 else (32 if long_rows else 8) // threads_per_row
-    work = structure.nnz * batch * -(-features // width) * threads_per_row // 32
-    limit = max(64 * inner, _power_of_two(work // (32 * _PROGRAMS)))
+    work = structure.nnz * tiles * threads_per_row // 32
+    limit = larger(64 * inner, _power_of_two(work // (32 * _PROGRAMS)))
     rows = max(1, 128 // (threads_per_row * inner))
-    if len(structure.offsets) * batch * -(-features // width) >= rows * _PROGRAMS:  # Ordinary rows need no splitting.
-        limit = max(limit, _power_of_two(2 * structure.nnz // len(structure.offsets)))
+    if offset_count * tiles >= rows * _PROGRAMS:  # Ordinary rows need no splitting.
+        limit = larger(limit, _power_of_two(2 * structure.nnz // offset_count))
     repack = features > 1 and dense.stride(-1) != 1
     if structure.density > _SHARED_COLUMNS_DENSITY and features >= 16 * vector and work > _LARGE_WORK and not maximum:
         return Config(64, 16 * vector, 1, limit, warps=32, stages=4, registers=64, repack=repack)
@@ -79,15 +78,23 @@ def choose_row_config(product: Product, maximum: bool = False) -> Config:
 
 def _choose_block_config(product: Product) -> Config:
     structure, dense = product.structure, product.dense
-    size, (batch, _, _, features) = structure.block_size, dense.shape
+    size, (batch, _, _, features) = fixed(structure.block_size), dense.shape
     half = dense.element_size() == 2
-    width = min(max(16, _power_of_two(features)), 128 if half or size <= 16 else 64)
-    tiles = batch * -(-features // width)
+    width = fixed(smaller(larger(16, _power_of_two(features)), 128 if half or size <= 16 else 64))
+    tiles = batch * ceil_div(features, width)
     rows, inner = min(size, 128 if half else 64), 64 if half and size not in (8, 16) else 32
     if width <= 32:  # Bound by reading the values: many small programs, each with much in flight.
         rows, inner = min(size, 32), 256 if half else 64
-    limit = max(2048 // size, _power_of_two(structure.nnz * tiles * (size // rows) // _PROGRAMS))
+    limit = larger(2048 // size, _power_of_two(structure.nnz * tiles * (size // rows) // _PROGRAMS))
     return Config(rows, width, inner, limit, stages=4 if width == 64 else 3, band=8, swap=half and rows < 64 <= width)
+
+
+def with_smaller_tiles(config: Config) -> Iterator[Config]:
+    """The configuration, then those to step down to on a card with less shared memory."""
+    yield config
+    for name in ("inner", "features", "rows"):
+        while getattr(config, name) > 16:
+            yield (config := replace(config, **{name: getattr(config, name) // 2}))
 
 
 def alternatives(product: Product) -> list[Config]:
@@ -116,4 +123,4 @@ def alternatives(product: Product) -> list[Config]:
 
 def _power_of_two(count: int) -> int:
     """The least that is at least `count`."""
-    return 1 << max(0, count - 1).bit_length()
+    return 1 << larger(0, count - 1).bit_length()

@@ -1,26 +1,31 @@
-"""Sparse @ dense on any GPU that Triton serves."""
+"""Plans the launches of the portable kernels."""
 
-import math
+import functools
 
 import torch
 from torch import Tensor
 
-from sparsa.kernels.matmul import dense_route, gpu_kernels
-from sparsa.kernels.matmul.config import (
+from sparsa.kernels.common.dtypes import dot_precision
+from sparsa.kernels.common.structure import Structure
+from sparsa.kernels.matmul import dense_route
+from sparsa.kernels.matmul.problem import Epilogue, Product, describe_product
+from sparsa.kernels.matmul.triton import kernels
+from sparsa.kernels.matmul.triton.config import (
     Config,
     alternatives,
     choose_config,
     choose_row_config,
     prefers_dense,
-    uses_tf32,
+    with_smaller_tiles,
 )
-from sparsa.kernels.matmul.problem import Epilogue, Product, Structure, describe_product
-from sparsa.kernels.matmul.segments import segments_of
+from sparsa.kernels.matmul.triton.segments import segments_of
 from sparsa.pattern.pattern import offsets_of, rows_of
 from sparsa.pattern.validate import ceil_div
-from sparsa.runtime.launch import launch
+from sparsa.runtime.gpu_launch import first_that_fits, launch
+from sparsa.runtime.symbols import fixed
+from sparsa.runtime.tables import derived
 from sparsa.runtime.tuning.trial import Candidate
-from sparsa.runtime.tuning.tuner import named, tunable
+from sparsa.runtime.tuning.tuner import named, tuned
 
 _COPY_TILE = 64
 _COMBINE_ELEMENTS = 256
@@ -34,12 +39,15 @@ def candidates(product: Product, out: Tensor) -> dict[str, Candidate]:
     return routes | ({"dense": multiply_expanded} if dense_route.is_worth_timing(product) else {})
 
 
-@tunable("matmul", describe_product, candidates, written=(1,))
-def multiply(product: Product, out: Tensor) -> None:
+def multiply_by_rule(product: Product, out: Tensor) -> None:
     if prefers_dense(product):
         multiply_expanded(product, out)
     else:
-        multiply_sparse(product, out, choose_config(product))
+        configs = with_smaller_tiles(choose_config(product))
+        first_that_fits(functools.partial(multiply_sparse, product, out, config) for config in configs)
+
+
+multiply = tuned("matmul", multiply_by_rule, describe_product, candidates, written=(1,))
 
 
 def maximum(product: Product, out: Tensor, winners: Tensor) -> None:
@@ -82,25 +90,15 @@ def _alignment(size: int, *strides: int) -> int:
 
 def _launch(product: Product, out: Tensor, config: Config, winners: Tensor | None) -> None:
     values, structure, dense, epilogue = product
-    size, (batch, leads, height, features) = structure.block_size, out.shape
-    table, splits, slots = segments_of(structure, config.limit)
+    size, (batch, leads, height, features) = fixed(structure.block_size), out.shape
+    table, splits, count, slots = segments_of(structure, config.limit)
     partials = partial_winners = None
     if slots:
         partials = out.new_empty((batch, slots, size, features), dtype=torch.float32)
         partial_winners = None if winners is None else winners.new_empty(partials.shape)
 
-    dense_strides, out_strides, count = _strides(dense), _strides(out)[2:], table.shape[0]
-    pointers = (
-        values,
-        structure.columns,
-        structure.order,
-        table,
-        dense,
-        partials,
-        out,
-        epilogue.bias,
-        epilogue.residual,
-    )
+    dense_strides, out_strides = _strides(dense), _strides(out)[2:]
+    pointers = values, structure.columns, structure.order, table, dense, partials, out, epilogue.bias, epilogue.residual
     strides = (_strides(values)[0], *dense_strides)
     options = {
         "ROWS": config.rows,
@@ -109,36 +107,35 @@ def _launch(product: Product, out: Tensor, config: Config, winners: Tensor | Non
         "BAND": config.band,
         "ACTIVATION": epilogue.activation_code,
         "num_warps": config.warps,
+        "maxnreg": config.registers,
     }
-    if config.registers is not None and torch.version.hip is None:
-        options["maxnreg"] = config.registers
     tiles = batch * ceil_div(features, config.features)
     if size == 1:
-        grid, column_major = (tiles * ceil_div(count, config.rows),), out_strides[1] > 1
+        programs, column_major = tiles * ceil_div(count, config.rows), bool(out_strides[1] > 1)
+        feature_steps = features | dense_strides[0] | dense_strides[1] | dense_strides[2]
         launch(
-            gpu_kernels.multiply_rows, grid, *pointers, partial_winners, winners, *strides,
+            kernels.csr_spmm, programs, *pointers, partial_winners, winners, *strides,
             count, slots, leads, height, features, out_strides[column_major],
-            UNROLL=config.stages, COLUMN_MAJOR=column_major, FEATURE_ALIGNMENT=_alignment(
-                math.gcd(features, *dense_strides[:3], 0 if column_major else out_strides[0]), dense_strides[3]
-            ),
+            UNROLL=config.stages, COLUMN_MAJOR=column_major,
+            FEATURE_ALIGNMENT=_alignment(feature_steps | (0 if column_major else out_strides[0]), dense_strides[3]),
             **options,
         )  # fmt: skip
     else:
-        ragged = structure.depth % size != 0
+        ragged = bool(structure.depth % size)
         launch(
-            gpu_kernels.multiply_blocks, (tiles * count * (size // config.rows),), *pointers, *strides,
+            kernels.bsr_spmm, tiles * count * (size // config.rows), *pointers, *strides,
             *out_strides, count, slots, leads, height, structure.depth, features,
             BLOCK=size, TRANSPOSED=structure.transposed, RAGGED=ragged, SWAP=config.swap,
-            PRECISION="tf32" if uses_tf32(out.dtype) else "ieee",
+            PRECISION=dot_precision(out.dtype, out.device),
             DEPTH_ALIGNMENT=_alignment(structure.depth, dense_strides[2]) if ragged else 1,
             FEATURE_ALIGNMENT=_alignment(features, dense_strides[3], out_strides[1]),
             HEIGHT_ALIGNMENT=_alignment(height, out_strides[0]), num_stages=config.stages, **options,
         )  # fmt: skip
     if slots:
         launch(
-            gpu_kernels.combine_partials, (batch * len(splits) * ceil_div(size * features, _COMBINE_ELEMENTS),),
+            kernels.spmm_combine, batch * splits.shape[0] * ceil_div(size * features, _COMBINE_ELEMENTS),
             partials, partial_winners, splits, out, epilogue.bias, epilogue.residual, winners, *out_strides,
-            len(splits), slots, leads, height, features,
+            splits.shape[0], slots, leads, height, features,
             BLOCK=size, ELEMENTS=_COMBINE_ELEMENTS, ACTIVATION=epilogue.activation_code,
         )  # fmt: skip
 
@@ -147,7 +144,7 @@ def _copy(source: Tensor, out: Tensor, epilogue: Epilogue) -> None:
     batch, leads, height, features = out.shape
     source_strides, out_strides = _strides(source), _strides(out)[2:]
     launch(
-        gpu_kernels.copy_finished, (batch * leads * ceil_div(height, _COPY_TILE) * ceil_div(features, _COPY_TILE),),
+        kernels.spmm_epilogue, batch * leads * ceil_div(height, _COPY_TILE) * ceil_div(features, _COPY_TILE),
         source, out, epilogue.bias, epilogue.residual, *source_strides, *out_strides, leads, height, features,
         TILE=_COPY_TILE, ACTIVATION=epilogue.activation_code,
         HEIGHT_ALIGNMENT=_alignment(height, source_strides[2], out_strides[0]),
@@ -155,19 +152,21 @@ def _copy(source: Tensor, out: Tensor, epilogue: Epilogue) -> None:
     )  # fmt: skip
 
 
+@derived
+def _chunk_offsets(structure: Structure, chunk: int, chunks: int) -> Tensor:
+    """Where the entries of each `chunk` columns of each row start."""
+    keys = rows_of(structure.offsets, structure.nnz) * chunks + structure.columns // (chunk // structure.block_size)
+    return offsets_of(keys, structure.stacked_rows * chunks)
+
+
 def _expand(values: Tensor, structure: Structure, first_row: int, panel: Tensor) -> None:
-    size, (batch, leads, height, width) = structure.block_size, panel.shape
+    size, (batch, leads, height, width) = fixed(structure.block_size), panel.shape
     row_count = leads * ceil_div(height, size)
     chunk = max(size, min(_EXPANDED_ELEMENTS // size, 2048))
     chunks = ceil_div(width, chunk)
-
-    def cuts() -> Tensor:
-        keys = rows_of(structure.offsets, structure.nnz) * chunks + structure.columns // (chunk // size)
-        return offsets_of(keys, (len(structure.offsets) - 1) * chunks)
-
     launch(
-        gpu_kernels.expand_tiles, (batch * row_count * chunks,),
-        values, structure._cached(("cuts", chunk), cuts), structure.columns, structure.order, panel,
+        kernels.bsr_to_dense, batch * row_count * chunks,
+        values, _chunk_offsets(structure, chunk, chunks), structure.columns, structure.order, panel,
         _strides(values)[0], first_row, row_count, height, width, chunks,
         BLOCK=size, TRANSPOSED=structure.transposed, CHUNK=chunk, ENTRIES=max(1, min(256, 4096 // size**2)),
         num_warps=8 if size == 128 else 4,

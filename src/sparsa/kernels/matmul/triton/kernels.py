@@ -1,4 +1,4 @@
-"""Portable Triton kernels of sparse @ dense. gpu.py launches them.
+"""Portable Triton kernels of sparse @ dense. launches.py plans them.
 
 Results are `(matrices, height, features)`, where a matrix is a batch entry's leading entry, and `out_row` and
 `out_feature` are their strides. Partial results of split rows are contiguous `(batch, slots, block size, features)`.
@@ -7,13 +7,14 @@ Results are `(matrices, height, features)`, where a matrix is a batch entry's le
 import triton
 import triton.language as tl
 
-from sparsa.kernels.matmul.gpu_epilogue import aligned, keep_greater, place_tile, store_finished
+from sparsa.kernels.common.triton import aligned
+from sparsa.kernels.matmul.triton.epilogue import keep_greater, place_tile, store_finished
 
 _SIZES = ["segment_count", "slots", "leads", "height", "depth", "features"]
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def multiply_blocks(
+def bsr_spmm(
     values: tl.tensor, columns: tl.tensor, order: tl.tensor, segments: tl.tensor, dense: tl.tensor, partials: tl.tensor,
     out: tl.tensor, bias: tl.tensor, residual: tl.tensor, values_batch: tl.tensor, dense_batch: tl.tensor,
     dense_lead: tl.tensor, dense_row: tl.tensor, dense_feature: tl.tensor, out_row: tl.tensor, out_feature: tl.tensor,
@@ -78,7 +79,7 @@ def multiply_blocks(
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "values_batch", "dense_batch", "dense_lead", "dense_row", "pitch"])
-def multiply_rows(
+def csr_spmm(
     values: tl.tensor, columns: tl.tensor, order: tl.tensor, segments: tl.tensor, dense: tl.tensor, partials: tl.tensor,
     out: tl.tensor, bias: tl.tensor, residual: tl.tensor, partial_winners: tl.tensor, winners: tl.tensor,
     values_batch: tl.tensor, dense_batch: tl.tensor, dense_lead: tl.tensor, dense_row: tl.tensor,
@@ -149,7 +150,7 @@ def multiply_rows(
 
 
 @triton.jit(do_not_specialize=["split_count", "slots", "leads", "height", "features"])
-def combine_partials(
+def spmm_combine(
     partials: tl.tensor, partial_winners: tl.tensor, splits: tl.tensor, out: tl.tensor, bias: tl.tensor,
     residual: tl.tensor, winners: tl.tensor, out_row: tl.tensor, out_feature: tl.tensor, split_count: tl.tensor,
     slots: tl.tensor, leads: tl.tensor, height: tl.tensor, features: tl.tensor, BLOCK: tl.constexpr,
@@ -180,7 +181,7 @@ def combine_partials(
 
 
 @triton.jit(do_not_specialize=["leads", "height", "features"])
-def copy_finished(
+def spmm_epilogue(
     source: tl.tensor, out: tl.tensor, bias: tl.tensor, residual: tl.tensor, source_batch: tl.tensor,
     source_lead: tl.tensor, source_row: tl.tensor, source_feature: tl.tensor, out_row: tl.tensor,
     out_feature: tl.tensor, leads: tl.tensor, height: tl.tensor, features: tl.tensor, TILE: tl.constexpr,
@@ -200,7 +201,7 @@ def copy_finished(
 
 
 @triton.jit(do_not_specialize=["first_row", "row_count", "height", "width", "chunks"])
-def expand_tiles(
+def bsr_to_dense(
     values: tl.tensor, cuts: tl.tensor, columns: tl.tensor, order: tl.tensor, panel: tl.tensor, values_batch: tl.tensor,
     first_row: tl.tensor, row_count: tl.tensor, height: tl.tensor, width: tl.tensor, chunks: tl.tensor,
     BLOCK: tl.constexpr, TRANSPOSED: tl.constexpr, CHUNK: tl.constexpr, ENTRIES: tl.constexpr,

@@ -5,8 +5,10 @@ from torch import Tensor
 
 from sparsa.pattern import Pattern
 from sparsa.pattern.validate import ceil_div
+from sparsa.runtime.tables import derived
 
 
+@derived
 def tiles_of(pattern: Pattern, members: int, group: int, band: int) -> Tensor:
     """An int32 record for each tile of `members` block rows by `group` block columns.
 
@@ -15,10 +17,6 @@ def tiles_of(pattern: Pattern, members: int, group: int, band: int) -> Tensor:
     together read the same operand rows. The count is an upper bound, so that nothing waits for the device: surplus
     tiles come last, with no strip.
     """
-    return pattern._cached(("sampled tiles", members, group, band), lambda: _build(pattern, members, group, band))
-
-
-def _build(pattern: Pattern, members: int, group: int, band: int) -> Tensor:
     (block_rows, width), nnz = pattern._grid, pattern.nnz
     lead, rows, columns = pattern._coordinates()
     strips_per_lead = ceil_div(block_rows, members)

@@ -9,7 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsa.kernels.matmul.problem import Structure
+from sparsa.kernels.common.structure import Structure
+from sparsa.runtime.env import is_capturing
+from sparsa.runtime.symbols import smaller
+from sparsa.runtime.tables import derived
 
 # Segments are sorted by length, so that those sharing a program end together, but only within windows of this many
 # rows, because neighbouring rows tend to read the same dense rows.
@@ -21,20 +24,28 @@ _LONG = 4
 class Segments(NamedTuple):
     table: Tensor  # int32 (segments, 4): stacked row, first entry, stop entry, slot or -1 for a whole row
     splits: Tensor  # int32 (split rows, 3): stacked row, first slot, stop slot
+    segment_count: int
     slots: int
 
 
 def segments_of(structure: Structure, limit: int) -> Segments:
-    """Segments of at most `limit` entries that cover every row, empty rows included."""
-    return structure._cached(("segments", min(limit, structure.block_columns)), lambda: _build(structure, limit))
+    """Segments of at most `limit` entries that cover every row, empty rows included.
+
+    Splitting waits for the device, so rows that are first met while a CUDA graph is captured stay whole.
+    """
+    width = structure.block_columns
+    return _segments(structure, smaller(limit, width)) or _segments(structure, width)  # type: ignore[return-value]
 
 
-def _build(structure: Structure, limit: int) -> Segments:
+@derived
+def _segments(structure: Structure, limit: int) -> Segments | None:
     offsets = structure.offsets.long()
     starts, stops = offsets[:-1], offsets[1:]
     rows = torch.arange(len(starts), device=offsets.device)
     slots, splits, slot_count = torch.full_like(rows, -1), offsets.new_zeros((0, 3)), 0
     if limit < structure.block_columns:  # Otherwise no row can be too long, and nothing waits for the device.
+        if is_capturing():
+            return None
         pieces = ((stops - starts + limit - 1) // limit).clamp(min=1)
         slot_stops = (pieces * (pieces > 1)).cumsum(0)
         splits = torch.stack((rows, slot_stops - pieces, slot_stops), 1)[pieces > 1]
@@ -47,4 +58,4 @@ def _build(structure: Structure, limit: int) -> Segments:
     lengths = stops - starts
     window = torch.where(lengths * len(rows) > _LONG * structure.nnz, -1, rows // _WINDOW)
     order = (window * (limit + 1) - lengths).argsort(stable=True)
-    return Segments(torch.stack((rows, starts, stops, slots), 1)[order].int(), splits.int(), slot_count)
+    return Segments(torch.stack((rows, starts, stops, slots), 1)[order].int(), splits.int(), len(rows), slot_count)

@@ -1,21 +1,25 @@
 """The sampled product in Triton: gathered dot products for CSR, and tiles of several blocks for the rest."""
 
+import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from sparsa.kernels.common.dtypes import dot_precision
 from sparsa.kernels.common.lines import stacked_rows
-from sparsa.kernels.sampled import dense
-from sparsa.kernels.sampled.gpu_kernels import entries_kernel, sum_parts, tiles_kernel, walking_kernel
-from sparsa.kernels.sampled.tiles import tiles_of
+from sparsa.kernels.sampled import dense_route
+from sparsa.kernels.sampled.triton.kernels import bsr_sddmm, bsr_sddmm_short_k, csr_sddmm, sddmm_combine
+from sparsa.kernels.sampled.triton.tiles import tiles_of
 from sparsa.pattern import Pattern
 from sparsa.pattern.validate import ceil_div
-from sparsa.runtime.backend import is_hopper
-from sparsa.runtime.launch import launch, multiprocessors
+from sparsa.runtime.env import card_of, is_hopper
+from sparsa.runtime.gpu_launch import first_that_fits, launch
+from sparsa.runtime.symbols import fixed, larger, smaller
 from sparsa.runtime.tuning.trial import Candidate
-from sparsa.runtime.tuning.tuner import named, tunable
+from sparsa.runtime.tuning.tuner import named, tuned
 
 # Time per multiplication against cuBLAS on an H100, by block size: for half types, then for float32.
 _SLOWDOWN = (
@@ -42,7 +46,7 @@ class Config:
 
 def choose_config(pattern: Pattern, left: Tensor) -> Config:
     """Rules measured on an H100."""
-    size, inner, single = pattern.block_size, left.shape[-1], left.dtype == torch.float32
+    size, inner, single = fixed(pattern.block_size), left.shape[-1], left.dtype == torch.float32
     if size == 1:
         depth = 32 if inner <= 32 else 128
         return Config(1, 1024 // depth, depth, 1)
@@ -50,26 +54,37 @@ def choose_config(pattern: Pattern, left: Tensor) -> Config:
     if single:
         return Config(members, max(1, 64 // size), 16 if size == 128 else 32, 8 if size == 128 else 4, 2)
     if inner <= 128 and size >= 16:
-        depth = max(16, 1 << (inner - 1).bit_length())
+        depth = fixed(larger(16, 1 << (inner - 1).bit_length()))
         return Config(1, 8 if size <= 32 else 4, depth, min(4, size // 16), 2, walks=True)
     if inner <= 256:
         return Config(members, max(1, 64 // size), 32 if inner <= 32 else 64, 8 if size == 128 else 4, 2)
     depth = 64 if is_hopper(left.device) else 32  # Other cards may have less than half of its shared memory.
     if size < 32:
         return Config(members, 128 // size, depth, 4, 3, 256, True)
-    batch = math.prod(left.shape[:2]) // max(1, math.prod(pattern.shape[:-2]))
-    blocks, rows = max(1, batch * pattern.nnz), batch * (len(pattern.row_offsets) - 1)
-    group, processors = 256 // size, multiprocessors(left.device)
-    most_splits = max(1, inner // 512)  # Within that, there are as many as can run at once.
+    batch = math.prod(left.shape[:2]) // math.prod(pattern.shape[:-2])
+    blocks, rows = batch * pattern.nnz, batch * (pattern.row_offsets.shape[0] - 1)
+    group, processors = 256 // size, card_of(left.device).processors
+    most_splits = larger(1, inner // 512)  # Within that, there are as many as can run at once.
     if size == 32:
         while group > 2 and group * rows > 1.5 * blocks:  # Rows are too short to fill such a tile.
             group //= 2
         splits = 3 * processors // (blocks // group + rows // 2 + 1)
-        return Config(1, group, depth, 4, 3, 256, True, max(1, min(splits, most_splits)))
+        return Config(1, group, depth, 4, 3, 256, True, larger(1, smaller(splits, most_splits)))
     while group > 1 and blocks < 0.7 * group * processors:  # Too few tiles to fill the GPU.
         group //= 2
     splits = round(2 * processors / blocks) if size == 64 else processors // blocks
-    return Config(1, group, depth, size // 16, 4, 512 // size, splits=max(1, min(splits, most_splits)))
+    return Config(1, group, depth, size // 16, 4, 512 // size, splits=larger(1, smaller(splits, most_splits)))
+
+
+def _with_smaller_tiles(config: Config, size: int) -> Iterator[Config]:
+    """The configuration, then those to step down to on a card with less shared memory."""
+    yield config
+    if config.walks:
+        yield (config := replace(config, walks=False, group=max(1, 64 // size), depth=min(config.depth, 32)))
+    while config.group > 1 and config.group * size > 16:
+        yield (config := replace(config, group=config.group // 2))
+    while config.depth > 16:
+        yield (config := replace(config, depth=config.depth // 2))
 
 
 def _candidates(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> dict[str, Candidate]:
@@ -79,76 +94,65 @@ def _candidates(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> d
         configs.append(replace(rule, group=max(rule.group // 2, ceil_div(16, pattern.block_size))))
         configs.append(replace(rule, band=8 if rule.band > 8 else 256))
         configs += [replace(rule, splits=splits) for splits in (1, 2, 8) if left.shape[-1] >= 256 * splits]
-    return named(sampled_product, "portable", configs) | dense.as_candidate(left, pattern)
+    return named(sample, "portable", configs) | dense_route.as_candidate(left, pattern)
 
 
-@tunable("sampled product", dense.describe_product, _candidates, written=(3,))
-def sampled_product(
-    left: Tensor, right: Tensor, pattern: Pattern, out: Tensor, *, config: Config | None = None
-) -> None:
-    """Write the entries of ``left @ right.mT``; see ``op.py`` for the operands."""
-    size, (*lead, height, width), inner, batch = pattern.block_size, pattern.shape, left.shape[-1], out.shape[0]
-    single = left.dtype == torch.float32
-    if config is None and dense.is_quicker(pattern, left, _SLOWDOWN[single][size], traffic=32 if single else 256):
-        return dense.sampled_product(left, right, pattern, out)
-    config = config or choose_config(pattern, left)
-    left_arguments, left_across, left_divisor = _operand(left, size)
-    right_arguments, right_across, right_divisor = _operand(right, size)
+def _by_rule(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> None:
+    size, single = fixed(pattern.block_size), left.dtype == torch.float32
+    if dense_route.is_quicker(pattern, left, _SLOWDOWN[single][size], traffic=32 if single else 256):
+        return dense_route.sampled_product(left, right, pattern, out)
+    configs = _with_smaller_tiles(choose_config(pattern, left), size)
+    first_that_fits(functools.partial(sample, left, right, pattern, out, config) for config in configs)
+
+
+sampled_product = tuned("sampled product", _by_rule, dense_route.describe_product, _candidates, written=(3,))
+
+
+def sample(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor, config: Config) -> None:
+    size, (*lead, height, width), inner = fixed(pattern.block_size), pattern.shape, left.shape[-1]
+    left_arguments, left_across, left_steps = _operand(left, size)
+    right_arguments, right_across, right_steps = _operand(right, size)
+    (batch, nnz), precision = out.shape[:2], dot_precision(out.dtype, out.device)
     vector = 16 // out.element_size()
     operands = (*left_arguments, *right_arguments)
-    sizes = (inner, height, width, math.prod(lead), left.shape[1], pattern.nnz)
+    sizes = (inner, height, width, math.prod(lead), left.shape[1], nnz)
     options = {
         "GROUP": config.group,
         "DEPTH": config.depth,
-        "ALIGN": vector if math.gcd(left_divisor, right_divisor) % vector == 0 else 1,
+        "ALIGN": vector if (left_steps | right_steps) % vector == 0 else 1,
         "num_warps": config.warps,
         "num_stages": config.stages,
     }
     if size == 1:
-        programs, tables = ceil_div(pattern.nnz, config.group), (stacked_rows(pattern), pattern.column_indices)
-        launch(
-            entries_kernel,
-            (programs * batch,),
-            *operands,
-            out,
-            *tables,
-            *sizes,
-            programs,
-            STACKED=sizes[3] > 1,
-            **options,
-        )
-        return
+        programs, tables = ceil_div(nnz, config.group), (stacked_rows(pattern), pattern.column_indices)
+        options["STACKED"] = bool(sizes[3] > 1)
+        return launch(csr_sddmm, programs * batch, *operands, out, *tables, *sizes, programs, **options)
     tiles = tiles_of(pattern, config.members, config.group, config.band)
     bitmaps = (pattern._bitmap_ids, pattern._bitmaps) if pattern._bitmap_ids.shape[0] else (None, None)
+    programs = tiles.shape[0]
     if config.walks:
-        launch(
-            walking_kernel, (len(tiles) * batch,), *operands, out, tiles, *bitmaps, *sizes, len(tiles), BLOCK=size,
-            LEFT_ACROSS=left_across, RIGHT_ACROSS=right_across, PRECISION=dot_precision(out.dtype), **options,
+        return launch(
+            bsr_sddmm_short_k, programs * batch, *operands, out, tiles, *bitmaps, *sizes, programs, BLOCK=size,
+            LEFT_ACROSS=left_across, RIGHT_ACROSS=right_across, PRECISION=precision, **options,
         )  # fmt: skip
-        return
     share = ceil_div(inner, config.depth * config.splits)
-    parts, programs = ceil_div(inner, share * config.depth), tiles.shape[0]
+    parts = ceil_div(inner, share * config.depth)
     target = out if parts == 1 else out.new_empty((parts, *out.shape), dtype=torch.float32)
     launch(
-        tiles_kernel, (programs * batch * parts,), *operands, target, tiles, *bitmaps, *sizes, programs, batch, share,
+        bsr_sddmm, programs * batch * parts, *operands, target, tiles, *bitmaps, *sizes, programs, batch, share,
         BLOCK=size, MEMBERS=config.members, LEFT_ACROSS=left_across, RIGHT_ACROSS=right_across,
-        TRANSPOSED=config.transposed, PRECISION=dot_precision(out.dtype), **options,
+        TRANSPOSED=config.transposed, PRECISION=precision, **options,
     )  # fmt: skip
     if parts > 1:
-        launch(sum_parts, (ceil_div(out.numel(), _SUMMED),), target, out, out.numel(), parts, ELEMENTS=_SUMMED)
-
-
-def dot_precision(dtype: torch.dtype) -> str:
-    """How ``tl.dot`` is to multiply: float32 is exact unless the user enabled TF32."""
-    return "tf32" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+        launch(sddmm_combine, ceil_div(out.numel(), _SUMMED), target, out, out.numel(), parts, ELEMENTS=_SUMMED)
 
 
 def _operand(x: Tensor, block_size: int) -> tuple[tuple[Tensor, int, int, int], bool, int]:
-    """Kernel arguments, whether it is ACROSS (see gpu_kernels.py), and the greatest alignment that it allows."""
+    """Kernel arguments, whether it is ACROSS (see kernels.py), and the bitwise or of all that ALIGN must divide."""
     major, minor, row, step = x.stride()
     shape = x.shape
     if step != 1 and shape[3] > 1 and (row != 1 or block_size * x.element_size() < 32):
         return _operand(x.contiguous(), block_size)  # A gathered read should fill a 32-byte sector.
-    across = step != 1 and shape[3] > 1
+    across = bool(step != 1 and shape[3] > 1)
     strides = (major if shape[0] > 1 else 0, minor if shape[1] > 1 else 0, step if across else row)
-    return (x, *strides), across, math.gcd(*strides, shape[2 if across else 3])
+    return (x, *strides), across, strides[0] | strides[1] | strides[2] | shape[2 if across else 3]
