@@ -105,3 +105,19 @@ def test_attention_on_the_pattern_of_an_input_is_fused(block_size):
 
     explanation = sparsa.explain(attend, torch.randn(8, 4), example(size=(8, 8), block_size=block_size).sparse)
     assert explanation.graphs == 1 and [decision.name for decision in explanation.fused] == ["attention"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda s, n: s.reblock(n),
+        lambda s, n: sparsa.split_heads(s, n),
+        lambda s, n: s.repeat_interleave(n, 0),
+        lambda s, n: s[:, :n],
+        lambda s, n: s[n - 2],
+    ],
+)
+def test_an_integer_may_be_symbolic(function):
+    s = example((3,), (3,), size=(4, 4), block_size=1).sparse
+    expected = function(s, 2)
+    assert_holds(_compiled(function, dynamic=True)(s, 2), expected.to_dense(), expected.pattern.to_dense())

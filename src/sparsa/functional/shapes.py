@@ -19,7 +19,7 @@ from sparsa.pattern.validate import INDEX_LIMIT
 from sparsa.runtime.dispatch import implements, unsupported
 from sparsa.tensor import SparseTensor, entries, traced, unwrap, wrap
 from sparsa.tensor.pattern_ops import require_same
-from sparsa.tensor.tracing import in_settled_graph, require_indices
+from sparsa.tensor.tracing import in_settled_graph, require_indices, specialized
 
 __all__ = ["merge_heads", "split_heads"]
 
@@ -164,6 +164,7 @@ def _repeat_interleave(input: Tensor, repeats: Any, dim: int | None = None, *, o
     if isinstance(repeats, Tensor):
         require_indices(input, "repeating by a tensor of counts")
         repeats = repeats.cpu()
+    repeats = specialized(repeats)
     if dim < -2:
         return rearrange(input, lambda grid: grid.repeat_interleave(repeats, dim + 2), copy=True)
     return _take_lines(input, dim, torch.arange(input.shape[dim], device="cpu").repeat_interleave(repeats))
@@ -210,7 +211,7 @@ def _stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None
 @traced
 def split_heads(x: Tensor, heads: int) -> Tensor:
     """`(..., M, heads * d)` as `(..., heads, M, d)`, for a sparse or a dense tensor."""
-    if not isinstance(x, Tensor) or not isinstance(heads, int):
+    if not isinstance(x, Tensor) or not isinstance(heads, int | torch.SymInt):
         raise TypeError(f"split_heads takes a tensor and an integer, got {type(x).__name__} and {heads!r}")
     if x.dim() < 2 or heads < 1 or x.shape[-1] % heads:
         raise ValueError(f"cannot split the columns of shape {tuple(x.shape)} among {heads} heads")

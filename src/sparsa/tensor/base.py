@@ -17,7 +17,7 @@ from sparsa.runtime.dispatch import HANDLERS, dispatch, unsupported
 from sparsa.runtime.torch_private.interception import forward_mode_is_active
 from sparsa.runtime.torch_private.subclass import eager_after_breaks, fake_mode_of, make_wrapper, plain_calls, view_base
 from sparsa.tensor import entries
-from sparsa.tensor.tracing import dispatch_in_graph, is_handled, note_use, traced
+from sparsa.tensor.tracing import dispatch_in_graph, is_handled, note_use, specialized, traced
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -140,7 +140,7 @@ class SparseTensor(Tensor):
     @eager_after_breaks
     def reblock(self, block_size: int) -> SparseTensor:
         """The same entries in blocks of another size; 1 gives a `SparseCSRTensor`. Differentiable."""
-        return self.with_pattern(self.pattern.reblock(block_size))
+        return self.with_pattern(self.pattern.reblock(specialized(block_size)))
 
     @eager_after_breaks
     def to_torch(self, layout: torch.layout | None = None) -> Tensor:

@@ -91,6 +91,11 @@ def require_indices(sparse: Any, operation: str) -> None:
     sparse._contents.pattern._require_data(operation)
 
 
+def specialized(number: Any) -> Any:
+    """Dynamo makes an integer that varies symbolic. This ties the graph to its present value."""
+    return int(number) if isinstance(number, torch.SymInt) else number
+
+
 def _flatten(argument: Any) -> Any:
     if isinstance(argument, Pattern):
         return _PATTERN_TAG, tuple(argument._tensors), tuple(argument.shape), argument.block_size
@@ -99,7 +104,7 @@ def _flatten(argument: Any) -> Any:
 
 def unflatten(argument: Any) -> Any:
     if isinstance(argument, tuple) and argument and argument[0].__class__ is str and argument[0] == _PATTERN_TAG:
-        return Pattern._from_tensors(*argument[1:3], int(argument[3]))  # Dynamo makes a number that varies symbolic.
+        return Pattern._from_tensors(*argument[1:3], specialized(argument[3]))
     return argument
 
 
