@@ -104,7 +104,7 @@ def _flatten(argument: Any) -> Any:
 
 def unflatten(argument: Any) -> Any:
     if isinstance(argument, tuple) and argument and argument[0].__class__ is str and argument[0] == _PATTERN_TAG:
-        return Pattern._from_tensors(*argument[1:3], specialized(argument[3]))
+        return Pattern._from_tensors(argument[1], argument[2], specialized(argument[3]))
     return argument
 
 
