@@ -15,7 +15,20 @@ import sparsa
 
 ROOT = Path(sparsa.__file__).parent
 # A folder may import from those before it.
-LAYERS = ["runtime", "pattern", "support", "kernels", "tensor", "masks", "functional", "jagged", "io", "linalg", "nn", "hf"]
+LAYERS = [
+    "runtime",
+    "pattern",
+    "support",
+    "kernels",
+    "tensor",
+    "masks",
+    "functional",
+    "jagged",
+    "io",
+    "linalg",
+    "nn",
+    "hf",
+]
 LAYERS += ["compat", "distributed", "compiler", "cli"]
 PUBLIC_MODULES = ["", ".masks", ".nn", ".io", ".linalg", ".jagged", ".hf", ".distributed", ".compat.blksprs"]
 

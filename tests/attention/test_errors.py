@@ -58,7 +58,7 @@ def _relative(table_rows=5, q_coords=COORDS, lo=-2, **flags):
     ],
 )
 def test_bad_arguments(monkeypatch, changes, error, message):
-    monkeypatch.delattr(op, "attention")
+    monkeypatch.delattr(op, "attention"), monkeypatch.delattr(op.plan, "forward")
     with pytest.raises(error, match=message):
         sparsa.attention(**{"q": X, "k": X, "v": X} | changes)
 

@@ -34,7 +34,11 @@ def test_a_sink_as_low_as_the_bias(setup):
     _check_uniform(setup, 3, 7, None, torch.ones(3, 7), bias=bias, sinks=sinks)
     q, k, v = setup.inputs(3, 7)
     out = attend(q * 0, k, v, bias=bias, sinks=sinks.requires_grad_())
-    assert_accurate(torch.autograd.grad(out.sum(), sinks)[0].to(out.dtype), -out.double().sum((0, 2, 3)) / 8, -out.sum((0, 2, 3)) / 8)
+    assert_accurate(
+        torch.autograd.grad(out.sum(), sinks)[0].to(out.dtype),
+        -out.double().sum((0, 2, 3)) / 8,
+        -out.sum((0, 2, 3)) / 8,
+    )
 
 
 def test_entry_by_entry(setup, monkeypatch):

@@ -38,7 +38,7 @@ def test_new_lengths_and_masks_make_no_plan(every_setup, plans_made, monkeypatch
 
 
 def test_a_decoding_step_builds_no_table(gpu_setup, plans_made, monkeypatch):
-    monkeypatch.delattr(Support, "cached"), monkeypatch.delattr(Support, "_tables")
+    monkeypatch.delattr(Support, "_tables")
     q, k, v = gpu_setup.inputs(1, 1200, heads=4, key_heads=2)
     for length in (1100, 1101, 1200):
         keys, values = k[:, :, :length], v[:, :, :length]
@@ -50,7 +50,9 @@ def test_a_decoding_step_builds_no_table(gpu_setup, plans_made, monkeypatch):
                 for dtype in (torch.float64, q.dtype)
             ]
             assert_accurate(attend(q, keys, values, mask), *dense)
-    assert [[step.name for step in plan.steps] for plan in plans_made] == [["attn_fwd", "attn_combine"]] * len(plans_made)
+    assert [[step.name for step in plan.steps] for plan in plans_made] == [["attn_fwd", "attn_combine"]] * len(
+        plans_made
+    )
     assert len(plans_made) <= 2
 
 

@@ -50,19 +50,29 @@ def test_vmap_grad_and_both(setup, kind):
 
 
 def test_per_sample_gradients_of_shared_addends(device):
-    inputs = *torch.randn(3, 4, 1, 2, 9, 8, device=device), torch.randn(9, 9, device=device), torch.randn(2, device=device)
+    inputs = (
+        *torch.randn(3, 4, 1, 2, 9, 8, device=device),
+        torch.randn(9, 9, device=device),
+        torch.randn(2, device=device),
+    )
     pair = _pair("causal", device)
     _compare(lambda f: func.vmap(func.grad(_loss(f), (3, 4)), (0, 0, 0, None, None)), pair, *inputs)
 
 
 def test_jacrev(device):
-    _compare(lambda f: func.jacrev(f, (0, 1, 2)), _pair(MASKS["window"](device), device), *torch.randn(3, 1, 2, 9, 4, device=device))
+    _compare(
+        lambda f: func.jacrev(f, (0, 1, 2)),
+        _pair(MASKS["window"](device), device),
+        *torch.randn(3, 1, 2, 9, 4, device=device),
+    )
 
 
 def test_a_mask_for_each_mapped_item(device):
     q, kept = torch.randn(3, 1, 2, 9, 8, device=device), torch.rand(3, 9, 9, device=device) < 0.5
     found = func.vmap(lambda q, mask: sparsa.attention(q, q, q, mask, return_lse=True))(q, kept)
-    expected = zip(*(sparsa.attention(x, x, x, mask, return_lse=True) for x, mask in zip(q, kept, strict=True)), strict=True)
+    expected = zip(
+        *(sparsa.attention(x, x, x, mask, return_lse=True) for x, mask in zip(q, kept, strict=True)), strict=True
+    )
     torch.testing.assert_close(found, tuple(map(torch.stack, expected)))
 
 

@@ -52,7 +52,7 @@ def _check_matmul(rank, world_size, block_size, reduce, device):
             (out, grads[0].to_dense(), grads[1]), (expected[own], grad_a.to_dense()[own], grad_x[own])
         )
     if block_size == 1:
-        assert sum(local.pattern._derived["distributed routes"].received) == stored[own].any(0).sum()
+        assert sum(local.pattern._tables.peek("distributed routes").received) == stored[own].any(0).sum()
     changed = (
         local * (local > 2) if rank else local.with_pattern(sparsa.SparseCSRTensor.from_dense(dense[own] > 2).pattern)
     )

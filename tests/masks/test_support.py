@@ -80,18 +80,18 @@ def test_band_describes_only_pure_bands():
 def test_equal_supports_share_their_tables():
     pattern = Pattern.from_layout(torch.eye(3), 16)
     for build in (lambda: Support.of_band(48, 48, -7, 0), lambda: Support.of(pattern) & Support.of_band(48, 48, -7, 0)):
-        table = build().cached("table", object)
-        assert build().cached("table", object) is table
-        assert Support.from_tensors(build().to_tensors(CPU), (48, 48)).cached("table", object) is table
-    assert Support.of_band(48, 48, -8, 0).cached("table", object) is not table
+        table = build()._cached("table", object)
+        assert build()._cached("table", object) is table
+        assert Support.from_tensors(build().to_tensors(CPU), (48, 48))._cached("table", object) is table
+    assert Support.of_band(48, 48, -8, 0)._cached("table", object) is not table
 
 
 def test_a_live_support_keeps_its_tables_when_others_come_and_go():
     support = Support.of_band(77, 77, -7, 0)
-    table = support.cached("table", object)
+    table = support._cached("table", object)
     for length in range(100):
-        Support.everything(length, length).cached("table", object)
-    assert Support.from_tensors(support.to_tensors(CPU), (77, 77)).cached("table", object) is table
+        Support.everything(length, length)._cached("table", object)
+    assert Support.from_tensors(support.to_tensors(CPU), (77, 77))._cached("table", object) is table
 
 
 def test_a_million_tokens_take_little_memory():

@@ -1,4 +1,4 @@
-"""Calls that recur skip their planning, and give what they gave before."""
+"""Calls that recur reuse their plan, and each gets its own results."""
 
 import gc
 import weakref
@@ -10,18 +10,22 @@ import torch.nn.functional as F
 
 import sparsa
 from sparsa import masks
-from sparsa.runtime import replay
 from tests.support.accuracy import assert_accurate
 
 
 @pytest.fixture
-def plays(target, monkeypatch):
-    """The recordings that were played, in order."""
-    if target.backend not in ("triton", "hopper"):
-        pytest.skip("only Triton's launches are replayed")
-    played, play = [], replay._Recording.play
-    monkeypatch.setattr(replay._Recording, "play", lambda self, *rest: played.append(self) or play(self, *rest))
-    return played
+def plans(target, plans_made):
+    if target.backend == "reference":
+        pytest.skip("its plan is one step, which keeps nothing")
+    return plans_made
+
+
+def _repeats(plans):
+    """Three turns of a loop, of which only the first may plan."""
+    yield
+    made = len(plans)
+    yield from range(2)
+    assert 0 < made == len(plans)
 
 
 def _randn(target, *shape):
@@ -56,35 +60,32 @@ def _pattern(target, block_size):
 
 
 @pytest.mark.parametrize("family", ["window", "cut rows", "dilated"])
-def test_attention(target, plays, family):
+def test_attention(target, plans, family):
     length, device = 70 if target.interpreted else 2048, target.device
     mask = masks.sliding_window(length, 20, device=device)
     if family != "window":
         cut = mask | masks.global_tokens(length, [0], device=device)
         mask = cut if family == "cut rows" else masks.dilated(length, 40, step=2, device=device)
-    for _ in range(5):
+    for _ in _repeats(plans):
         inputs = _randn(target, 1, length, 3, 2, 64).permute(2, 0, 3, 1, 4).unbind()
         _check(*_attention_pair(mask), inputs, _randn(target, 1, 2, length, 64))
-    assert len(plays) == 4 or family == "dilated"
 
 
-def test_whatever_changes_a_call_ends_its_replay(target, plays):
+def test_whatever_changes_a_call_is_followed(target, plans):
     mask = masks.causal(40, device=target.device)
     q, k, v, grad = (_randn(target, 1, 2, 40, 64) for _ in range(4))
-    for _ in range(4):
-        sparsa.attention(q, q, q, mask)
-    assert len(plays) == 1
+    _check(*_attention_pair(mask), (q, q, q), grad)
     unaligned = _randn(target, q.numel() + 8)[8 if target.backend == "hopper" else 1 :][: q.numel()].view(q.shape)
     _check(*_attention_pair(mask), (q, k, v), grad)
     _check(*_attention_pair(mask, scale=0.05), (q, q, q), grad)
     _check(*_attention_pair(mask), (q, q, unaligned), grad)
     _check(*_attention_pair(mask), [q.transpose(1, 2).contiguous().transpose(1, 2)] * 3, grad)
     _check(*_attention_pair(mask), [q[:, :1]] * 3, grad[:, :1])
+    _check(*_attention_pair(mask), [q.mT.contiguous().mT] * 3, grad)
     _check(*_attention_pair(masks.sliding_window(40, 3, device=target.device)), (q, q, q), grad)
-    assert len(plays) == 1
 
 
-def test_each_replay_draws_its_own_dropout(target, plays):
+def test_each_call_draws_its_own_dropout(target, plans):
     q, mask = _randn(target, 1, 1, 40, 64), masks.causal(40, device=target.device)
 
     def dropped(seed):
@@ -92,16 +93,16 @@ def test_each_replay_draws_its_own_dropout(target, plays):
         return sparsa.attention(q, q, q, mask, dropout_p=0.5)
 
     first = [dropped(seed) for seed in range(3)]
-    assert all(torch.equal(dropped(seed), out) for seed, out in enumerate(first)) and len(plays) == 3
+    assert all(torch.equal(dropped(seed), out) for seed, out in enumerate(first))
     assert not torch.equal(first[0], first[1])
 
 
 @pytest.mark.parametrize("block_size", [1, 16, 32, 64])
-def test_linear(target, plays, block_size):
+def test_linear(target, plans, block_size):
     pattern = _pattern(target, block_size)
     side, kept = pattern.shape[0], pattern.to_dense()
     tokens = side // 8 if target.interpreted else side
-    for _ in range(5):
+    for _ in _repeats(plans):
         x, residual, grad = (_randn(target, tokens, side) for _ in range(3))
         _check(
             lambda x, weight, bias, residual: sparsa.linear(x, pattern.sample(weight), bias, residual=residual),
@@ -109,13 +110,12 @@ def test_linear(target, plays, block_size):
             (x, _randn(target, side, side), _randn(target, side), residual),
             grad,
         )
-    assert len(plays) >= 4
 
 
-def test_the_steps_of_attention(target, plays):
+def test_the_steps_of_attention(target, plans):
     pattern = _pattern(target, 32)
     side, kept = pattern.shape[0], pattern.to_dense()
-    for _ in range(5):
+    for _ in _repeats(plans):
         *inputs, grad = (_randn(target, 2, side, 32) / 2 for _ in range(4))
         _check(
             lambda q, k, v: sparsa.masked_matmul(q, k.mT, pattern).softmax(-1) @ v,
@@ -123,31 +123,20 @@ def test_the_steps_of_attention(target, plays):
             inputs,
             grad,
         )
-    assert len(plays) >= 12
 
 
-def test_gather_and_its_gradient(target, plays):
+def test_gather_and_its_gradient(target, plans):
     pattern = _pattern(target, 32)
     side, kept = pattern.shape[0], pattern.to_dense()
-    for _ in range(5):
+    for _ in _repeats(plans):
         x, grad = (torch.randn(side, side, device=target.device, requires_grad=True) for _ in range(2))
         index = torch.randint(side, (side, side), device=target.device)
         found, expected = pattern.sample(x).gather(1, pattern.sample(index)), (x * kept).gather(1, index) * kept
         results = [(out, *torch.autograd.grad(out, x, grad)) for out in (found.to_dense(), expected)]
         torch.testing.assert_close(*results)
-    assert len(plays) == 4
 
 
-def test_a_call_that_does_more_than_launch_is_never_replayed(target, plays):
-    mask = masks.causal(40, device=target.device)
-    for _ in range(5):
-        q = _randn(target, 1, 1, 64, 40).mT  # has to be copied
-        ours, dense = _attention_pair(mask)
-        assert_accurate(ours(q, q, q), dense(*[q.double()] * 3), dense(q, q, q))
-    assert not plays
-
-
-def test_a_recording_keeps_no_tensor_of_its_call(target, plays):
+def test_a_plan_keeps_no_tensor_of_its_call(target, plans):
     mask, references = masks.causal(40, device=target.device), []
     for _ in range(4):
         with torch.inference_mode():
@@ -155,11 +144,16 @@ def test_a_recording_keeps_no_tensor_of_its_call(target, plays):
             references += [weakref.ref(x.untyped_storage()) for x in (q, sparsa.attention(q, q, q, mask))]
     del q
     gc.collect()
-    assert plays and not any(reference() for reference in references)
+    assert plans and not any(reference() for reference in references)
 
 
 @pytest.mark.gpu
-def test_bound_launches_follow_each_call_to_its_own_memory(target, plays):
+@pytest.mark.parametrize("launcher", ["sparsa's", "Triton's"])
+def test_launches_follow_each_call_to_its_own_memory(target, plans, launcher, monkeypatch):
+    if target.backend == "cpu":
+        pytest.skip("a promise of the GPU kernels")
+    if launcher == "Triton's":
+        monkeypatch.setattr("sparsa.runtime.launcher.understands", lambda *_: False)
     mask, pattern = masks.sliding_window(1024, 99, device=target.device), _pattern(target, 64)
     weight = pattern.sample(_randn(target, *pattern.shape))
 
@@ -174,12 +168,12 @@ def test_bound_launches_follow_each_call_to_its_own_memory(target, plays):
             first = inputs[0].clone()
             inputs[0].copy_(inputs[1]), inputs[1].copy_(first), expected.reverse()
             del first
-    assert len(plays) == 30
-    assert all(play.bindings is None or any(play.bindings.values()) for play in plays)
+    launches = [step.code for plan in plans for step in plan.steps if step.compiled]
+    assert {code.startswith("if error") for code in launches} == {launcher == "sparsa's"}
 
 
 @pytest.mark.gpu
-def test_threads_replay_on_their_own_streams(target, plays):
+def test_threads_launch_on_their_own_streams(target, plans):
     mask = masks.sliding_window(1000, 99, device=target.device)
     inputs = [_randn(target, 1, 4, 1000, 64) for _ in range(3)]
     expected = [sparsa.attention(q, q, q, mask) for q in inputs]
@@ -196,4 +190,13 @@ def test_threads_replay_on_their_own_streams(target, plays):
 
     with ThreadPoolExecutor(3) as pool:
         assert all(map(torch.equal, pool.map(last_of_several, inputs), expected))
-    assert len(plays) == 9
+
+
+@pytest.mark.parametrize("look", [repr, masks.Mask.to_dense, lambda mask: mask.density])
+def test_looking_at_a_mask_leaves_its_pattern_to_be_found(look):
+    """A compiled graph finds a pattern's tables by the addresses of its indices."""
+    mask = masks.from_layout(torch.rand(2, 4, 4) < 0.5, 16)
+    pattern = mask.pattern
+    look(mask)
+    gc.collect()
+    assert sparsa.Pattern._from_tensors(pattern._tensors, pattern.shape, 16) is pattern

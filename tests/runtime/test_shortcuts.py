@@ -5,7 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import sparsa
-from sparsa.kernels.pattern_ops import pattern_arguments
+from sparsa.kernels.common.patterns import pattern_arguments
 
 
 @pytest.fixture

@@ -12,8 +12,9 @@ import torch
 import sparsa
 from sparsa.cli import main
 from sparsa.runtime import cache
+from sparsa.runtime.plan import Planned, step
 from sparsa.runtime.tuning import choices, pool, trial
-from sparsa.runtime.tuning.tuner import bucket, tunable
+from sparsa.runtime.tuning.tuner import bucket, tuned
 from tests.attention.checking import check
 from tests.support.accuracy import assert_accurate
 from tests.tensor.examples import example
@@ -33,7 +34,9 @@ class Adder:
         )
         monkeypatch.setattr(trial, "time", type("Clock", (), {"perf_counter": lambda: self.now}))
         others = {name: self.candidate(name) for name in self.costs if name != "rule"}
-        self.kernel = tunable("add", lambda x, out: bucket(len(x)), lambda *_: others, (1,))(self.candidate("rule"))
+        self.kernel = Planned(
+            tuned("add", self.candidate("rule"), lambda x, out: bucket(x.shape[0]), lambda *_: others, (1,))
+        )
 
     def candidate(self, name):
         def run(x, out):
@@ -44,7 +47,7 @@ class Adder:
             self.now += self.costs[name]
             out += x * (1.01 if name == "wrong" else 1)
 
-        return run
+        return lambda x, out: step(run, x, out)
 
     def __call__(self, size=100_000):
         """The candidates that ran."""

@@ -68,7 +68,9 @@ def matrix_product(sparse: SparseTensor, dense: Tensor, out: Tensor | None = Non
 
 
 @traced
-def attention_into(q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any], out: Tensor | None = None) -> Tensor:
+def attention_into(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any], out: Tensor | None = None
+) -> Tensor:
     return dense_attention(q, k, v, unflatten(mask), **{"backend": forced_backend(), **options}, out=out)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from sparsa.distributed._group import agreed, all_to_all, gather_numbers
 from sparsa.functional.matmul import REDUCTIONS, cast_operands, check_strided
 from sparsa.functional.matmul import matmul as local_matmul
-from sparsa.kernels.pattern_ops import wide_dtype
+from sparsa.kernels.common.dtypes import wide_dtype
 from sparsa.pattern import Pattern
 from sparsa.tensor import SparseTensor, unwrap, wrap
 from sparsa.tensor.tracing import untraced
@@ -49,18 +49,18 @@ def matmul(a: SparseTensor, x: Tensor, group: Any = None, *, reduce: str = "sum"
             )
         values, pattern = unwrap(a)
         values, dense = cast_operands(values, x)
-        known = pattern._derived.get(_ROUTES)
+        known = pattern._tables.peek(_ROUTES)
         learns = x.requires_grad and torch.is_grad_enabled()
         description = f"{a.shape[1]} columns, {x.shape[1]} features, {dense.dtype}, gradients {learns}"
         return (values, pattern, dense), description, [len(x), known.token if known else -1]
 
     (values, pattern, dense), rows = agreed(check, 2, group, x)
-    counts, routes = [count for count, _ in rows], pattern._derived.get(_ROUTES)
+    counts, routes = [count for count, _ in rows], pattern._tables.peek(_ROUTES)
     if sum(counts) != a.shape[1]:
         raise ValueError(f"a has {a.shape[1]} columns, but the ranks hold {counts} rows of x")
     if routes is None or routes.counts != counts or any(token != routes.token for _, token in rows):
         with torch.inference_mode(False):
-            routes = pattern._derived[_ROUTES] = _route(pattern, counts, group)
+            routes = pattern._tables.put(_ROUTES, _route(pattern, counts, group))
     return local_matmul(wrap(values, routes.pattern), _Gather.apply(dense, routes, group), reduce=reduce)
 
 

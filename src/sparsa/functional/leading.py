@@ -58,7 +58,7 @@ def rearrange(sparse: SparseTensor, move: Callable[[Tensor], Tensor], copy: bool
         chosen, blocks = pattern._cached(("entry", int(own), own.shape), lambda: pattern._select(own, own.shape))
     else:
         key = ("entries", own.shape, own.numpy().tobytes())
-        chosen, blocks = pattern._recent(key, lambda: pattern._select(own, own.shape))
+        chosen, blocks = pattern._cached(key, lambda: pattern._select(own, own.shape))
     return wrap(values.index_select(dim, blocks), chosen, transposed)
 
 

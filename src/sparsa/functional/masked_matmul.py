@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.attention.mask_source import MaskSource
+from sparsa.kernels.common.patterns import PATTERN_SCHEMA, Outline, define_pattern_op, pattern_arguments
 from sparsa.kernels.matmul.op import sampled_product
-from sparsa.kernels.pattern_ops import PATTERN_SCHEMA, Outline, define_pattern_op, pattern_arguments
 from sparsa.masks import Mask
 from sparsa.pattern import Pattern
 from sparsa.runtime.autocast import autocast

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from sparsa.functional.sparse_product import sparse_product
+from sparsa.kernels.common.dtypes import wide_dtype
 from sparsa.kernels.matmul.amax_op import sparse_matmul_amax
 from sparsa.kernels.matmul.op import sparse_matmul
-from sparsa.kernels.pattern_ops import wide_dtype
 from sparsa.pattern import Pattern
 from sparsa.runtime.autocast import autocast
 from sparsa.runtime.backend import forced_backend

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsa.functional.indexed import unshared
-from sparsa.kernels.pattern_ops import wide_dtype
+from sparsa.kernels.common.dtypes import wide_dtype
 from sparsa.pattern import Pattern
 from sparsa.pattern.pattern import offsets_of
 from sparsa.runtime.dispatch import implements, unsupported

@@ -35,7 +35,7 @@ def _relocated(
     values: Tensor, pattern: Pattern, grain: int, key: Hashable, plan: Callable[[Pattern], Relocation]
 ) -> SparseTensor:
     fine = pattern.reblock(grain)
-    return _moved(entries.resample(values, pattern, fine), fine._recent(key, lambda: plan(fine)), pattern.block_size)
+    return _moved(entries.resample(values, pattern, fine), fine._cached(key, lambda: plan(fine)), pattern.block_size)
 
 
 def _take_runs(sparse: SparseTensor, dim: int, starts: Tensor, lengths: Tensor) -> SparseTensor:
@@ -43,7 +43,7 @@ def _take_runs(sparse: SparseTensor, dim: int, starts: Tensor, lengths: Tensor) 
     require_indices(sparse, "cutting or repeating rows and columns")
     values, pattern = unwrap(sparse, clean_gradient=True)
     key = (dim, starts.numpy().tobytes(), lengths.numpy().tobytes())
-    grain = pattern._recent(("grain", key), lambda: relocation.grain_of_runs(pattern.block_size, starts, lengths))
+    grain = pattern._cached(("grain", key), lambda: relocation.grain_of_runs(pattern.block_size, starts, lengths))
     return _relocated(values, pattern, grain, key, lambda fine: relocation.take_runs(fine, dim, starts, lengths))
 
 

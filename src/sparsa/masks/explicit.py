@@ -14,10 +14,10 @@ from sparsa.masks.lines import lines_support
 from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import builder, placed
 from sparsa.pattern import Pattern, bitmaps
-from sparsa.support import covering
 from sparsa.pattern.bitmaps import BitmapPool
 from sparsa.pattern.pattern import as_blocks, offsets_of
 from sparsa.pattern.validate import ceil_div, checked_shape
+from sparsa.support import covering
 from sparsa.support.rules import Lines
 from sparsa.support.support import DEFAULT_BLOCK_SIZE, Support
 from sparsa.tensor.tracing import untraced

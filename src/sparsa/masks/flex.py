@@ -12,8 +12,8 @@ from sparsa.masks.arguments import Device, finished
 from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import placed
 from sparsa.pattern import Pattern, bitmaps
-from sparsa.support import covering
 from sparsa.pattern.validate import ceil_div, check_range, checked_shape
+from sparsa.support import covering
 from sparsa.support.support import Support
 from sparsa.tensor.tracing import untraced
 

@@ -109,7 +109,7 @@ class Mask(Tensor):
     def density(self) -> float:
         """The share of entries that are True; 0 for a mask with no entries."""
         support = self._support
-        return support.cached("count", support.count) / max(1, math.prod(support.shape))
+        return support._cached("count", support.count) / max(1, math.prod(support.shape))
 
     @property
     @untraced

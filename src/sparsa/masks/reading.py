@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsa.kernels.pattern_ops import Outline, define_pattern_op
+from sparsa.kernels.common.patterns import Outline, define_pattern_op
 from sparsa.pattern import Pattern
 from sparsa.support.support import Support
 from sparsa.tensor.tracing import traced

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from sparsa.pattern import Pattern
-from sparsa.support import covering
 from sparsa.pattern.validate import check_index_tensor, checked_shape
+from sparsa.support import covering
 from sparsa.support.rules.encoding import Reader, encode
 from sparsa.support.support import DEFAULT_BLOCK_SIZE, Support
 

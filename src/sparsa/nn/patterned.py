@@ -14,7 +14,7 @@ from torch.func import debug_unwrap
 from sparsa.nn import parameters, pattern_format, provenance
 from sparsa.nn.parameters import is_distributed, is_sharded, refuse_gradient
 from sparsa.pattern import Pattern
-from sparsa.runtime.lifetime import is_capturing
+from sparsa.runtime.env import is_capturing
 from sparsa.runtime.torch_private.interception import is_eager
 from sparsa.runtime.torch_private.modules import assert_in_graph, guard_on_fault, inside_data_parallel, version_of
 from sparsa.runtime.torch_private.subclass import in_fake_mode, outside_tracing

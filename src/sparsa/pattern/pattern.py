@@ -15,14 +15,13 @@ from sparsa.pattern import bitmaps as bitmap_tools
 from sparsa.pattern import validate
 from sparsa.pattern.bitmaps import FULL, BitmapPool, chunks, no_bitmaps
 from sparsa.pattern.validate import ceil_div
-from sparsa.runtime.lifetime import is_capturing
-from sparsa.runtime.tables import remembered
+from sparsa.runtime.env import is_capturing
+from sparsa.runtime.tables import Tables, keep_if_capturing
 from sparsa.runtime.torch_private.subclass import data_dependence_error, eager_after_breaks, in_fake_mode
 from sparsa.runtime.torch_private.versions import versions
 
 Derived = TypeVar("Derived")
 _FORMAT_VERSION = 1
-_RECENT_TABLES = 32
 
 # Eagerly built patterns by the addresses of their indices, which cannot be reused while the pattern holds them.
 # Indices computed inside a compiled graph are never listed: their memory may be rewritten unnoticed.
@@ -35,8 +34,9 @@ def _identity(tensors: Sequence[Tensor], shape: Sequence[int], block_size: int) 
     return offsets.data_ptr(), columns.data_ptr(), ids.data_ptr(), bitmaps.data_ptr(), tuple(shape), block_size
 
 
-class _Token:
-    """Stands for a pattern in a weak dictionary, where the pattern itself would be compared by content."""
+def _listed(tensors: Sequence[Tensor], shape: Sequence[int], block_size: int) -> Pattern | None:
+    found = _live.get(_identity(tensors, shape, block_size))
+    return found if found is not None and found._versions == versions(found._tensors) else None
 
 
 def offsets_of(sorted_rows: Tensor, row_count: int) -> Tensor:
@@ -67,8 +67,10 @@ class Pattern:
     column_indices: Tensor
     _bitmap_ids: Tensor  # (nnz,), FULL or an index into _bitmaps; empty when no block is partial
     _bitmaps: Tensor
-    _derived: dict[Hashable, Any]
-    _versions: tuple[int, ...]
+    _tables: Tables
+    _versions: tuple[int, ...] | None = None  # of the indices, for a pattern that was built eagerly
+    _never_waits = False  # It is new at every step, so planning on it keeps to sizes that the host knows.
+    _host_copy: Pattern | None = None  # of a pattern on a GPU, to plan on without waiting for that
 
     # The tensor layer lies above this one, so it supplies the body of `sample`.
     _sampler: ClassVar[Callable[[Pattern, Tensor], Tensor]]
@@ -80,7 +82,7 @@ class Pattern:
     def _wrap(tensors: Sequence[Tensor], shape: Sequence[int], block_size: int) -> Pattern:
         """A pattern over the four tensors as they are, unlisted. Safe to trace."""
         pattern = object.__new__(Pattern)
-        pattern.shape, pattern.block_size, pattern._derived = torch.Size(shape), block_size, {}
+        pattern.shape, pattern.block_size, pattern._tables = torch.Size(shape), block_size, Tables()
         pattern.row_offsets, pattern.column_indices, pattern._bitmap_ids, pattern._bitmaps = tensors
         return pattern
 
@@ -94,20 +96,25 @@ class Pattern:
             tensors = [tensor.clone() if tensor.is_inference() else tensor for tensor in tensors]
         pattern = Pattern._wrap(tensors, shape, block_size)
         pattern._versions = versions(tensors)
-        if not is_capturing():
+        if is_capturing():
+            pattern._tables = Tables(is_captured=True)
+        elif _listed(tensors, shape, block_size) is None:  # The one that is there has its tables already.
             _live[_identity(tensors, shape, block_size)] = pattern
         return pattern
 
     @staticmethod
     def _from_tensors(tensors: Sequence[Tensor], shape: Sequence[int], block_size: int) -> Pattern:
         """The live pattern that owns these tensors, with its derived tables, or else a fresh wrapper."""
-        if _are_real(tensors):
-            found = _live.get(_identity(tensors, shape, block_size))
-            if found is not None and found._versions == versions(found._tensors):
-                return found
-            if _constants and (owner := _constants.get(tensors[0].data_ptr())) is not None:
-                return owner.adopt(tensors, shape, block_size)
-        return Pattern._wrap(tensors, shape, block_size)
+        if not _are_real(tensors):
+            return Pattern._wrap(tensors, shape, block_size)
+        if (found := _listed(tensors, shape, block_size)) is not None:
+            keep_if_capturing(found)
+            return found
+        if _constants and (owner := _constants.get(tensors[0].data_ptr())) is not None:
+            return owner.adopt(tensors, shape, block_size)
+        pattern = Pattern._wrap(tensors, shape, block_size)
+        pattern._tables = Tables(is_capturing())
+        return pattern
 
     @staticmethod
     def _from_csr(
@@ -248,40 +255,26 @@ class Pattern:
         """Block rows and block columns of one leading entry."""
         return _grid(self.shape, self.block_size)
 
-    def _remembered(self, tables: dict[Hashable, Any], key: Hashable, build: Callable[[], Derived]) -> Derived:
-        if torch.compiler.is_dynamo_compiling():
-            return tables[key] if key in tables else build()
-        if in_fake_mode():
-            if key in tables:
-                return tables[key]
+    def _cached(self, key: Hashable, build: Callable[..., Derived], *arguments: Any, tables: Any = None) -> Derived:
+        """A derived table, built once. Unlike `_tables.get`, it is safe to trace."""
+        tables = tables or self._tables
+        if not (torch.compiler.is_dynamo_compiling() or in_fake_mode()):
+            return tables.get(key, build, *arguments)
+        if (table := tables.peek(key)) is None:
+            table = build(*arguments)
             # A traced pattern lasts for one trace, and may keep that trace's tables. A real one must not.
-            return build() if type(self.row_offsets) is Tensor else tables.setdefault(key, build())
-        return remembered(tables, key, build, self.device)
-
-    def _cached(self, key: Hashable, build: Callable[[], Derived]) -> Derived:
-        """A derived table, built once. It must not refer back to this pattern, or both outlive their users."""
-        return self._remembered(self._derived, key, build)
+            if not torch.compiler.is_dynamo_compiling() and type(self.row_offsets) is not Tensor:
+                tables.put(key, table)
+        return table
 
     def _cached_with(
         self, others: Pattern | tuple[Pattern, ...], key: Hashable, build: Callable[[], Derived]
     ) -> Derived:
-        """A table derived from several patterns, kept while all live. It must refer to none of them."""
-        return self._remembered(self._tables_with(others), key, build)
-
-    def _tables_with(self, others: Pattern | tuple[Pattern, ...]) -> dict[Hashable, Any]:
-        tables = self._derived
+        """A table derived from several patterns, kept while all live."""
+        tables = self._tables
         for other in others if isinstance(others, tuple) else (others,):
-            if "partners" not in tables:
-                tables.setdefault("partners", weakref.WeakKeyDictionary())
-            tables = tables["partners"].setdefault(other._derived.setdefault("token", _Token()), {})
-        return tables
-
-    def _recent(self, key: Hashable, build: Callable[[], Derived]) -> Derived:
-        """`_cached` for keys that a program can vary without end, such as slices: only the last few are kept."""
-        tables = self._derived.get("recent", {})
-        if key not in tables:  # A new dictionary, because another thread may be looking in this one.
-            tables = self._derived["recent"] = dict(list(tables.items())[-_RECENT_TABLES:])
-        return self._remembered(tables, key, build)
+            tables = tables.shared_with(other._tables)
+        return self._cached(key, build, tables=tables)
 
     @property
     def _has_data(self) -> bool:
@@ -300,7 +293,7 @@ class Pattern:
         shape = (*lead, *self.shape[-2:])
         if shape == self.shape:
             return self
-        if "_versions" not in self.__dict__:
+        if self._versions is None:
             return Pattern._wrap(self._tensors, shape, self.block_size)
         found = _live.get(_identity(self._tensors, shape, self.block_size))
         if found is not None:

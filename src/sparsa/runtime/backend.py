@@ -7,7 +7,6 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from types import ModuleType
 
 import torch
 
@@ -16,7 +15,6 @@ from sparsa.runtime.env import is_hopper
 __all__ = ["backend"]
 
 BACKENDS = ("reference", "cpu", "triton", "hopper", "cuda")
-_MODULES = {"triton": "gpu", "cuda": "gpu"}  # The others' modules have their own names.
 
 
 class _Choice(threading.local):
@@ -107,12 +105,3 @@ def choose_backend(
     if reason is not None:
         raise ValueError(f"back end {forced!r} cannot serve {operation}: {reason}")
     return forced
-
-
-@functools.cache
-def kernel_module(folder: str, name: str) -> ModuleType:
-    """A back end's module in ``kernels/<folder>``, imported at its first use."""
-    try:
-        return importlib.import_module(f"sparsa.kernels.{folder}.{name}")
-    except ModuleNotFoundError:
-        return importlib.import_module(f"sparsa.kernels.{folder}.{_MODULES.get(name, name)}")

@@ -66,7 +66,7 @@ class Operator(Generic[Call]):
         self._wires = [(at, wires[name]) for at, name in enumerate(call_type._fields) if name in wires]
         self._starts = [0, *itertools.accumulate(wires[x].width if x in wires else 1 for x in call_type._fields[:-1])]
         places = [at for at, kind in enumerate(call_type.__annotations__.values()) if kind in (Tensor, Tensor | None)]
-        self._operands = operator.itemgetter(*places, places[0])  # Two or more give a tuple.
+        self._operands = operator.itemgetter(*places) if places[1:] else lambda call: (call[places[0]],)
 
         _library.define(schema, tags=tags)
         name, _, overload = schema.partition("(")[0].partition(".")

@@ -90,8 +90,6 @@ class Draft(Source):
             return Number(self, name, value)
         if not isinstance(value, tuple | list):
             return Handle(self, name, value)
-        if not hasattr(value, "_make"):
-            self.require(f"len({name}) == {len(value)}")
         return getattr(value, "_make", tuple)(map(self.symbolic, self.assign(name, len(value)), value))
 
     def evaluate(self, expression: str, compute: Callable[[], Any]) -> Any:

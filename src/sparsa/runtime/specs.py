@@ -208,7 +208,6 @@ class Given(Spec):
         return self._numbers(f"{self.name}.stride()", self._tensor.stride())
 
     def _numbers(self, expression: str, values: Sequence[int]) -> Sizes:
-        self.draft.require(f"{self.name}.ndim == {len(values)}")
         names = self.draft.assign(expression, len(values))
         return tuple(Number(self.draft, name, value) for name, value in zip(names, values, strict=True))
 

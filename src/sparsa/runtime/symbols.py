@@ -48,12 +48,11 @@ class Source:
         return name
 
     def assign(self, expression: str, count: int | None = None, is_arithmetic: bool = False) -> tuple[str, ...]:
-        """The variable that holds an expression, or the `count` variables that it is unpacked into."""
+        """The variable that holds an expression, or the `count` variables that it is required to unpack into."""
         expression = expression if count is None else f"*{expression}"
         if expression not in self._variables:
             self._variables[expression] = tuple(self.fresh() for _ in range(1 if count is None else count))
-            if count != 0:
-                self._lines.append(_Line(self._variables[expression], expression, is_arithmetic))
+            self._lines.append(_Line(self._variables[expression], expression, is_arithmetic))
         return self._variables[expression]
 
     def require(self, condition: str) -> None:
@@ -64,17 +63,17 @@ class Source:
         """The conditions, and whatever they and `body` use. A number that is used once gets no variable."""
         uses, kept = collections.Counter(VARIABLE.findall(" ".join(body)) * 2), []
         for line in reversed(self._lines):
-            if not line.targets or any(uses[target] for target in line.targets):
+            if not line.targets or line.expression.startswith("*") or any(uses[target] for target in line.targets):
                 uses.update(VARIABLE.findall(line.expression))
                 kept.append(line)
         inlined: dict[str, str] = {}
         text = []
         for targets, expression, is_arithmetic in reversed(kept):
             expression = VARIABLE.sub(lambda found: inlined.get(found[0], found[0]), expression)
-            if not targets:
+            if expression.startswith("*"):
+                text += [f"try: [{', '.join(targets)}] = {expression[1:]}", "except ValueError: return MISS"]
+            elif not targets:
                 text.append(f"if not ({expression}): return MISS")
-            elif expression.startswith("*"):
-                text.append(f"{', '.join(targets)}, = {expression[1:]}")
             elif is_arithmetic and uses[targets[0]] == 1:
                 inlined[targets[0]] = f"({expression})"
             else:

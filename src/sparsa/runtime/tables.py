@@ -15,7 +15,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from sparsa.runtime.env import is_capturing
 from sparsa.runtime.plan import observed
-from sparsa.runtime.torch_private.interception import untransformed
 from sparsa.runtime.torch_private.interception import outside_transforms
 from sparsa.runtime.torch_private.streams import outside_graph_pool, raw_stream
 from sparsa.runtime.torch_private.versions import versions
@@ -39,13 +38,20 @@ class _Entry(NamedTuple):
 class Tables:
     """The tables of one owner. A table must not refer to its owner, or both outlive their users."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_captured: bool = False) -> None:
+        """With `is_captured`, a CUDA graph computes the owner, and so may compute its tables too."""
         self._entries: dict[Hashable, _Entry] = {}
         self._partners: weakref.WeakKeyDictionary[Tables, Tables] | None = None
-        self._is_captured = is_capturing()
+        self._is_captured = is_captured
 
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._entries
+    def peek(self, key: Hashable) -> Any:
+        """The table or None, for a caller that queues no work on it."""
+        return self._entries[key].table if key in self._entries else None
+
+    def put(self, key: Hashable, table: Table) -> Table:
+        """For a table that is built already, and that the caller's own stream order covers."""
+        self._entries[key] = _Entry(table, -1, None, set())
+        return table
 
     def get(self, key: Hashable, build: Callable[..., Table], *arguments: Any) -> Table:
         """The table under `key`, which is `build(*arguments)` the first time."""
@@ -55,8 +61,7 @@ class Tables:
         return table
 
     def _add(self, key: Hashable, build: Callable[..., Any], arguments: tuple[Any, ...]) -> _Entry:
-        with untransformed():
-            table = outside_graph_pool(lambda: _lasting(build, arguments))
+        table = outside_graph_pool(lambda: _lasting(build, arguments))
         index = next((x.get_device() for x in _gpu_tensors(table)), -1)
         if is_capturing():
             entry = _Entry(table, index, None, set())
@@ -128,11 +133,7 @@ def derived(build: Callable[Parameters, Table]) -> Callable[Parameters, Table]:
     """Makes `build(owner, *key)` a table of `owner`, which a planner may ask for. Pass the key by position."""
 
     def get(owner: Any, *key: Hashable) -> Any:
-        return owner._cached((build, key), lambda: build(owner, *key))  # type: ignore[call-arg]
+        return owner._cached((build, key), build, owner, *key)
 
     get.__name__, get.__doc__ = build.__name__, build.__doc__
     return observed(get)  # type: ignore[return-value]
-
-
-def remembered(tables: dict[Hashable, Any], key: Hashable, build: Callable[[], Table], device: Any) -> Table:
-    return (tables.get(Tables) or tables.setdefault(Tables, Tables())).get(key, build)

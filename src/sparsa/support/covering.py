@@ -12,18 +12,16 @@ from sparsa.pattern.validate import ceil_div
 from sparsa.support.rules import Band, Rule, factors
 from sparsa.support.rules.base import Array
 from sparsa.support.spans import Outline
-from sparsa.support.tiles import FULL, NEVER_WAIT, SPANS, Tiles
+from sparsa.support.tiles import FULL, SPANS, Tiles
 from sparsa.support.tiling import Tiling
 from sparsa.support.whole_blocks import cover_of
 
-_HOST_COPY = "host copy"
 _MOST_BLOCKS_PLANNED_ON_HOST = 1 << 20
 
 
 def planning_copy(pattern: Pattern) -> Pattern:
     """The host's copy of a pattern that came from there, else the pattern. Planning on it never waits for a GPU."""
-    copy: Pattern = pattern._derived.get(_HOST_COPY, pattern)
-    return copy
+    return pattern._host_copy or pattern
 
 
 def moved(pattern: Pattern, device: torch.device) -> Pattern:
@@ -31,27 +29,28 @@ def moved(pattern: Pattern, device: torch.device) -> Pattern:
     source, result = planning_copy(pattern), pattern.to(device)
     if source.device.type == "cpu" and result.device.type != "cpu" and source.nnz <= _MOST_BLOCKS_PLANNED_ON_HOST:
         # A new wrapper, because the source holds on to the result.
-        result._cached(_HOST_COPY, lambda: Pattern._wrap(source._tensors, source.shape, source.block_size))
+        result._host_copy = result._host_copy or Pattern._wrap(source._tensors, source.shape, source.block_size)
     return result
 
 
 def plannable(pattern: Pattern) -> Pattern:
     """The pattern, with a copy on the host. For callers that have had to wait for the GPU anyway."""
     if pattern.device.type not in ("cpu", "meta") and pattern.nnz <= _MOST_BLOCKS_PLANNED_ON_HOST:
-        copy = Pattern._adopt([tensor.cpu() for tensor in pattern._tensors], pattern.shape, pattern.block_size)
-        pattern._cached(_HOST_COPY, lambda: copy)
+        pattern._host_copy = Pattern._adopt(
+            [tensor.cpu() for tensor in pattern._tensors], pattern.shape, pattern.block_size
+        )
     return pattern
 
 
 def never_waiting(pattern: Pattern) -> Pattern:
     """Marks a pattern that is new at every step, so that planning on it keeps to sizes that the host knows."""
-    pattern._derived[NEVER_WAIT] = True
+    pattern._never_waits = True
     return pattern
 
 
 def transposed(pattern: Pattern) -> Pattern:
     """`pattern.mT`, planned where the pattern is."""
-    if NEVER_WAIT in pattern._derived:
+    if pattern._never_waits:
         return never_waiting(pattern.mT)
     copy = planning_copy(pattern)
     return pattern.mT if copy is pattern else moved(copy.mT, pattern.device)
@@ -100,7 +99,7 @@ def tile_count(outline: Outline, explicit: Pattern | None, entries: int, height:
     own_entries, size = math.prod(pattern.shape[:-2]), pattern.block_size
     if pattern.device.type == "cpu" or pattern._bitmaps.shape[0] or size < 16:
         count = count_tiles(pattern, height, width)
-    elif NEVER_WAIT in pattern._derived:
+    elif pattern._never_waits:
         # Merging blocks would wait for the GPU. Counting a tile for each makes larger tiles look no cheaper.
         count = pattern.nnz * ceil_div(size, height) * ceil_div(size, width)
     else:
@@ -138,7 +137,7 @@ def banded_tiles(pattern: Pattern, band: Band, entries: int, height: int, width:
     if cut is not None:
         kinds = kinds.masked_fill(cut & (kinds == FULL), SPANS)
     if math.prod(pattern.shape[:-2]) != entries:
-        if NEVER_WAIT in pattern._derived:  # Each copy would carry the unused tiles of `cut_without_waiting` along.
+        if pattern._never_waits:  # Each copy would carry the unused tiles of `cut_without_waiting` along.
             count = int(offsets[-1]) if any(length % pattern.block_size for length in (rows, columns)) else count
             tile_columns, kinds = tile_columns[:count], kinds[:count]
         starts = torch.arange(entries, dtype=torch.int32, device=offsets.device)[:, None] * count + offsets[:-1]

@@ -64,6 +64,11 @@ class Support:
         return Support((q_len, kv_len))
 
     @staticmethod
+    def up_to(q_len: int, kv_len: int, diagonal: int) -> Support:
+        """`j - i <= diagonal`."""
+        return Support((q_len, kv_len), Band(-q_len, diagonal))
+
+    @staticmethod
     def of_band(q_len: int, kv_len: int, lo: int, hi: int, step: int = 1) -> Support:
         """`lo <= j - i <= hi` in raw indices, on the diagonals a multiple of `step` from `lo`."""
         return Support((q_len, kv_len), Band(lo, hi, step).within(-q_len, kv_len))
@@ -101,8 +106,7 @@ class Support:
         if block_size:
             indices = *tensors[1:4], tensors[4].view(-1, block_size, word_count(block_size))
             explicit = Pattern._from_tensors(indices, (*numbers[3 : 3 + lead_count].tolist(), *shape[-2:]), block_size)
-            if not explicit._derived and explicit.device.type != "cpu":
-                # Computed inside a compiled graph, most likely, and so planned anew at every call.
+            if explicit._versions is None and explicit.device.type != "cpu":  # It was computed in a graph.
                 covering.never_waiting(explicit)
         program = numbers.tobytes()
         tables = _tables_for(explicit, program, shape)
@@ -116,11 +120,9 @@ class Support:
     def _tables(self) -> Tables:
         return _tables_for(self.explicit, self.program, tuple(self.shape))
 
-    def cached(self, key: Hashable, build: Callable[[], Derived]) -> Derived:
+    def _cached(self, key: Hashable, build: Callable[..., Derived], *arguments: Any) -> Derived:
         """A derived table, built once for all equal supports."""
-        return self._tables.get(key, build)
-
-    _cached = cached
+        return self._tables.get(key, build, *arguments)
 
     @property
     def entries(self) -> int:
@@ -160,7 +162,7 @@ class Support:
             explicit = None if self.explicit is None else covering.transposed(self.explicit)
             return Support(shape, self.rule.transposed(), explicit, self.storage)
 
-        return self.cached("transposed", build)
+        return self._cached("transposed", build)
 
     def to(self, device: torch.device) -> Support:
         """The support with its explicit pattern on `device`."""
@@ -231,7 +233,7 @@ class Support:
         checked_shape(self.shape, size)
         if self.explicit is not None and self.explicit.shape == self.shape and not factors(self.rule):
             return self.explicit.reblock(size)
-        return self.cached(("pattern", size), lambda: covering.unstacked(self._distinct_pattern(size), self.shape))
+        return self._cached(("pattern", size), lambda: covering.unstacked(self._distinct_pattern(size), self.shape))
 
     def to_dense(self, device: torch.device) -> Tensor:
         """A new bool tensor of the support's shape."""
@@ -255,7 +257,7 @@ class Support:
 
     def tile_count(self, height: int, width: int) -> int:
         """About how many tiles `tiles` gives: exactly so for bands, documents and bare patterns on the host."""
-        return self.cached(
+        return self._cached(
             ("tile count", height, width),
             lambda: covering.tile_count(self._outline(), self.explicit, self.entries, height, width),
         )

@@ -6,11 +6,9 @@ from torch import Tensor
 
 from sparsa.pattern.bitmaps import FULL
 
-__all__ = ["FULL", "NEVER_WAIT", "SPANS", "Tiles"]
+__all__ = ["FULL", "SPANS", "Tiles"]
 
 SPANS = -2
-# The key of a mark among the derived tables of a pattern that was built on a GPU without waiting for it.
-NEVER_WAIT = "never wait"
 
 
 class Tiles(NamedTuple):
@@ -19,7 +17,7 @@ class Tiles(NamedTuple):
     In a tile that is not `FULL`, `(i, j)` takes part if `j < N`, the band and the spans keep it, and the kind is
     `SPANS` or its bitmap's bit is set. Rows from `M` on are the kernel's to ignore.
 
-    `T` is the last row offset, except that for a `NEVER_WAIT` pattern tiles of no row may follow.
+    `T` is the last row offset. Where counting the tiles would wait for a GPU, it is a bound, and the rest are unused.
     """
 
     height: int

@@ -9,7 +9,6 @@ from sparsa.pattern.bitmaps import FULL, BitmapPool, chunks, pack
 from sparsa.pattern.pattern import Pattern, offsets_of, rows_of
 from sparsa.pattern.retile import Cover, retile
 from sparsa.pattern.validate import ceil_div
-from sparsa.support.tiles import NEVER_WAIT
 
 _MOST_PIECES = 64  # in a tile; each is one bit of a word
 
@@ -19,7 +18,7 @@ def cover_of(pattern: Pattern, height: int, width: int) -> Cover:
     size = pattern.block_size
     if pattern._bitmaps.shape[0] == 0 and pattern.nnz:
         if max(height, width) <= size:
-            if NEVER_WAIT in pattern._derived and any(length % size for length in pattern.shape[-2:]):
+            if pattern._never_waits and any(length % size for length in pattern.shape[-2:]):
                 return cut_without_waiting(pattern, height, width)
         elif pattern.device.type == "cpu" and ceil_div(height, size) * ceil_div(width, size) <= _MOST_PIECES:
             return _merged(pattern, height, width)

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsa.kernels.pattern_ops import OUTSIDE_GRAPHS
 from sparsa.pattern import Pattern, algebra
 from sparsa.pattern.bitmaps import word_count
+from sparsa.runtime.ops import OUTSIDE_GRAPHS
 from sparsa.runtime.torch_private.subclass import unknown_size
 from sparsa.tensor.entries import is_same
 

@@ -1,14 +1,13 @@
 """Between blksprs's compressed tensors and layouts, and sparsa's tensors."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from sparsa.compat.blksprs.validation import check_divides
 from sparsa.pattern import Pattern
-from sparsa.runtime.torch_private.versions import versions
+from sparsa.runtime.tables import tables_of
 from sparsa.tensor import BlockSparseTensor, SparseTensor
 from sparsa.tensor.classes import check_dense
 
@@ -44,24 +43,6 @@ class BlksprsTensor(Tensor, metaclass=_IsTensor):
 torch.serialization.add_safe_globals([BlksprsTensor])
 
 
-class _Known(NamedTuple):
-    version: tuple[int, ...]
-    patterns: dict[int, Pattern]  # by blksprs's block size
-
-
-_known = WeakTensorKeyDictionary()
-
-
-def _patterns_of(layout: Tensor) -> dict[int, Pattern]:
-    """A layout's patterns, and so their tables, last until it is written to. That makes `layout_cache` needless."""
-    if layout.is_inference():  # Writes to it would go unnoticed.
-        return {}
-    known = _known.get(layout)
-    if known is None or known.version != versions([layout]):
-        known = _known[layout] = _Known(versions([layout]), {})
-    return known.patterns
-
-
 def _ratio(block_size: int) -> int:
     return max(1, block_size // LARGEST_BLOCK)
 
@@ -69,18 +50,21 @@ def _ratio(block_size: int) -> int:
 def pattern_of(layout: Tensor, block_size: int) -> Pattern:
     if not isinstance(layout, Tensor) or layout.dim() != 3:
         raise ValueError(f"a sparsity layout is a tensor of 3 dimensions, got {getattr(layout, 'shape', layout)}")
-    patterns, ratio = _patterns_of(layout), _ratio(block_size)
-    if block_size not in patterns:
-        fine = layout if ratio == 1 else layout.repeat_interleave(ratio, 1).repeat_interleave(ratio, 2)
-        patterns[block_size] = Pattern.from_layout(fine, block_size // ratio)
-    return patterns[block_size]
+    # A layout's patterns, and so their tables, last until it is written to. That makes `layout_cache` needless.
+    return tables_of(layout).get(block_size, _read_layout, layout, block_size)
+
+
+def _read_layout(layout: Tensor, block_size: int) -> Pattern:
+    ratio = _ratio(block_size)
+    fine = layout if ratio == 1 else layout.repeat_interleave(ratio, 1).repeat_interleave(ratio, 2)
+    return Pattern.from_layout(fine, block_size // ratio)
 
 
 def layout_of(pattern: Pattern, block_size: int, dtype: torch.dtype = torch.bool) -> Tensor:
     ratio = _ratio(block_size)
     with torch.inference_mode(False):
         layout = pattern._cached("layout", pattern.to_layout)[:, ::ratio, ::ratio].to(dtype, copy=True)
-    _patterns_of(layout)[block_size] = pattern
+    tables_of(layout).put(block_size, pattern)
     return layout
 
 

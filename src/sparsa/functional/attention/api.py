@@ -9,6 +9,7 @@ from torch import Tensor
 from sparsa.functional.attention import jagged
 from sparsa.functional.attention.checks import check_activation, checked_inputs, checked_number, per_head
 from sparsa.functional.attention.masks import AnyMask, is_float_mask, resolve_bias, resolve_mask, split_float_mask
+from sparsa.functional.attention.plain import try_plain
 from sparsa.functional.attention.relative import Relative, flatten_terms, relative_operands
 from sparsa.kernels.attention import op
 from sparsa.kernels.attention.call import Call, IntoCall
@@ -62,6 +63,9 @@ def attention(
         The output `(B, H, Lq, Dv)`, in `q`'s memory order; with `return_lse`, also `lse` `(B, H, Lq)`, in float32
         (float64 for float64 inputs).
     """
+    is_plain = bias is softcap is alibi_slopes is sinks is relative is out_scale is None and activation == "softmax"
+    if is_plain and dropout_p == 0 and not return_lse and (out := try_plain(q, k, v, mask, scale)) is not None:
+        return out
     return run_attention(
         q, k, v, mask, backend=forced_backend(), scale=scale, bias=bias, dropout_p=dropout_p, softcap=softcap,
         alibi_slopes=alibi_slopes, sinks=sinks, relative=() if relative is None else flatten_terms(relative),
@@ -75,9 +79,12 @@ def run_attention(q: Tensor, k: Tensor, v: Tensor, mask: AnyMask, **options: Any
         return _dense_attention(q, k, v, mask, **options)
     jagged.check_batch(q, k, v, mask)
     # Packing keeps the distances between queries and keys only if both are packed alike.
-    options["offsets"] = [jagged.offsets_of(x) for x in ((q, k, v) if options.get("alibi_slopes") is None else (q, k, v, q))]
+    options["offsets"] = [
+        jagged.offsets_of(x) for x in ((q, k, v) if options.get("alibi_slopes") is None else (q, k, v, q))
+    ]
     options["relative"] = [
-        [x.values() if isinstance(x, Tensor) and x.is_nested else x for x in term] for term in options.get("relative", ())
+        [x.values() if isinstance(x, Tensor) and x.is_nested else x for x in term]
+        for term in options.get("relative", ())
     ]
     packed = [jagged_values(x).unsqueeze(0) for x in (q, k, v)]
     results = _dense_attention(packed[0], packed[1], packed[2], mask, **options)

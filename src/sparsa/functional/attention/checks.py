@@ -46,6 +46,10 @@ def checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Ten
     check_dense("k", k)
     check_dense("v", v)
     q, k, v = autocast(q, k, v)
+    return q, k, v, *checked_sizes(q, k, v)
+
+
+def checked_sizes(q: Tensor, k: Tensor, v: Tensor) -> tuple[Sizes, int]:
     q_shape, k_shape, v_shape, dtype, device = q.shape, k.shape, v.shape, q.dtype, q.device
     if k.dtype is not dtype or v.dtype is not dtype or dtype not in FLOAT_DTYPES:
         raise TypeError(
@@ -69,7 +73,7 @@ def checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Ten
         elif not torch.compiler.is_compiling() and (q_len > _MAX_LENGTH or kv_len > _MAX_LENGTH):
             fault = "a length may be at most 2**31 - 1"
         else:
-            return q, k, v, (batch, heads, q_len, kv_len), k_heads
+            return (batch, heads, q_len, kv_len), k_heads
     raise ValueError(f"{fault}, got shapes {tuple(q_shape)}, {tuple(k_shape)} and {tuple(v_shape)}")
 
 

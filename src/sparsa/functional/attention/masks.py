@@ -69,7 +69,9 @@ def resolve_mask(
     elif isinstance(mask, SparseTensor):
         lead = broadcast_lead("the mask", mask.shape, sizes, key_heads)
         if eager:  # Reading its values waits for a GPU.
-            kept = tables_of(mask, unwrap_stored(mask)[0]).get(Support, lambda: _true_entries(mask).support(q_len, kv_len))
+            kept = tables_of(mask, unwrap_stored(mask)[0]).get(
+                Support, lambda: _true_entries(mask).support(q_len, kv_len)
+            )
         else:
             kept = _true_entries(mask)
     else:

@@ -1,7 +1,8 @@
 """`torch.nn.functional.scaled_dot_product_attention` with a `Mask` or a sparse tensor as `attn_mask`."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from sparsa.functional.attention.api import dense_attention, run_attention
 from sparsa.functional.attention.checks import check_dense
-from sparsa.functional.attention.masks import AnyMask
+from sparsa.functional.attention.plain import try_plain
 from sparsa.masks import Mask
 from sparsa.runtime.backend import forced_backend
 from sparsa.runtime.dispatch import implements
@@ -27,18 +28,23 @@ def _scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    def run(q: Tensor, k: Tensor, v: Tensor, mask: AnyMask, merged: Sequence[int] | None = None) -> Tensor:
-        return (run_attention if q.is_nested else dense_attention)(
-            q, k, v, mask, backend=forced_backend(), scale=scale, dropout_p=dropout_p, is_causal=is_causal, mask_shape=merged
-        )  # fmt: skip
-
     q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
-    if (
+    is_usual = (
         len(q_shape) == len(k_shape) == len(v_shape) == 4
         and q_shape[0] == k_shape[0] == v_shape[0]
         and k_shape[1] == v_shape[1]
         and (enable_gqa or q_shape[1] == k_shape[1])
+    )
+    if (
+        is_usual
+        and dropout_p == 0
+        and not is_causal
+        and (out := try_plain(query, key, value, attn_mask, scale)) is not None
     ):
+        return out
+    options = {"backend": forced_backend(), "scale": scale, "dropout_p": dropout_p, "is_causal": is_causal}
+    run = functools.partial(run_attention if query.is_nested else dense_attention, **options)  # type: ignore[arg-type]
+    if is_usual:
         return run(query, key, value, attn_mask)
     q, k, v = _broadcast(query, key, value, enable_gqa)
     rank = max(len(q_shape), len(k_shape), len(v_shape))
@@ -91,4 +97,4 @@ def _over_batches(run: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, m
         pieces = zip(*(x.split(1, shared[0]) for x in (q, k, v)), strict=True)
         return torch.cat([_over_batches(run, a, b, c, mask) for a, b, c in pieces], shared[0])
     merged = (math.prod(of_mask), *mask.shape[-3:]) if mask.dim() > 4 else None
-    return run(*(x.flatten(0, -4) for x in (q, k, v)), mask, merged).unflatten(0, batch)
+    return run(*(x.flatten(0, -4) for x in (q, k, v)), mask, mask_shape=merged).unflatten(0, batch)

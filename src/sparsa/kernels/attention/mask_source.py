@@ -13,7 +13,6 @@ from sparsa.pattern.pattern import as_blocks
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.env import is_capturing
 from sparsa.runtime.tables import tables_of
-from sparsa.support.rules import Band
 from sparsa.support.support import Support
 
 JAGGED = ("documents", "causal_documents")
@@ -41,7 +40,7 @@ class MaskSource(NamedTuple):
     def support(self, q_len: int, kv_len: int) -> Support:
         """The entries that take part. The last three kinds read their tensors, and so wait for a GPU."""
         if self.kind == "none":
-            return Support((q_len, kv_len), Band(-q_len, kv_len if self.last_diagonal is None else self.last_diagonal))
+            return Support.up_to(q_len, kv_len, kv_len if self.last_diagonal is None else self.last_diagonal)
         if self.kind == "support":
             support = Support.from_tensors(self.tensors, tuple(self.shape))
         elif self.kind == "dense":
@@ -70,10 +69,10 @@ def source_of(mask: Support | MaskSource) -> MaskSource:
 def up_to_diagonal(support: Support, diagonal: int) -> Support:
     """The part of `support` where `j - i <= diagonal`."""
     q_len, kv_len = support.shape[-2:]
-    band = Support.of_band(q_len, kv_len, -q_len, diagonal)
+    band = Support.up_to(q_len, kv_len, diagonal)
     if support.diagonals() is not None:  # It needs no tables, and a new length would have to look for them.
         return support & band
-    return support.cached(("up to diagonal", diagonal), lambda: support & band)
+    return support._cached(("up to diagonal", diagonal), lambda: support & band)
 
 
 def _broadcast_entries(mask: Tensor, q_len: int, kv_len: int) -> Pattern:

@@ -1,5 +1,6 @@
 """The attention operators: `sparsa::attention`, its gradient, and its form that writes into a given tensor."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -29,23 +30,24 @@ def _flattened(pattern: Pattern | None) -> tuple[list[Tensor], list[int], int]:
 
 _WIRES = {
     "mask": Wire(len(MaskSource._fields), source_of, MaskSource),
-    "bias_pattern": Wire(3, _flattened, lambda tensors, shape, size: pattern_from(*tensors, shape, size) if tensors else None),  # type: ignore[call-arg]
+    "bias_pattern": Wire(
+        3, _flattened, lambda tensors, shape, size: pattern_from(*tensors, shape, size) if tensors else None
+    ),  # type: ignore[call-arg]
 }
 
 
-class _Run(Planned[Any]):
-    def __call__(self, call: Any) -> Any:  # type: ignore[override]
+def _runner(planner: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    planned = Planned(planner, lambda call: (call.q.shape[2] == 1, type(getattr(call.mask, "rule", None))))
+
+    def run(call: Any) -> Any:
         if type(call.mask) is MaskSource:
             # Only the GPU kernels take a jagged batch's offsets as they are.
             stays = call.mask.kind in JAGGED and call.table is None and (call.q.is_cuda or call.backend == "triton")
             lengths = call.q.shape[2], call.k.shape[2]
             call = call._replace(mask=call.mask.checked(*lengths) if stays else call.mask.support(*lengths))
-        return super().__call__(call)
+        return planned(call)
 
-
-def _hint(call: Any) -> Any:
-    """What tells the layers and the phases of one model apart."""
-    return call.q.shape[2] == 1, type(getattr(call.mask, "rule", None))
+    return run
 
 
 def _save(ctx: Any, call: Call, results: tuple[Tensor, Tensor]) -> None:
@@ -103,9 +105,17 @@ def _batched_backward(size: int, dims: Any, call: Any) -> Any:
 
 def _define(name: str, first: str, results: str, call_type: type, planner: Any, fake: Any, **rules: Any) -> Any:
     """Two overloads. Inductor's CUDA graphs may hold only one, whose mask has no description on the host to look up."""
-    run, tags = _Run(planner, _hint), (torch.Tag.needs_exact_strides,)  # Results follow the inputs' memory order.
+    run, tags = _runner(planner), (torch.Tag.needs_exact_strides,)  # Results follow the inputs' memory order.
     usual, capturable = (
-        Operator(f"{name}{overload}({first}{_ARGUMENTS}) -> {results}", call_type, run, fake, wires=_WIRES, tags=tags + more, **rules)
+        Operator(
+            f"{name}{overload}({first}{_ARGUMENTS}) -> {results}",
+            call_type,
+            run,
+            fake,
+            wires=_WIRES,
+            tags=tags + more,
+            **rules,
+        )
         for overload, more in (("", OUTSIDE_GRAPHS), (".capturable", ()))
     )
 

@@ -108,7 +108,13 @@ def backward(call: Any) -> list[Tensor]:
 def _plan_gradients(call: Any, results: Results, found: dict[str, Tensor]) -> None:
     problem = _problem(call)
     bias, grad_bias = problem.scoring.bias, None if problem.scoring.bias is None else found.get("bias")
-    if bias and grad_bias is not None and call.activation == "softmax" and not bias.pattern and bias.values.shape[3] == 1:
+    if (
+        bias
+        and grad_bias is not None
+        and call.activation == "softmax"
+        and not bias.pattern
+        and bias.values.shape[3] == 1
+    ):
         step(_write_shift_gradient, call.sinks, results, grad_bias)
         grad_bias = None
     grads = Gradients(found["q"], found["k"], found["v"], grad_bias, None, found.get("alibi_slopes"))

@@ -109,6 +109,8 @@ def alignment(*tensors: Tensor) -> int:
         batch, head, token, _ = x.stride()
         if low_bits(x) % 16 != 0:
             return 1
-        if (batch | head | token) % vector != 0 and any(x.stride(dim) % vector != 0 and x.shape[dim] > 1 for dim in range(3)):
+        if (batch | head | token) % vector != 0 and any(
+            x.stride(dim) % vector != 0 and x.shape[dim] > 1 for dim in range(3)
+        ):
             return 1
     return vector

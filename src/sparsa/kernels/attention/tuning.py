@@ -32,5 +32,7 @@ def describe_problem(problem: Problem, *_: Any) -> str:
 @derived
 def _describe_tiles(support: Support) -> str:
     """Tiles for each row at two sizes: the density, and how much finer tiles would save."""
-    counts = (support.tile_count(side, side) / max(1, support.entries * support.shape[-2] // side) for side in (128, 32))
+    counts = (
+        support.tile_count(side, side) / max(1, support.entries * support.shape[-2] // side) for side in (128, 32)
+    )
     return f"block={support.block_size} tiles={'/'.join(map(bucket, counts))}"

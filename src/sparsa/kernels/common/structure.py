@@ -4,6 +4,7 @@ from torch import Tensor
 
 from sparsa.pattern import Pattern
 from sparsa.pattern.validate import ceil_div
+from sparsa.runtime.env import is_capturing
 from sparsa.runtime.tables import Tables, derived
 
 
@@ -26,7 +27,7 @@ class Structure:
         self.stacked_rows = len(self.offsets) - 1  # Block rows over all leading entries.
         self.nnz, self.device = rows.nnz, rows.device
         self.density = self.nnz / max(1, self.stacked_rows * self.block_columns)
-        self._cached = Tables().get
+        self._cached = Tables(is_capturing()).get
 
 
 @derived

@@ -14,7 +14,7 @@ from sparsa.runtime.backend import choose_backend
 from sparsa.runtime.env import is_deterministic
 from sparsa.runtime.ops import OUTSIDE_GRAPHS, Operator
 from sparsa.runtime.plan import Planned, step
-from sparsa.runtime.torch_private.interception import untransformed
+from sparsa.runtime.torch_private.interception import outside_transforms
 
 _NAME, _KERNELS = "gather and scatter", dict.fromkeys(["triton", "cpu"])
 
@@ -31,7 +31,7 @@ class _Flags(threading.local):
     """Host memory that a kernel writes to directly, which spares a GPU one launch to clear it and one to copy it."""
 
     def __init__(self, pinned: bool) -> None:
-        with torch.inference_mode(False), untransformed():
+        with torch.inference_mode(False), outside_transforms():
             self.tensor = torch.zeros(2, dtype=torch.int32, device="cpu", pin_memory=pinned)
             self.numbers = self.tensor.numpy()
 

@@ -15,7 +15,6 @@ _NOTHING = contextlib.nullcontext()
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # Its modes have a stack of their own.
 
 # A context for making tensors that outlive the call. `torch.func` would wrap them, and a wrapper has no memory.
-untransformed = torch._C._DisableFuncTorch
 
 
 def dispatch_is_intercepted() -> bool:

@@ -10,7 +10,6 @@ from sparsa.runtime.torch_private.interception import forward_mode_is_active, is
 from sparsa.runtime.torch_private.subclass import eager_after_breaks
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-_INDICES = ("row_offsets", "column_indices", "bitmap_ids", "bitmaps")
 
 any_autocast = torch._C._is_any_autocast_enabled
 
@@ -19,14 +18,18 @@ def may_skip_dispatcher(tensors: Sequence[Any]) -> bool:
     """Whether it would do nothing with these operands but autograd's work. All but the first may be None."""
     if not is_eager(tensors[0]) or forward_mode_is_active():
         return False
-    for x in tensors:  # noqa: SIM110  (a generator takes twice as long)
-        if x is not None and (type(x) not in _PLAIN or x.is_meta or not is_literal(x)):
+    for x in tensors:
+        if x is not None and (type(x) not in _PLAIN or x.is_meta or x.is_nested or not is_literal(x)):
             return False
     return True
 
 
 def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+    if torch.is_grad_enabled():
+        for x in tensors:
+            if x is not None and x.requires_grad:
+                return True
+    return False
 
 
 def direct_apply(function: Any) -> Callable[..., Any]:
@@ -40,15 +43,6 @@ def allocator_for(device: torch.device) -> Callable[[tuple[int, ...], tuple[int,
     if device.type in ("cuda", "cpu"):
         return natives._empty_strided_cuda if device.type == "cuda" else natives._empty_strided_cpu
     return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-
-def operand_places(op: Any) -> list[int]:
-    """Where its schema takes a tensor, less the indices of patterns and masks, which are sparsa's own."""
-    return [
-        place
-        for place, argument in enumerate(op._schema.arguments)
-        if str(argument.type) in ("Tensor", "Optional[Tensor]") and not argument.name.endswith(_INDICES)
-    ]
 
 
 class _Shortcut:
@@ -69,6 +63,6 @@ class _Shortcut:
         return self.dispatched(*args, **kwargs)
 
 
-def shorten(op: Any, body: Callable[..., Any], operands: Any = None) -> None:
+def shorten(op: Any, body: Callable[..., Any], operands: Sequence[int]) -> None:
     """Lets compiled and exported graphs, which call the overload `op` by name, reach its `body` directly."""
-    op._op = _Shortcut(op, body, operands or operand_places(op))
+    op._op = _Shortcut(op, body, operands)

@@ -19,11 +19,6 @@ def stream_handle(device: torch.device) -> int:
     return 0 if device.index is None else raw_stream(device.index)
 
 
-def takes_launches(device: torch.device) -> bool:
-    """Whether this CUDA device is the current one, and its stream is not being captured."""
-    return device.index == torch._C._cuda_getDevice() and not torch._C._cuda_isCurrentStreamCapturing()
-
-
 def outside_graph_pool(build: Callable[[], Result]) -> Result:
     """`build()`, in memory that may outlive the call.
 

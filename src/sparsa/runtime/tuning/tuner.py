@@ -171,7 +171,3 @@ def _winner(problem: Choice) -> str | None:
 def named(function: Candidate, label: str, configs: Sequence[Any], keyword: str = "config") -> dict[str, Candidate]:
     """A candidate for each configuration of a kernel."""
     return {f"{label} {config}": functools.partial(function, **{keyword: config}) for config in map(fixed, configs)}
-
-
-def tunable(*_: Any, **__: Any) -> Any:
-    return lambda rule: rule

@@ -50,7 +50,9 @@ def _call(problem: Problem, out: Tensor, lse: Tensor, config: Config | None) -> 
     q, queries = problem.q, math.prod(out.shape[:3])
     config = config or _config(problem.support, rules.heads_sharing(problem), q.dtype)
     tiles, longest_row = rules.tiles_for(problem.support, config.height)
-    all_tiles = tiles.columns.shape[0] * (math.prod(q.shape[:2]) // config.heads_per_tile // math.prod(problem.mask_lead))
+    all_tiles = tiles.columns.shape[0] * (
+        math.prod(q.shape[:2]) // config.heads_per_tile // math.prod(problem.mask_lead)
+    )
     work = (all_tiles * rules.TILE_WIDTH * larger(config.height, 8) + 8 * queries) * (q.shape[3] + out.shape[3])
     threads = larger(smaller(thread_count(), work // _MIN_WORK_PER_THREAD), 1)
     splits = rules.key_splits(all_tiles, longest_row, queries, threads)
@@ -101,6 +103,8 @@ def _add_sum(partial: Tensor, dim: int, grad: Tensor) -> None:
 
 
 forward, backward = (
-    tuned(name, plan, describe_problem, lambda problem, *_, plan=plan: named(plan, "cpu", rules.candidates(problem)), at)
+    tuned(
+        name, plan, describe_problem, lambda problem, *_, plan=plan: named(plan, "cpu", rules.candidates(problem)), at
+    )
     for name, plan, at in (("attention", _forward, (1, 2)), ("attention backward", _backward, (2,)))
 )

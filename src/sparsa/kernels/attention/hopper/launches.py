@@ -35,7 +35,13 @@ def _descriptor(x: Tensor, rows: int, columns: int, layout: NVMMASharedLayout = 
 
 def _tiling(config: Config, q: Tensor) -> dict[str, int]:
     processors = card_of(q.device).processors * config.programs
-    return {"height": 64 * config.groups, "width": config.width, "gather": 1, "processors": processors, "items": config.items}
+    return {
+        "height": 64 * config.groups,
+        "width": config.width,
+        "gather": 1,
+        "processors": processors,
+        "items": config.items,
+    }
 
 
 def _launch(kernel: object, schedule: Schedule, config: Config, problem: Problem, *arguments: object) -> None:

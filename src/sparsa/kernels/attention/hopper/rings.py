@@ -88,7 +88,9 @@ def draw(walk: Walk, counter: gl.tensor, C: gl.constexpr) -> Item:
     drawn = gl.atomic_add(counter, 1, sem="relaxed")
     gl.store(counter, 0, drawn == programs - 1)
     ticket = drawn + gl.num_programs(0)
-    batch, head, entry, row, first, tiles, slot = item_of(walk, gl.minimum(ticket, programs - 1), 64 * C.groups, C.width)
+    batch, head, entry, row, first, tiles, slot = item_of(
+        walk, gl.minimum(ticket, programs - 1), 64 * C.groups, C.width
+    )
     return Item(batch, head, entry, row, first, gl.where(ticket < programs, tiles, 0), slot)
 
 

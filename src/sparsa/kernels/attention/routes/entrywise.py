@@ -58,7 +58,7 @@ class _Entries:
 
     def __init__(self, problem: Problem, backend: str | None, dtype: torch.dtype) -> None:
         support, device = problem.support, problem.q.device
-        self.pattern = support.cached(("entries", device), lambda: covering.stacked(support.pattern(1).to(device)))
+        self.pattern = support._cached(("entries", device), lambda: covering.stacked(support.pattern(1).to(device)))
         self.backend, self.dtype, (batch, self.heads) = backend, dtype, problem.q.shape[:2]
         items, heads = problem.mask_lead
         self.split = batch // items, items, heads, self.heads // heads

@@ -68,7 +68,7 @@ def _parts(problem: Problem, terms: Terms) -> Iterator[tuple[slice, Problem]]:
         stop = min(start + height, q_len)
         support = problem.support
         if height < q_len:
-            support = support.cached(("rows", start, stop), functools.partial(support.rows, start, stop))
+            support = support._cached(("rows", start, stop), functools.partial(support.rows, start, stop))
         with without_autocast(table.device):
             projected = (problem.q[:, :, start:stop].to(table.dtype) @ table.mT).contiguous()
         scoring = problem.scoring._replace(relative=RelativeTerms(projected, q_coords, k_coords, ranges, start))

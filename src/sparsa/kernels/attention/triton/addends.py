@@ -64,7 +64,9 @@ def relative_term(s: Scores, at: Spot, TERM: tl.constexpr, F: tl.constexpr) -> t
     of_query = tl.load(r.q_coords + term * q_len + at.query, projected, INVALID_COORDINATE)
     of_key = tl.load(r.k_coords + term * kv_len + at.key, at.key < kv_len, INVALID_COORDINATE)
     distance = tl.minimum(tl.maximum(of_query.to(tl.int64) - of_key, lo), hi)
-    start = ((at.batch * s.heads.to(tl.int64) + at.head) * r.queries.to(tl.int64) + query) * r.table_rows.to(tl.int64) + first
+    start = ((at.batch * s.heads.to(tl.int64) + at.head) * r.queries.to(tl.int64) + query) * r.table_rows.to(
+        tl.int64
+    ) + first
     return start, (distance - lo).to(tl.int32), hi - lo, of_query != INVALID_COORDINATE, of_key != INVALID_COORDINATE
 
 

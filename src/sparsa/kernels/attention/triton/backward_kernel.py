@@ -144,7 +144,10 @@ def attn_bwd_dkdv(
     d_keys, d_values = zero_rows(C.height, K.padded), zero_rows(C.height, V.padded)
 
     for head in range(item.head, item.head + walk.packed_heads):
-        state, first = head_state(s, item.batch, head), (item.batch * s.heads.to(tl.int64) + head) * s.q_len.to(tl.int64)
+        state, first = (
+            head_state(s, item.batch, head),
+            (item.batch * s.heads.to(tl.int64) + head) * s.q_len.to(tl.int64),
+        )
         for number in range(tl.cdiv(item.tiles, C.gather)):
             step = step_columns(walk, item, number, full, C)
             columns, exist, corner, _kind = step

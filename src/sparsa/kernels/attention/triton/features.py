@@ -84,7 +84,9 @@ def _index_of(bias: Bias) -> BiasIndex | None:
         return None
     rows, columns = (ceil_div(size, pattern.block_size) for size in pattern.shape[-2:])
     (batch, heads), halvings = bias.lead, smaller(columns, pattern.nnz).bit_length()
-    return BiasIndex(pattern.row_offsets, pattern.column_indices, heads * rows * (batch > 1), rows * (heads > 1), halvings)
+    return BiasIndex(
+        pattern.row_offsets, pattern.column_indices, heads * rows * (batch > 1), rows * (heads > 1), halvings
+    )
 
 
 def _precision(q: Tensor) -> str | None:

@@ -15,7 +15,7 @@ from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.env import is_capturing
 from sparsa.runtime.tables import derived
 from sparsa.support.support import Support
-from sparsa.support.tiles import NEVER_WAIT, SPANS, Tiles
+from sparsa.support.tiles import SPANS, Tiles
 
 
 @derived
@@ -43,7 +43,7 @@ def listed_schedule(support: Support, demand: Demand, device: torch.device) -> S
 
 
 def _must_not_wait(support: Support) -> bool:
-    return is_capturing() or (support.explicit is not None and NEVER_WAIT in support.explicit._derived)
+    return is_capturing() or (support.explicit is not None and support.explicit._never_waits)
 
 
 def _split_long_rows(offsets: Any, limit: int) -> tuple[Any, Any]:

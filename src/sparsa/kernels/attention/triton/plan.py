@@ -47,7 +47,9 @@ def _tiling(config: Config, q: Tensor) -> dict[str, int]:
     return {name: getattr(config, name) for name in ("height", "width", "gather", "items")} | {"processors": processors}
 
 
-def _launch(kernel: object, schedule: Schedule, config: Config, problem: Problem, align: int, *arguments: object) -> None:
+def _launch(
+    kernel: object, schedule: Schedule, config: Config, problem: Problem, align: int, *arguments: object
+) -> None:
     shapes = head_shape(problem.q.shape[3], align), head_shape(problem.v.shape[3], align)
     config = replace(config, plain=config.gather > 1 and schedule.plain)
     launch(

@@ -84,7 +84,10 @@ def packable_heads(problem: Problem) -> int:
 def longest_item(demand: Demand, tiles: int) -> int:
     """Rows with more tiles are split. `tiles` is the number in all mask entries."""
     share = tiles * demand.repeats // (demand.processors * demand.items)
-    return ceil_div(larger(share, ceil_div(_SHORTEST_SPLIT, demand.width * demand.packed_heads)), demand.gather) * demand.gather
+    return (
+        ceil_div(larger(share, ceil_div(_SHORTEST_SPLIT, demand.width * demand.packed_heads)), demand.gather)
+        * demand.gather
+    )
 
 
 def section_of(demand: Demand, tiles_per_entry: int, longest: int) -> tuple[int, int]:
