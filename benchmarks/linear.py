@@ -104,6 +104,9 @@ def _cpu_rows(options: Options) -> Iterator[Row]:
             yield _training(case, x, weight, None)
         if options.wants(case := f"{name}, 1 token"):
             yield _forward(case, x[:1], weight, 1.0)
+    if options.wants(case := f"{_name(32, 0.1)}, 400 x 1024 -> 2560"):
+        weight = random_weight((2560, 1024), 32, 0.1, torch.float32, options.device)
+        yield _forward(case, torch.randn(400, 1024), weight, 5.0, sparse_peers=False)
 
 
 def _pruned_rows(options: Options) -> Iterator[Row]:

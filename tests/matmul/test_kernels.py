@@ -64,6 +64,22 @@ def test_fused_epilogue(target, block_size, activation):
     )  # fmt: skip
 
 
+@pytest.mark.parametrize(("block_size", "tokens"), [(32, 5), (32, 443), (64, 216), (128, 19)])
+def test_a_float32_layer_of_wide_blocks_on_a_cpu(block_size, tokens):
+    """Its full first row is packed in several parts, and both edges are ragged."""
+    weight, x = random_sparse((3 * block_size + 21, 601), block_size, 0.3, partial=True), torch.randn(tokens, 601)
+    bias, residual = torch.randn(weight.shape[0]), torch.randn(tokens, weight.shape[0])
+    assert_matches_dense(F.linear, x, weight, bias)
+    assert_matches_dense(
+        lambda x, weight, bias, residual: sparsa.linear(x, weight, bias, activation="silu", residual=residual),
+        x, weight, bias, residual,
+        twin=lambda x, weight, bias, residual: F.silu(F.linear(x, weight, bias)) + residual,
+        gradients=False,
+    )  # fmt: skip
+    batch = random_sparse((2, 70, 601), block_size, 0.3, batch=(3,))
+    assert_matches_dense(lambda x, weights: x @ weights.mT, torch.randn(3, 2, tokens, 601), batch)
+
+
 @pytest.mark.filterwarnings("ignore:overflow")  # NumPy's, in the interpreter
 def test_gelu_is_accurate_at_every_magnitude(target):
     extremes = torch.tensor([0, 1e-30, 1e-6, 20, 1e3, 1e10, 1e38])

@@ -22,6 +22,7 @@ from sparsa.runtime.tuning.tuner import named, tuned
 _FEW_FEATURES_OF_BLOCKS, _FEW_FEATURES_OF_ENTRIES = 4, 1
 # Wide dense rows that are each read this often repay a copy into panels, whose rows do not evict one another.
 _PACKED_FEATURES, _PACKED_READS = 128, 32
+_STRIP_ROWS = 32  # The most that strips.h takes, on any CPU.
 # Less work than this, in vector operations, does not repay waking a thread.
 _WORK_PER_THREAD = 20_000
 
@@ -46,6 +47,8 @@ def _multiply_sparse(product: Product, out: Tensor, *, packs: bool | None = None
             product = product._replace(dense=dense.mT.contiguous().mT)
         return call_kernel(library, "by_vectors", _describe(product, out, terms_per_operation=8))
     if packs is None:
+        if out.dtype is torch.float32 and size >= _STRIP_ROWS and dense.stride(-2) == 1 and out.stride(-2) == 1:
+            return call_kernel(library, "by_strips", _describe(product, out))
         packs = features > _PACKED_FEATURES and structure.nnz * size**2 >= _PACKED_READS * leads * depth
     packed = None
     if dense.stride(-1) != 1 or packs:

@@ -1,5 +1,6 @@
 // Sparse @ dense for one ELEMENT type. launches.py chooses among these functions.
 #include "panels.h"
+#include "strips.h"
 #include "vectors.h"
 
 using namespace sparsa;
@@ -7,6 +8,10 @@ using namespace sparsa;
 extern "C" int width_of_panels(int64_t block_size, int64_t features) { return panel_width(block_size, features); }
 
 extern "C" void by_panels(const Call* call, Element* packed) { multiply_panels(*call, packed); }
+
+extern "C" void by_strips(const Call* call) {
+  if constexpr (std::is_same_v<Element, float>) multiply_strips(*call);  // Halves cost too much to broadcast.
+}
 
 extern "C" void by_vectors(const Call* call) { multiply_vectors(*call); }
 
