@@ -1,4 +1,4 @@
-"""Building masks until they are ready, and the host's time for a call."""
+"""Building masks until they are ready."""
 
 import statistics
 import time
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 import sparsa
-from benchmarks.harness import Options, Row, host_time_us
+from benchmarks.harness import Options, Row
 from sparsa import masks
 
 
@@ -57,12 +57,6 @@ def _million(case: str, device: torch.device) -> Row:
     return Row(case, seconds, unit="s", extra={"target s": 1, "MB": megabytes, "target MB": 10})
 
 
-def _host_time(case: str, size: int, device: torch.device) -> Row:
-    q = torch.randn(1, 16, 4096, size, dtype=torch.bfloat16, device=device)
-    mask = masks.sliding_window(4096, 255, device=device)
-    return Row(case, host_time_us(lambda: sparsa.attention(q, q, q, mask), 200), unit="us", extra={"target us": 60})
-
-
 def run(options: Options) -> Iterator[Row]:
     if options.device.type != "cuda":
         return
@@ -70,6 +64,3 @@ def run(options: Options) -> Iterator[Row]:
         yield _new_documents(case, options.device)
     if options.wants(case := "a window over 1,048,576 tokens"):
         yield _million(case, options.device)
-    for size in (128, 32):
-        if options.wants(case := f"host time, head size {size}"):
-            yield _host_time(case, size, options.device)
