@@ -6,20 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsa.runtime.torch_private.interception import forward_mode_is_active, is_eager, is_literal
+from sparsa.runtime.torch_private.interception import dispatch_is_intercepted, forward_mode_is_active
 from sparsa.runtime.torch_private.subclass import eager_after_breaks
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
+_is_compiling, _is_tracing, _has_storage = torch.compiler.is_compiling, torch._C._is_tracing, torch._C._has_storage
 any_autocast = torch._C._is_any_autocast_enabled
 
 
 def may_skip_dispatcher(tensors: Sequence[Any]) -> bool:
     """Whether it would do nothing with these operands but autograd's work. All but the first may be None."""
-    if not is_eager(tensors[0]) or forward_mode_is_active():
+    # `is_eager` and `is_literal`, written out: calling them would add a twentieth to a layer's time on the host.
+    if _is_compiling() or dispatch_is_intercepted() or _is_tracing() or forward_mode_is_active() or tensors[0] is None:
         return False
     for x in tensors:
-        if x is not None and (type(x) not in _PLAIN or x.is_meta or x.is_nested or not is_literal(x)):
+        if x is None:
+            continue
+        if type(x) not in _PLAIN or x.is_meta or x.is_nested or not _has_storage(x):
+            return False
+        if x.is_neg() or x.is_conj() or x._is_zerotensor():
             return False
     return True
 
