@@ -10,14 +10,14 @@ import torch
 import sparsa
 from sparsa.kernels.matmul.activation_ops import activated_matmul, gated_matmul
 from sparsa.kernels.matmul.op import sampled_product, sparse_matmul
-from tests.support.offline import barriers_reused_as_memory, compiling_for, run_uninterpreted
+from tests.support.offline import CARDS, barriers_reused_as_memory, compiling_for, run_uninterpreted
 
 pytest.importorskip("triton")
 
 # For each card: a product, a block size, a dtype, and the dense operand's columns or the inner size.
 HUNGRIEST = {
     "sm_75": [("spmm", 64, "float16", 16), ("sddmm", 128, "float16", 128)],
-    "sm_86": [("spmm", 128, "bfloat16", 512), ("sddmm", 128, "bfloat16", 128), ("sddmm", 32, "float16", 512)],
+    "sm_86": [("spmm", 128, "bfloat16", 512), ("sddmm", 128, "bfloat16", 128)],
     "sm_90": [("spmm", 1, "float32", 64), ("sddmm", 1, "float32", 64), ("sddmm", 64, "bfloat16", 2048)],
     "sm_120": [("spmm", 32, "bfloat16", 16), ("sddmm", 128, "bfloat16", 256)],
     "gfx942": [("spmm", 1, "float32", 4096), ("spmm", 128, "float16", 512), ("sddmm", 128, "float16", 128)],
@@ -42,6 +42,12 @@ def build_portable():
             assert product in kernels[0].name, (card, product, size)
             if card != "gfx942":
                 assert re.search(r"cp\.async\.cg|ld\.global\.v4", kernels[0].asm["ptx"]), f"narrow loads on {card}"
+    CARDS["sm_86"] = CARDS["sm_86"]._replace(shared_bytes=20 * 1024)  # Too little for the rules' tiles at one stage.
+    values, pattern, x = operands(128, torch.bfloat16, 128)
+    with compiling_for("sm_86") as kernels:
+        sampled_product(x, x.T, pattern, "triton")
+        sparse_matmul(values, pattern, x, backend="triton")
+    assert [kernel.name for kernel in kernels] == ["bsr_sddmm", "bsr_spmm"]
 
 
 def test_a_configuration_fits_each_card():

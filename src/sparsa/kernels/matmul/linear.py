@@ -33,7 +33,7 @@ def try_linear(
 ) -> Tensor | None:
     """None for a call that is traced or wrong, is not of real floats, or needs a cast or a broadcast."""
     operands = x, values, bias, residual
-    if not may_skip_dispatcher(operands) or x.is_nested:
+    if not may_skip_dispatcher(operands):
         return None
     if not needs_gradient(operands):
         return _forward(x, values, bias, residual, pattern, transposed, activation, forced_backend())

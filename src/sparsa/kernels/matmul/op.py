@@ -38,7 +38,7 @@ def sparse_matmul(
     """
     call = Matmul(values, pattern, dense, transpose, column_major, bias, activation, residual, backend)
     if out is not None:
-        _matmul_into(_MatmulInto(out, *call))
+        _matmul_into(_MatmulInto._make((out, *call)))
         return out
     if activation is None or not (needs_gradient((values, dense, bias, residual)) or is_transformed()):
         return _matmul(call)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from sparsa.kernels.common.dtypes import has_half_dots
 from sparsa.kernels.matmul import dense_route
 from sparsa.kernels.matmul.problem import Product
 from sparsa.pattern.validate import ceil_div
@@ -79,7 +80,7 @@ def choose_row_config(product: Product, maximum: bool = False) -> Config:
 def _choose_block_config(product: Product) -> Config:
     structure, dense = product.structure, product.dense
     size, (batch, _, _, features) = fixed(structure.block_size), dense.shape
-    half = dense.element_size() == 2
+    half = has_half_dots(dense.dtype, dense.device)
     width = fixed(smaller(larger(16, _power_of_two(features)), 128 if half or size <= 16 else 64))
     tiles = batch * ceil_div(features, width)
     rows, inner = min(size, 128 if half else 64), 64 if half and size not in (8, 16) else 32

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from sparsa.kernels.common.dtypes import dot_precision
+from sparsa.kernels.common.dtypes import dot_precision, has_half_dots
 from sparsa.kernels.common.lines import stacked_rows
 from sparsa.kernels.sampled import dense_route
 from sparsa.kernels.sampled.triton.kernels import bsr_sddmm, bsr_sddmm_short_k, csr_sddmm, sddmm_combine
@@ -46,12 +46,12 @@ class Config:
 
 def choose_config(pattern: Pattern, left: Tensor) -> Config:
     """Rules measured on an H100."""
-    size, inner, single = fixed(pattern.block_size), left.shape[-1], left.dtype == torch.float32
+    size, inner = fixed(pattern.block_size), left.shape[-1]
     if size == 1:
         depth = 32 if inner <= 32 else 128
         return Config(1, 1024 // depth, depth, 1)
     members = max(1, 16 // size)
-    if single:
+    if not has_half_dots(left.dtype, left.device):
         return Config(members, max(1, 64 // size), 16 if size == 128 else 32, 8 if size == 128 else 4, 2)
     if inner <= 128 and size >= 16:
         depth = fixed(larger(16, 1 << (inner - 1).bit_length()))
