@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from sparsa.runtime.torch_private.compiler import example_value
-from sparsa.runtime.torch_private.schemas import namespace_of
+from sparsa.runtime.torch_private.schemas import NATIVE_MODULES, TENSOR_MODULE, namespace_of
 from sparsa.tensor import SparseTensor
 from sparsa.tensor.tracing import call_by_name, name_of
 
@@ -23,8 +23,8 @@ _ALIASES = {
     **dict.fromkeys(("concat", "concatenate"), "cat"),
 }
 _IN_PLACE_OPERATORS = {f"i{name}" for name in "add sub mul truediv floordiv mod pow and or xor matmul".split()}  # noqa: SIM905
-# Where a function's name says what it does. PyTorch's built-in functions are in `torch._C` or in no module.
-_KNOWN_MODULES = ("torch", "torch._tensor", "torch.functional", "torch.nn.functional", "_operator", "builtins", "math")
+# Where a function's name says what it does. PyTorch's built-in functions are in its C++ modules or in none.
+_KNOWN_MODULES = ("torch", TENSOR_MODULE, "torch.functional", "torch.nn.functional", "_operator", "builtins", "math")
 
 
 class Call(NamedTuple):
@@ -51,7 +51,7 @@ def call_of(node: Any) -> Call:
         spelling = target
     else:
         module, spelling = getattr(target, "__module__", None) or "torch", getattr(target, "__name__", "")
-        if namespace_of(target) != "aten" and not (module in _KNOWN_MODULES or module.startswith("torch._C")):
+        if namespace_of(target) != "aten" and not (module in _KNOWN_MODULES or module.startswith(NATIVE_MODULES)):
             return Call(f"{module}.{spelling}", args, dict(node.kwargs), operator=target)
     name, operator = spelling.strip("_"), target if namespace_of(target) else getattr(torch.ops.aten, spelling, None)
     call = Call(_ALIASES.get(name, name), args, dict(node.kwargs), False, operator, is_sparsas)

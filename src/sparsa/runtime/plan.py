@@ -19,8 +19,7 @@ from torch import Tensor
 
 from sparsa.runtime.specs import Buffer, Given, Spec
 from sparsa.runtime.symbols import VARIABLE, Number, Source, fixed, spelled
-from sparsa.runtime.torch_private import shortcuts
-from sparsa.runtime.torch_private.streams import current_device, raw_stream
+from sparsa.runtime.torch_private import shortcuts, streams
 from sparsa.runtime.torch_private.subclass import eager_after_breaks
 
 Parameters = ParamSpec("Parameters")
@@ -29,6 +28,7 @@ Result = TypeVar("Result")
 MISS = object()  # what a plan returns for a call that does not meet its conditions
 _MOST_PLANS = 256
 _MOST_HINTS = 4096
+_MOST_BARE = 4
 
 
 class Step(NamedTuple):
@@ -133,38 +133,51 @@ class Draft(Source):
         return f"{x.base.pointer} + {self.spell(x.offset * x.element_size())}".removesuffix(" + 0")
 
     def finish(self, parameters: Sequence[str], results: Any) -> Plan:
-        """Each buffer is allocated for its first step, and freed after its last."""
-        codes, allocations = [*(step.code for step in self.steps), f"return {self.spell(results)}"], []
-        used = [set(VARIABLE.findall(code)) for code in codes]
-        before: list[list[str]] = [[] for _ in codes]
-        for buffer in self.buffers:
-            if users := [at for at, names in enumerate(used) if buffer.name in names or buffer.pointer in names]:
-                self.device = buffer.device if buffer.is_cuda else self.device
-                allocate = shortcuts.allocator_for(buffer.device)
-                allocations.append(
-                    f"{buffer.name} = {self.spell_call(allocate, (buffer.shape, buffer.strides, buffer.dtype))}"
-                )
-                before[users[0]] += allocations[-1:]
-                if any(buffer.pointer in names for names in used):
-                    before[users[0]].append(f"{buffer.pointer} = {buffer.name}.data_ptr()")
-                if users[-1] < len(codes) - 2:
-                    before[users[-1] + 1].insert(0, f"del {buffer.name}")
-        signature, body = f"run({', '.join(parameters)})", []
+        returned = f"return {self.spell(results)}"
+        self.device = self.device or next((buffer.device for buffer in self.buffers if buffer.is_cuda), None)
+        index, signature, body = self.device and self.device.index, f"run({', '.join(parameters)})", []
         if self.narrow:
             fits = self.constant(struct.Struct(f"{len(self.narrow)}i").pack)
-            body += [
-                f"try: {fits}({', '.join(sorted(self.narrow))})",
-                f"except {self.constant(struct.error)}: return MISS",
-            ]
-        if self.device is not None and (index := self.device.index) is not None:
-            body.append(f"if {self.constant(current_device)}() != {index}:")
+            body += [f"try: {fits}({', '.join(sorted(self.narrow))})", f"except {self.constant(struct.error)}: return MISS"]
+        if index is not None:
+            body.append(f"if {self.constant(streams.current_device)}() != {index}:")
             body.append(f"    with {self.constant(torch.cuda.device)}({index}): return {signature}")
-            body.append(f"stream = {self.constant(raw_stream)}({index})")
-        body += [line for lines, code in zip(before, codes, strict=True) for line in (*lines, code)]
-        source = "\n    ".join([f"def {signature}:", *self.text(body), *body])
+            body.append(f"stream = {self.constant(streams.raw_stream)}({index})")
+        allocations, effects = self._with_buffers([*(step.code for step in self.steps), returned])
+        source = "\n    ".join([f"def {signature}:", *self.text(body + effects), *body, *effects])
         namespace = {**self.namespace, "MISS": MISS, "stream": 0}
         exec(compile(source, "<sparsa plan>", "exec"), namespace)
         return Plan(tuple(allocations), tuple(self.steps), source, namespace["run"])
+
+    def _with_buffers(self, codes: list[str]) -> tuple[list[str], list[str]]:
+        """The allocations, and all the lines. A buffer is allocated for its first step, and freed after its last.
+
+        On a GPU, one that kernels alone use is bare memory, in a third of a tensor's time. That is freed at the end.
+        """
+        used = [set(VARIABLE.findall(code)) for code in codes]
+        before: list[list[str]] = [[] for _ in codes]
+        allocations, bare = [], []
+        for buffer in self.buffers:
+            if not (users := [at for at, names in enumerate(used) if buffer.name in names or buffer.pointer in names]):
+                continue
+            is_tensor = not buffer.is_cuda or any(buffer.name in names for names in used)
+            if not is_tensor and all(step.compiled for step in self.steps[users[-1] :]) and len(bare) < _MOST_BARE:
+                size = self.spell(buffer.numel() * buffer.element_size())
+                lines = [f"{buffer.pointer} = {self.constant(streams.raw_allocate)}({size}, stream)"]
+                bare.append(buffer.pointer)
+            else:
+                allocate = shortcuts.allocator_for(buffer.device)
+                lines = [f"{buffer.name} = {self.spell_call(allocate, (buffer.shape, buffer.strides, buffer.dtype))}"]
+                lines += [f"{buffer.pointer} = {buffer.name}.data_ptr()"] * any(buffer.pointer in x for x in used)
+                if users[-1] < len(codes) - 2:
+                    before[users[-1] + 1].insert(0, f"del {buffer.name}")
+            allocations.append(lines[0])
+            before[users[0]] += lines
+        lines = [line for first, code in zip(before, codes, strict=True) for line in (*first, code)]
+        if bare:
+            frees = [f"    if {pointer}: {self.constant(streams.raw_free)}({pointer})" for pointer in bare]
+            lines = [" = ".join([*bare, "0"]), "try:", *[f"    {line}" for line in lines], "finally:", *frees]
+        return allocations, lines
 
 
 def _present_value(x: Any) -> Any:

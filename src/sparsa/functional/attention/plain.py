@@ -15,8 +15,8 @@ from sparsa.runtime.torch_private.shortcuts import any_autocast, may_skip_dispat
 from sparsa.support.support import Support
 
 
-def try_plain(q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: Any) -> Tensor | None:
-    """The output, or None for any other call."""
+def try_plain(q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: Any, may_group: bool = True) -> Tensor | None:
+    """The output, or None for any other call. With `may_group`, `k` and `v` may have fewer heads."""
     operands = q, k, v
     if not may_skip_dispatcher(operands) or k is None or v is None or needs_gradient(operands) or any_autocast():
         return None
@@ -26,10 +26,19 @@ def try_plain(q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: Any) -> Tensor 
         mask = mask._support
     elif mask is not None and not (type(mask) is str and mask == "causal"):
         return None
-    return _planned(q, k, v, mask, scale, forced_backend())
+    return _planned(q, k, v, mask, scale, may_group, forced_backend())
 
 
-def _plan(q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float | None, backend: str | None) -> Tensor:
+def are_usual(q: Tensor, k: Tensor, v: Tensor, may_group: bool) -> bool:
+    """Whether they are `(B, H, L, D)`, with nothing to broadcast."""
+    if not q.ndim == k.ndim == v.ndim == 4:
+        return False
+    return q.shape[0] == k.shape[0] == v.shape[0] and k.shape[1] == v.shape[1] and (may_group or q.shape[1] == k.shape[1])
+
+
+def _plan(q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float | None, may_group: bool, backend: str | None) -> Any:
+    if not are_usual(q, k, v, may_group):
+        return None
     sizes, key_heads = checked_sizes(q, k, v)
     if isinstance(mask, Support):
         lead = broadcast_lead("the mask", mask.shape, sizes, key_heads)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparsa.functional.attention.api import dense_attention, run_attention
 from sparsa.functional.attention.checks import check_dense
-from sparsa.functional.attention.plain import try_plain
+from sparsa.functional.attention.plain import are_usual, try_plain
 from sparsa.masks import Mask
 from sparsa.runtime.backend import forced_backend
 from sparsa.runtime.dispatch import implements
@@ -28,26 +28,14 @@ def _scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
-    is_usual = (
-        len(q_shape) == len(k_shape) == len(v_shape) == 4
-        and q_shape[0] == k_shape[0] == v_shape[0]
-        and k_shape[1] == v_shape[1]
-        and (enable_gqa or q_shape[1] == k_shape[1])
-    )
-    if (
-        is_usual
-        and dropout_p == 0
-        and not is_causal
-        and (out := try_plain(query, key, value, attn_mask, scale)) is not None
-    ):
+    if dropout_p == 0 and not is_causal and (out := try_plain(query, key, value, attn_mask, scale, enable_gqa)) is not None:
         return out
     options = {"backend": forced_backend(), "scale": scale, "dropout_p": dropout_p, "is_causal": is_causal}
     run = functools.partial(run_attention if query.is_nested else dense_attention, **options)  # type: ignore[arg-type]
-    if is_usual:
+    if are_usual(query, key, value, enable_gqa):
         return run(query, key, value, attn_mask)
     q, k, v = _broadcast(query, key, value, enable_gqa)
-    rank = max(len(q_shape), len(k_shape), len(v_shape))
+    rank = max(query.ndim, key.ndim, value.ndim)
     assert attn_mask is not None, "with dense q, k and v, only the mask can have brought the call here"
     if attn_mask.dim() > rank:
         raise ValueError(f"the mask has shape {tuple(attn_mask.shape)}, but q, k and v have only {rank} dimensions")

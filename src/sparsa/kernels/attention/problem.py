@@ -102,6 +102,15 @@ class Gradients(NamedTuple):
     alibi_slopes: Tensor | None = None
 
 
+def needs_remainder(problem: Problem) -> bool:
+    """Whether it must use the remainder of `lse`, which costs up to a tenth of the time.
+
+    Without an addend, scores must pass 30,000 before the remainder shows in half precision.
+    """
+    scoring = problem.scoring
+    return problem.q.element_size() > 2 or any(x is not None for x in (scoring.bias, scoring.alibi_slopes, scoring.relative))
+
+
 def alignment(*tensors: Tensor) -> int:
     """The number of elements in 16 bytes if every row of every tensor starts at a multiple of that, else 1."""
     vector = 16 // tensors[0].element_size()

@@ -45,3 +45,6 @@ def storages_of(value: Any) -> set[Any]:
         elif isinstance(leaf, Tensor):
             found.add(leaf.untyped_storage() if torch._C._has_storage(leaf) else None)
     return found
+
+
+NATIVE_MODULES, TENSOR_MODULE = "torch._C", "torch._tensor"  # where PyTorch's functions say that they live

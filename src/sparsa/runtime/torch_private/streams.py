@@ -9,8 +9,10 @@ import torch
 
 Result = TypeVar("Result")
 
-# A build of PyTorch without CUDA has neither.
+# A build of PyTorch without CUDA has none of these.
 raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+raw_allocate: Any = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_alloc", None)
+raw_free: Any = getattr(torch._C, "_cuda_cudaCachingAllocator_raw_delete", None)
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 
 
@@ -19,19 +21,24 @@ def stream_handle(device: torch.device) -> int:
     return 0 if device.index is None else raw_stream(device.index)
 
 
+def _is_warming_up() -> bool:
+    key, trees = "tree_manager_containers", sys.modules.get("torch._inductor.cudagraph_trees")
+    # Autograd's threads get it through PyTorch's own thread state, and other threads have none.
+    if trees is None or not (hasattr(trees.local, key) or torch._C._is_key_in_tls(key)):
+        return False
+    manager = trees.get_manager(current_device(), create_if_none_exists=False)
+    return bool(manager) and torch.cuda.current_stream() == manager.stream and not torch.cuda.is_current_stream_capturing()
+
+
 def outside_graph_pool(build: Callable[[], Result]) -> Result:
     """`build()`, in memory that may outlive the call.
 
     While Inductor warms a CUDA graph up, all that this thread allocates comes from the graph's pool, which reuses it.
     """
-    trees: Any = torch.cuda.is_initialized() and sys.modules.get("torch._inductor.cudagraph_trees")
-    manager = trees and trees.get_manager(current_device(), create_if_none_exists=False)
-    if (
-        not manager
-        or (stream := torch.cuda.current_stream()) != manager.stream
-        or torch.cuda.is_current_stream_capturing()
-    ):
+    if not (torch.cuda.is_initialized() and _is_warming_up()):
         return build()
+
+    stream = torch.cuda.current_stream()
 
     def on_same_stream() -> Result:
         with torch.cuda.stream(stream):

@@ -178,7 +178,7 @@ def _compute(
                 scores, squashed = score(warpgroup_mma_wait(1, deps=[pending_products]), s, state, at, F)
                 if (kind != FULL) | ragged:
                     scores = hide_in_tile(scores, walk, kind, start - corner, stop - corner, down, across, HEIGHT)
-                remainder = shift if F.raw else shared.statistics.index(PARTS * slot + 2).load(COLUMNS)
+                remainder = shared.statistics.index(PARTS * slot + 2).load(COLUMNS) if F.remainder else shift
                 weights, derivative = weights_again(scores, shift[None, :], remainder[None, :], s, F)
                 if s.softcap is not None:
                     derivative *= 1 - squashed * squashed

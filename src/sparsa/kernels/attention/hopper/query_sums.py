@@ -42,7 +42,7 @@ def attn_bwd_preprocess(
 ) -> None:
     """Clears `sums`, `(B, H, padded Lq, D)`, and writes `statistics`, `(B, H, 2 or 3, padded Lq)`.
 
-    Those are the shift of the exponent, softmax's delta, and unless scores are raw the remainder of `lse`.
+    Those are the shift of the exponent, softmax's delta, and where it is needed the remainder of `lse`.
     """
     stream, batch, head, rows, padded = _rows_of_program(heads, q_len)
     inside, offsets = rows < q_len, stream * q_len + rows
@@ -54,7 +54,7 @@ def attn_bwd_preprocess(
     tl.store(shifts, exponent_shift(tl.load(lse + offsets, inside, HIDDEN), F.raw))
     products = outputs.to(tl.float32) * grad_outputs.to(tl.float32)
     tl.store(shifts + padded, softmax_delta(products, grad_lse, offsets, inside))
-    if not F.raw:
+    if F.remainder:
         tl.store(shifts + 2 * padded, tl.load(remainders + offsets, inside, 0.0))
     tl.store(_sums_of_program(sums, H.size), 0.0)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.attention import weighting
-from sparsa.kernels.attention.problem import Gradients, Problem, Results
+from sparsa.kernels.attention.problem import Gradients, Problem, Results, needs_remainder
 from sparsa.kernels.lines.op import reduce_lines, spread_lines
 from sparsa.kernels.matmul.op import sampled_product, sparse_matmul
 from sparsa.runtime.plan import step
@@ -106,6 +106,10 @@ def _times(values: Tensor, factors: Tensor | float) -> Tensor:
     return values if isinstance(factors, float) and factors == 1 else values * factors
 
 
+def _is_renormalised(problem: Problem) -> bool:
+    return problem.scoring.activation == "softmax" and needs_remainder(problem)
+
+
 def _scores(problem: Problem, products: Tensor, grid: weighting.Index) -> Tensor:
     return products + weighting.addends(problem, grid) if grid else products
 
@@ -121,7 +125,9 @@ def _forward(problem: Problem, forced: str | None, out: Tensor, lse: Tensor) -> 
         of_rows = torch.logaddexp(of_rows, sinks)
     weights = weighting.weights(scoring, scores, of_rows, entries.spread)
     result = entries.times(_times(weights, weighting.factors(problem, grid, lse.dtype)), v)
-    if scoring.activation == "softmax":  # The weights add up to 1 but for the remainder.
+    if not _is_renormalised(problem):
+        lse[1] = 0
+    else:  # The weights add up to 1 but for the remainder.
         sums = entries.of_rows(weights, "sum") + (0 if scoring.sinks is None else (sinks - of_rows).exp())
         result /= sums.masked_fill_(of_rows == -math.inf, 1)[..., None]
         entries.restore(sums.log_(), lse[1])
@@ -133,9 +139,10 @@ def _backward(problem: Problem, forced: str | None, results: Results, grads: Gra
     _, (lse, remainders), grad_out, grad_lse = results
     entries, scoring = _Entries(problem, forced, lse.dtype), problem.scoring
     q, k, v, incoming = map(entries.arranged, (*problem[:3], grad_out))
-    if scoring.activation == "softmax":  # Dividing what meets a row's weights is cheaper than dividing those.
-        sums = entries.arranged(remainders).exp()
-        incoming = incoming / sums[..., None]
+    shares: Tensor | float = 1.0
+    if _is_renormalised(problem):  # Dividing what meets a row's weights is cheaper than dividing those.
+        shares = entries.arranged(remainders).neg().exp_()
+        incoming = incoming * shares[..., None]
     grid = entries.grid(problem)
     products = weighting.capped(scoring, entries.products(q, k))
     scores, factors = _scores(problem, products, grid), weighting.factors(problem, grid, lse.dtype)
@@ -147,7 +154,7 @@ def _backward(problem: Problem, forced: str | None, results: Results, grads: Gra
         through_totals = entries.of_rows(weights * grad_scores, "sum")
         if grad_lse is not None:
             through_totals -= entries.arranged(grad_lse)
-        grad_scores -= entries.spread(through_totals / sums)
+        grad_scores -= entries.spread(_times(through_totals, shares))
     grad_scores *= weighting.derivative(scoring, scores, weights)
     weighting.add_table_gradients(problem, grid, grad_scores, grads)
     if grads.alibi_slopes is not None:

@@ -23,6 +23,9 @@ def band_schedule(demand: Demand, shape: tuple[int, int], lo: int, hi: int) -> S
 
     tops = [0] * 3 if rows <= height else [0, rows // (2 * height) * height, (rows - 1) // height * height]
     first, middle, last = map(length, tops)
+    import os
+    if os.environ.get("SPL") == "few":
+        return _schedule(demand, shape, (lo, hi), (first, middle, last), descending=either(middle < last, 1, 0))
     return _schedule(demand, shape, (lo, hi), (first, middle, last), descending=either(first < last, 1, 0))
 
 
@@ -34,6 +37,7 @@ def sequence_schedule(demand: Demand, shape: tuple[int, int], offsets: tuple[Ten
     launch(attn_spans, ceil_div(rows, _ROWS), *bounds, spans, (count, count.bit_length(), *shape), side, _ROWS)
     reach = smaller(columns // larger(count, 1) + columns * demand.height // rows, columns)
     lengths = (larger(ceil_div(reach, demand.width), 1),) * 3
+    demand = demand._replace(head_bytes=larger(demand.head_bytes // larger(count, 1), 1))  # A sequence's is enough.
     return _schedule(demand, shape, (-rows, columns), lengths, descending=int(side > 0), spans=spans)
 
 
@@ -50,7 +54,14 @@ def _schedule(
     longest, tiles = larger(larger(first, last), middle), (first + 4 * middle + last) * tile_rows // 6
     limit, splits, split_rows = longest_item(demand, tiles), 1, 0
     if longest > limit:
-        splits, spare = ceil_div(longest, limit), limit - smaller(first, last)
+        # All are split alike, as suits one of middling length.
+        spare = limit - smaller(first, last)
+        splits = ceil_div(longest + limit - smaller(spare, 0), 2 * limit)
+        import os
+        if os.environ.get("SPL") == "old":
+            splits = ceil_div(longest, limit)
+        if os.environ.get("SPL") == "few":
+            splits = either(spare > 0, larger(ceil_div(longest, 2 * limit), 2), splits)
         # From the short end, rows grow by at most their height.
         split_rows = larger(tile_rows - either(spare < 0, 0, spare * demand.width // demand.height + 1), 1)
     section, _ = section_of(demand, tiles, ceil_div(longest, splits))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.attention.dropout import drop_threshold
-from sparsa.kernels.attention.problem import Bias, Problem
+from sparsa.kernels.attention.problem import Bias, Problem, needs_remainder
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.env import card_of, uses_tf32
 from sparsa.runtime.symbols import smaller
@@ -18,6 +18,7 @@ class Features:
     """What a kernel is compiled for."""
 
     raw: bool  # Scores stay unscaled products, and the scale folds into the exponential.
+    remainder: bool  # The backward pass uses the remainder of `lse`.
     precision: str | None  # of float32 products; None for half types
     ptx: bool  # NVIDIA's assembly may be used.
     activation: str
@@ -27,7 +28,7 @@ class Features:
     @property
     def statistics(self) -> int:
         """How many numbers the backward pass reads for each query."""
-        return 2 if self.raw else 3
+        return 3 if self.remainder else 2
 
 
 class Places(NamedTuple):
@@ -119,6 +120,7 @@ def describe(problem: Problem) -> tuple[Scores, Features]:
     is_shaped = any(x is not None for x in (scoring.softcap, scoring.alibi_slopes, bias, relative))
     return scores, Features(
         raw=not is_shaped and scoring.activation == "softmax" and _precision(q) is None and bool(scoring.scale > 0),
+        remainder=needs_remainder(problem),
         precision=_precision(q),
         ptx=card_of(q.device).vendor == "cuda",
         activation=scoring.activation,

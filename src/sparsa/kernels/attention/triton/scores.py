@@ -173,15 +173,14 @@ def exponent_shift(lse: tl.tensor, RAW: tl.constexpr) -> tl.tensor:
 def weights_again(
     scores: tl.tensor, shift: tl.tensor, remainder: tl.tensor, s: Scores, F: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The forward pass's weights before dropout, and their derivative by the scores.
-
-    Raw scores have no addend to make them huge, and so do without the remainder and its cost.
-    """
+    """The forward pass's weights before dropout, and their derivative by the scores."""
     if F.activation != "softmax":
         return activate(scores, F)
     else:
         if F.raw:
             weights = tl.exp2(scores * (s.scale * LOG2_E) - shift)
-        else:
+        elif F.remainder:
             weights = tl.exp2((scores - shift) * LOG2_E - remainder * LOG2_E)
+        else:
+            weights = tl.exp2((scores - shift) * LOG2_E)
         return weights, weights
