@@ -117,7 +117,7 @@ def tuned(
             return rule(*arguments)
         device = first_spec(arguments[written[0]]).device
         modes = " deterministic" * is_deterministic() + " tf32" * uses_tf32(torch.float32, device)
-        machine = _device_name(device, thread_count()), _kernel_version(rule.__module__)
+        machine = _device_name(device, fixed(thread_count())), _kernel_version(rule.__module__)
         problem = Choice(name, describe(*arguments) + modes, *machine)
         winner = _winner(problem)
         if winner is None:
