@@ -12,7 +12,7 @@ import sparsa
 from sparsa.kernels.attention.cpu import config as rules
 from sparsa.kernels.attention.cpu import plan as cpu
 from sparsa.kernels.attention.cpu.config import Config
-from sparsa.runtime.cpp import compiler_available, toolchain
+from sparsa.runtime.build.cpp import compiler_available, toolchain
 from sparsa.runtime.plan import observed
 from tests.attention.checking import check
 

@@ -34,7 +34,7 @@ def test_bad_arguments_print_the_usage(arguments, capsys):
 
 def test_info_shows_versions_back_ends_and_the_cache(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("SPARSA_CACHE_DIR", str(tmp_path))
-    sparsa.runtime.cache.write("cpp", sparsa.runtime.cache.make_key("probe"), bytes(200_000))
+    sparsa.runtime.build.cache.write("cpp", sparsa.runtime.build.cache.make_key("probe"), bytes(200_000))
     assert main(["info"]) == 0
     rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines() if line.startswith("  "))
     assert rows["sparsa"] == sparsa.__version__

@@ -11,7 +11,7 @@ import torch
 import sparsa
 from sparsa.kernels.eig import cuda
 from sparsa.kernels.eig.problem import Problem
-from sparsa.runtime import cpp, nvrtc
+from sparsa.runtime.build import cpp, nvrtc
 from sparsa.runtime.plan import Planned
 from tests.eig.matrices import DTYPES, assert_solves, hard_matrices
 

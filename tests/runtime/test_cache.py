@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from sparsa.runtime import cache
+from sparsa.runtime.build import cache
 
 
 @pytest.fixture(autouse=True)

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import sparsa
-from sparsa.runtime import cpp
-from sparsa.runtime.sources import BuildError
+from sparsa.runtime.build import cpp
+from sparsa.runtime.build.sources import BuildError
 from tests.support.offline import run_uninterpreted
 
 KERNEL = """
@@ -185,13 +185,13 @@ def _use_every_kernel():
 
 
 def test_kernels_that_do_not_build_are_one_warning(tmp_path, monkeypatch):
-    script = f'case "$*" in *cpu.cpp*) echo "$*" >> {tmp_path}/log; echo no kernels >&2; exit 1;; esac'
+    script = f'case "$*" in *kernels/*.cpp*) echo "$*" >> {tmp_path}/log; echo no kernels >&2; exit 1;; esac'
     monkeypatch.setenv("CXX", _wrapper(tmp_path, f'{script}\nexec c++ "$@"'))
     run_uninterpreted(_use_every_kernel)
     builds = [line.partition(" -o ")[0] for line in (tmp_path / "log").read_text().splitlines()]
     assert len(builds) == len(set(builds))
-    assert {Path(line.split()[-1]).parent.name for line in builds} >= {
-        "attention", "eig", "indexed", "matmul", "moves", "paired", "reduce", "sampled", "softmax"
+    assert {line.split("kernels/")[-1].split("/")[0] for line in builds} >= {
+        "attention", "eig", "indexed", "matmul", "moves", "paired", "lines", "sampled"
     }  # fmt: skip
 
 

@@ -11,7 +11,7 @@ import torch
 
 import sparsa
 from sparsa.cli import main
-from sparsa.runtime import cache
+from sparsa.runtime.build import cache
 from sparsa.runtime.plan import Planned, step
 from sparsa.runtime.tuning import choices, pool, trial
 from sparsa.runtime.tuning.tuner import bucket, tuned

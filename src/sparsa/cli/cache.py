@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from sparsa.io.files import replacing
-from sparsa.runtime import cache
+from sparsa.runtime.build import cache
 from sparsa.runtime.tuning import choices
 
 

@@ -9,7 +9,7 @@ import warnings
 import torch
 
 import sparsa
-from sparsa.runtime import cache, cpp
+from sparsa.runtime.build import cache, cpp
 from sparsa.runtime.backend import BACKENDS, unavailable
 
 _PACKAGES = ("torch", "numpy", "triton", "transformers", "scipy", "safetensors", "matplotlib")

@@ -74,7 +74,7 @@ def unavailable(name: str, device: torch.device) -> str | None:
     if name == "cpu":
         if device.type != "cpu":
             return f"it needs CPU tensors, got {device}"
-        from sparsa.runtime.cpp import compiler_available
+        from sparsa.runtime.build.cpp import compiler_available
 
         return None if compiler_available() else "no working C++ compiler was found"
     if device.type != "cuda":

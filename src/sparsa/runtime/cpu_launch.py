@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from sparsa.runtime.cpp import Library
+from sparsa.runtime.build.cpp import Library
 from sparsa.runtime.plan import Draft, Step, current_draft
 from sparsa.runtime.specs import Spec
 from sparsa.runtime.symbols import Number

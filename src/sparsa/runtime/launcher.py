@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sparsa.runtime import cpp
+from sparsa.runtime.build import cpp
 from sparsa.runtime.plan import Draft
 from sparsa.runtime.specs import Spec
 

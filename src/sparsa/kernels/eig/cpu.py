@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from sparsa.kernels.eig.problem import Problem, type_defines
-from sparsa.runtime.cpp import load_library
+from sparsa.runtime.build.cpp import load_library
 from sparsa.runtime.cpu_launch import call_kernel
 from sparsa.runtime.env import thread_count
 

@@ -7,7 +7,7 @@ import torch
 
 from sparsa.kernels.eig.problem import Problem, type_defines
 from sparsa.pattern.validate import ceil_div
-from sparsa.runtime import nvrtc
+from sparsa.runtime.build import nvrtc
 from sparsa.runtime.plan import step
 
 SOURCE = Path(__file__).with_name("gpu.cu")

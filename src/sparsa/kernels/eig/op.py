@@ -8,7 +8,7 @@ from torch import Tensor
 from sparsa.kernels.common.routing import plan_kernel
 from sparsa.kernels.eig.gradients import pull_back, push_forward
 from sparsa.kernels.eig.problem import LARGEST_KERNEL_SIZE, NOT_FINITE, Problem
-from sparsa.runtime import nvrtc
+from sparsa.runtime.build import nvrtc
 from sparsa.runtime.ops import OUTSIDE_GRAPHS, Operator
 from sparsa.runtime.plan import Planned, step
 from sparsa.runtime.torch_private.interception import forward_mode_is_active, is_eager

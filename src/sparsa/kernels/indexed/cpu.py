@@ -6,7 +6,7 @@ from torch import Tensor
 
 from sparsa.kernels.common.lines import lines_of
 from sparsa.kernels.indexed.problem import Lookup, block_numbers, corners
-from sparsa.runtime.cpp import load_library
+from sparsa.runtime.build.cpp import load_library
 from sparsa.runtime.cpu_launch import call_kernel
 from sparsa.runtime.env import thread_count
 

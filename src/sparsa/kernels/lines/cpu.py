@@ -8,7 +8,7 @@ from sparsa.kernels.common.dtypes import ELEMENT_NAMES
 from sparsa.kernels.common.lines import lines_of
 from sparsa.kernels.lines.reference import KINDS
 from sparsa.pattern import Pattern
-from sparsa.runtime.cpp import load_library
+from sparsa.runtime.build.cpp import load_library
 from sparsa.runtime.cpu_launch import call_kernel
 from sparsa.runtime.env import thread_count
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from torch import Tensor
 
 from sparsa.kernels.moves.op import Moves
-from sparsa.runtime.cpp import load_library
+from sparsa.runtime.build.cpp import load_library
 from sparsa.runtime.cpu_launch import call_kernel
 from sparsa.runtime.env import thread_count
 

@@ -11,7 +11,7 @@ from sparsa.kernels.common.lines import clear_absent_, stacked_rows
 from sparsa.kernels.sampled import dense_route
 from sparsa.pattern import Pattern
 from sparsa.pattern.validate import ceil_div
-from sparsa.runtime.cpp import load_library
+from sparsa.runtime.build.cpp import load_library
 from sparsa.runtime.cpu_launch import call_kernel
 from sparsa.runtime.env import thread_count
 from sparsa.runtime.plan import step

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from sparsa.runtime import cache
+from sparsa.runtime.build import cache
 
 KIND = "tuning"
 RULE = "rule"

@@ -13,7 +13,7 @@ from sparsa.kernels.attention.problem import Gradients, Problem, Results, Scorin
 from sparsa.kernels.attention.tuning import describe_problem
 from sparsa.kernels.common.dtypes import ELEMENT_NAMES
 from sparsa.pattern.validate import ceil_div
-from sparsa.runtime.cpp import Library, load_library
+from sparsa.runtime.build.cpp import Library, load_library
 from sparsa.runtime.cpu_launch import call_kernel
 from sparsa.runtime.env import thread_count
 from sparsa.runtime.plan import Planned, step

@@ -10,7 +10,7 @@ from sparsa.kernels.common.dtypes import ELEMENT_NAMES
 from sparsa.kernels.matmul import dense_route
 from sparsa.kernels.matmul.problem import Epilogue, Product, describe_product
 from sparsa.pattern.validate import ceil_div
-from sparsa.runtime.cpp import Library, load_library
+from sparsa.runtime.build.cpp import Library, load_library
 from sparsa.runtime.cpu_launch import call_kernel
 from sparsa.runtime.env import thread_count
 from sparsa.runtime.plan import step

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-INCLUDE_ROOT = Path(__file__).resolve().parent.parent / "kernels"
+INCLUDE_ROOT = Path(__file__).resolve().parents[2] / "kernels"
 _QUOTED_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"]+)"', re.MULTILINE)
 
 

@@ -22,8 +22,8 @@ from typing import Any, SupportsIndex
 
 import torch
 
-from sparsa.runtime import cache
-from sparsa.runtime.sources import INCLUDE_ROOT, BuildError, define_flags, source_label, source_texts
+from sparsa.runtime.build import cache
+from sparsa.runtime.build.sources import INCLUDE_ROOT, BuildError, define_flags, source_label, source_texts
 
 _BASE_FLAGS = ("-std=c++17", "-O3", "-fPIC", "-shared", "-fno-math-errno", "-ffp-contract=fast", "-Wno-psabi")
 _PROBE = Path(__file__).with_name("probe.cpp")

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sparsa.runtime import cache
-from sparsa.runtime.sources import INCLUDE_ROOT, BuildError, define_flags, source_label, source_texts
+from sparsa.runtime.build import cache
+from sparsa.runtime.build.sources import INCLUDE_ROOT, BuildError, define_flags, source_label, source_texts
 from sparsa.runtime.torch_private.streams import stream_handle
 
 _BASE_FLAGS = ("--std=c++17", "--device-as-default-execution-space")
