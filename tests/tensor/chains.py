@@ -200,10 +200,8 @@ def check(seed, backend, device="cpu"):
         arguments, eager_first = program.arguments(variant), rng.random() < 0.4
         try:
             expected = program.observe(function, program.arguments(variant))
-        except (
-            ValueError,
-            RuntimeError,
-        ):  # Other patterns may not fit, or backward may need a value that was overwritten.
+        except (ValueError, IndexError, RuntimeError):
+            # Other patterns may not fit, or backward may need a value that was overwritten.
             continue
         try:
             if eager_first:  # This fills the patterns' tables.
