@@ -33,7 +33,9 @@ def _new_lengths(case: str, device: torch.device, size: int) -> Row:
     whole = _tokens(4096, 16, size, device)
     inputs = [whole[:, :, : 3000 + step] for step in range(_STEPS + 2)]
     windows = [masks.sliding_window(x.shape[2], 255, device=device) for x in inputs]
-    ours = _each_once([partial(F.scaled_dot_product_attention, x, x, x, mask) for x, mask in zip(inputs, windows, strict=True)])
+    ours = _each_once(
+        [partial(F.scaled_dot_product_attention, x, x, x, mask) for x, mask in zip(inputs, windows, strict=True)]
+    )
     flash = _each_once([partial(F.scaled_dot_product_attention, x, x, x, is_causal=True) for x in inputs])
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         row = Row(case, host_time_us(ours, _STEPS), {"FlashAttention-2": host_time_us(flash, _STEPS)}, unit="us")
@@ -85,7 +87,9 @@ def run(options: Options) -> Iterator[Row]:
     cases: dict[str, Callable[..., Row]] = {"a decoding step": _decoding}
     cases |= {f"attention, a new length, head size {size}": partial(_new_lengths, size=size) for size in (128, 32)}
     for size, trains in itertools.product((64, 1), (False, True)):
-        cases[f"linear, block {size}, {'f+b' if trains else 'forward'}"] = partial(_linear, trains=trains, block_size=size)
+        cases[f"linear, block {size}, {'f+b' if trains else 'forward'}"] = partial(
+            _linear, trains=trains, block_size=size
+        )
     for case, measure in cases.items():
         if options.device.type == "cuda" and options.wants(case):
             yield measure(case, options.device)

@@ -9,8 +9,8 @@ import warnings
 import torch
 
 import sparsa
-from sparsa.runtime.build import cache, cpp
 from sparsa.runtime.backend import BACKENDS, unavailable
+from sparsa.runtime.build import cache, cpp
 
 _PACKAGES = ("torch", "numpy", "triton", "transformers", "scipy", "safetensors", "matplotlib")
 

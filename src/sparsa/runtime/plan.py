@@ -138,7 +138,10 @@ class Draft(Source):
         index, signature, body = self.device and self.device.index, f"run({', '.join(parameters)})", []
         if self.narrow:
             fits = self.constant(struct.Struct(f"{len(self.narrow)}i").pack)
-            body += [f"try: {fits}({', '.join(sorted(self.narrow))})", f"except {self.constant(struct.error)}: return MISS"]
+            body += [
+                f"try: {fits}({', '.join(sorted(self.narrow))})",
+                f"except {self.constant(struct.error)}: return MISS",
+            ]
         if index is not None:
             body.append(f"if {self.constant(streams.current_device)}() != {index}:")
             body.append(f"    with {self.constant(torch.cuda.device)}({index}): return {signature}")

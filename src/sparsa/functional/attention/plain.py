@@ -33,7 +33,9 @@ def are_usual(q: Tensor, k: Tensor, v: Tensor, may_group: bool) -> bool:
     """Whether they are `(B, H, L, D)`, with nothing to broadcast."""
     if not q.ndim == k.ndim == v.ndim == 4:
         return False
-    return q.shape[0] == k.shape[0] == v.shape[0] and k.shape[1] == v.shape[1] and (may_group or q.shape[1] == k.shape[1])
+    return (
+        q.shape[0] == k.shape[0] == v.shape[0] and k.shape[1] == v.shape[1] and (may_group or q.shape[1] == k.shape[1])
+    )
 
 
 def _plan(q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float | None, may_group: bool, backend: str | None) -> Any:

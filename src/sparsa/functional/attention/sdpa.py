@@ -28,7 +28,11 @@ def _scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    if dropout_p == 0 and not is_causal and (out := try_plain(query, key, value, attn_mask, scale, enable_gqa)) is not None:
+    if (
+        dropout_p == 0
+        and not is_causal
+        and (out := try_plain(query, key, value, attn_mask, scale, enable_gqa)) is not None
+    ):
         return out
     options = {"backend": forced_backend(), "scale": scale, "dropout_p": dropout_p, "is_causal": is_causal}
     run = functools.partial(run_attention if query.is_nested else dense_attention, **options)  # type: ignore[arg-type]

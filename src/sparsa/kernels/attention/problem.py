@@ -108,7 +108,9 @@ def needs_remainder(problem: Problem) -> bool:
     Without an addend, scores must pass 30,000 before the remainder shows in half precision.
     """
     scoring = problem.scoring
-    return problem.q.element_size() > 2 or any(x is not None for x in (scoring.bias, scoring.alibi_slopes, scoring.relative))
+    return problem.q.element_size() > 2 or any(
+        x is not None for x in (scoring.bias, scoring.alibi_slopes, scoring.relative)
+    )
 
 
 def alignment(*tensors: Tensor) -> int:

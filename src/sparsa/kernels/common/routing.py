@@ -13,9 +13,9 @@ import torch
 
 from sparsa.kernels.common.dtypes import KERNEL_DTYPES
 from sparsa.runtime.backend import choose_backend
+from sparsa.runtime.build.sources import BuildError
 from sparsa.runtime.gpu_launch import CannotLaunch, first_that_fits
 from sparsa.runtime.plan import step
-from sparsa.runtime.build.sources import BuildError
 from sparsa.runtime.specs import first_spec
 
 Obstacles = Mapping[str, str | None]  # for each back end with a kernel, best first: why it cannot serve a call

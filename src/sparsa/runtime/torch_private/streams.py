@@ -27,7 +27,9 @@ def _is_warming_up() -> bool:
     if trees is None or not (hasattr(trees.local, key) or torch._C._is_key_in_tls(key)):
         return False
     manager = trees.get_manager(current_device(), create_if_none_exists=False)
-    return bool(manager) and torch.cuda.current_stream() == manager.stream and not torch.cuda.is_current_stream_capturing()
+    return (
+        bool(manager) and torch.cuda.current_stream() == manager.stream and not torch.cuda.is_current_stream_capturing()
+    )
 
 
 def outside_graph_pool(build: Callable[[], Result]) -> Result:

@@ -24,6 +24,7 @@ def band_schedule(demand: Demand, shape: tuple[int, int], lo: int, hi: int) -> S
     tops = [0] * 3 if rows <= height else [0, rows // (2 * height) * height, (rows - 1) // height * height]
     first, middle, last = map(length, tops)
     import os
+
     if os.environ.get("SPL") == "few":
         return _schedule(demand, shape, (lo, hi), (first, middle, last), descending=either(middle < last, 1, 0))
     return _schedule(demand, shape, (lo, hi), (first, middle, last), descending=either(first < last, 1, 0))
@@ -58,6 +59,7 @@ def _schedule(
         spare = limit - smaller(first, last)
         splits = ceil_div(longest + limit - smaller(spare, 0), 2 * limit)
         import os
+
         if os.environ.get("SPL") == "old":
             splits = ceil_div(longest, limit)
         if os.environ.get("SPL") == "few":
