@@ -18,7 +18,7 @@ NOTICE = "<!-- Written by docs/generate.py. -->"
 MODULES = ["", ".masks", ".nn", ".io", ".linalg", ".jagged", ".hf", ".distributed"]
 # By the module of their handlers.
 GROUPS = {
-    "attention_torch": "Attention",
+    "sdpa": "Attention",
     "matmul": "Products",
     "linear": "Products",
     "softmax": "Softmax",

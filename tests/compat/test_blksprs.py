@@ -335,3 +335,9 @@ def test_validation():
     finally:
         ours.utils.enable_validation()
         ours.utils.enable_contiguous()
+
+
+def test_a_row_s_addend_sums_its_gradient_in_float32():
+    x, y = torch.zeros(300, 16, 16, dtype=torch.bfloat16), torch.zeros(1, 16, 1, dtype=torch.bfloat16)
+    out = ours.ops.misc.row_wise_add(x, torch.ones(1, 1, 300, dtype=torch.bool), y.requires_grad_(), 16)
+    assert torch.equal(torch.autograd.grad(out.sum(), y)[0], torch.full_like(y, 4800))

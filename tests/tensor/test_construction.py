@@ -223,3 +223,21 @@ def test_conversions_copy_values_in_any_order(edges):
     theirs = torch.sparse_coo_tensor(edges, weights, check_invariants=True)
     for s in (sparsa.from_edge_index(torch.tensor(edges), weights), sparsa.from_torch(theirs)):
         assert s.mul_(3).values().tolist() == [3, 3] and weights.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("dtype", ["u2", "u4", "u8"])
+def test_unsigned_values_from_scipy_can_be_computed_with(dtype):
+    top = min(np.iinfo(dtype).max, 2**62 - 1)
+    sparse = sparsa.from_scipy(scipy.sparse.coo_array((np.array([top, 1, 2], dtype), ([1, 0, 0], [0, 1, 1]))))
+    assert (sparse + sparse).to_dense().tolist() == [[0, 6], [2 * top, 0]]
+    with pytest.raises(ValueError, match="does not fit int64"):
+        sparsa.from_scipy(scipy.sparse.coo_array(np.array([[2**63]], "u8")))
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_pytorchs_sparse_tensors_are_copied_and_joined(layout):
+    first, second = torch.randn(2, 5, 4).relu()
+    ours, theirs = SparseCSRTensor.from_dense(first), second.to_sparse(layout=layout)
+    for join in (torch.cat, torch.stack):
+        assert torch.equal(join([ours, theirs]).to_dense(), join([first, second]))
+    assert torch.equal(ours.copy_(theirs).to_dense(), second)

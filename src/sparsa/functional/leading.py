@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsa.runtime.dispatch import implements, unsupported
+from sparsa.runtime.torch_private.interception import constant, outside_transforms
 from sparsa.runtime.torch_private.subclass import outside_tracing
 from sparsa.tensor import SparseTensor, entries, unwrap_stored, wrap
 from sparsa.tensor.tracing import require_indices
@@ -37,7 +38,7 @@ def rearrange(sparse: SparseTensor, move: Callable[[Tensor], Tensor], copy: bool
     values, pattern, transposed = unwrap_stored(sparse)
     leading = [int(size) for size in sparse.shape[:-2]]
     lead_size = math.prod(leading[len(leading) + 2 - len(pattern.shape) :])
-    with outside_tracing():
+    with outside_tracing(), outside_transforms():
         sources = move(torch.arange(math.prod(leading), device="cpu").view(leading))
         factors = _factor(sources, lead_size) if sources.numel() else None
     if factors is None:
@@ -57,7 +58,7 @@ def rearrange(sparse: SparseTensor, move: Callable[[Tensor], Tensor], copy: bool
         # One matrix at a time is how loops read a tensor, and its derived tables are worth keeping.
         chosen, blocks = pattern._cached(("entry", int(own), own.shape), lambda: pattern._select(own, own.shape))
     else:
-        key = ("entries", own.shape, own.numpy().tobytes())
+        key = ("entries", own.shape, *own.flatten().tolist())
         chosen, blocks = pattern._cached(key, lambda: pattern._select(own, own.shape))
     return wrap(values.index_select(dim, blocks), chosen, transposed)
 
@@ -101,7 +102,7 @@ def _getitem(sparse: Tensor, index: Any) -> Any:
         return wrap(values[(*items[: len(items) - len(own)], ...)], pattern, transposed)
     if any(isinstance(x, Tensor) for x in items):
         require_indices(sparse, "indexing a pattern's leading dimensions")
-    return rearrange(sparse, lambda grid: grid[tuple(x.cpu() if isinstance(x, Tensor) else x for x in items)])
+    return rearrange(sparse, lambda grid: grid[tuple(constant(x).cpu() if isinstance(x, Tensor) else x for x in items)])
 
 
 def _leading_dimension(sparse: Tensor, dim: int) -> int | None:

@@ -13,8 +13,9 @@ from torch.autograd.graph import increment_version
 from sparsa.functional.alignment import Aligned, Join, align
 from sparsa.masks import Mask
 from sparsa.runtime.dispatch import implements, unsupported
+from sparsa.runtime.torch_private.interception import may_need_gradient
 from sparsa.tensor import SparseTensor, entries, wrap
-from sparsa.tensor.interop import from_torch
+from sparsa.tensor.interop import as_ours
 from sparsa.tensor.tracing import note_write
 
 __all__: list[str] = []
@@ -87,11 +88,6 @@ def _is_full_size(x: Any) -> bool:
     return isinstance(x, Tensor) and not isinstance(x, SparseTensor) and x.dim() > 1 and 1 not in x.shape[-2:]
 
 
-def _converted(x: Any) -> Any:
-    is_theirs = isinstance(x, Tensor) and not isinstance(x, SparseTensor) and x.layout != torch.strided
-    return from_torch(x) if is_theirs else x
-
-
 def _check_dense_operands(name: str, operands: list[Any]) -> None:
     """A full-size dense operand is read on the pattern alone, which its user may not expect."""
     if name == "where":  # A condition only selects, and `where(s, d, 0)` is 0 outside the pattern.
@@ -127,7 +123,7 @@ def _shield_gradients(operands: list[Any], aligned: Aligned) -> None:
         return
     values = next(plain for x, plain in zip(operands, aligned.operands, strict=True) if isinstance(x, SparseTensor))
     for at, x in enumerate(operands):
-        if isinstance(x, Tensor) and not isinstance(x, SparseTensor) and x.requires_grad:
+        if isinstance(x, Tensor) and not isinstance(x, SparseTensor) and may_need_gradient(x):
             plain = aligned.operands[at] if x.dim() else x.to(values.device, torch.result_type(values, x))
             aligned.operands[at] = torch.where(absent, 1, plain)
 
@@ -155,7 +151,7 @@ def _apply(
     target = operands[0]
     if (in_place or name == "masked_fill") and not isinstance(target, SparseTensor):
         raise unsupported(f"{name} of a dense tensor in place" if in_place else "masked_fill of a dense tensor")
-    operands = [_converted(x) for x in operands]
+    operands = [as_ours(x) for x in operands]
     _check_dense_operands(name, operands)
     if in_place:
         note_write(target)
@@ -164,7 +160,7 @@ def _apply(
     scales = _is_plain_scaling(name, operands)
     aligned = align(name, operands, join, rule.deciding, clean_gradient=not scales)
     plain, pattern, transposed = aligned
-    tracked = torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in plain)
+    tracked = torch.is_grad_enabled() and any(isinstance(x, Tensor) and may_need_gradient(x) for x in plain)
     if tracked and name not in (*_SUMS, *_PRODUCTS, *_SELECTIONS):
         _shield_gradients(operands, aligned)
     direct = in_place and not tracked and plain[0] is target._contents.values

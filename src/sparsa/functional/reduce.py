@@ -13,6 +13,7 @@ from sparsa.kernels.lines.reference import neutral_of
 from sparsa.pattern import Pattern
 from sparsa.runtime.backend import forced_backend
 from sparsa.runtime.dispatch import implements
+from sparsa.runtime.torch_private.interception import may_need_gradient
 from sparsa.tensor import SparseTensor, entries, unwrap_stored
 
 __all__: list[str] = []
@@ -58,7 +59,7 @@ def _along_lines(kind: str, blocks: Tensor, pattern: Pattern, transposed: bool, 
     rest = [one + 1 for one in dims[:-1]]
     if not rest:
         return numbers
-    if kind != "amax" or not numbers.requires_grad:
+    if kind != "amax" or not may_need_gradient(numbers):
         return getattr(torch, kind)(numbers, rest)
     # Ties share the gradient equally, so a line's share depends on how many of them it holds.
     peak = numbers.detach().amax(rest, keepdim=True)

@@ -17,7 +17,9 @@ from sparsa.pattern import Pattern, relocation
 from sparsa.pattern.relocation import Relocation
 from sparsa.pattern.validate import INDEX_LIMIT
 from sparsa.runtime.dispatch import implements, unsupported
+from sparsa.runtime.torch_private.interception import constant, outside_transforms
 from sparsa.tensor import SparseTensor, entries, traced, unwrap, wrap
+from sparsa.tensor.interop import as_ours
 from sparsa.tensor.pattern_ops import require_same
 from sparsa.tensor.tracing import in_settled_graph, require_indices, specialized
 
@@ -42,7 +44,9 @@ def _take_runs(sparse: SparseTensor, dim: int, starts: Tensor, lengths: Tensor) 
     """Runs of rows or columns, laid end to end."""
     require_indices(sparse, "cutting or repeating rows and columns")
     values, pattern = unwrap(sparse, clean_gradient=True)
-    key = (dim, starts.numpy().tobytes(), lengths.numpy().tobytes())
+    with outside_transforms():
+        starts, lengths = constant(starts), constant(lengths)
+        key = (dim, starts.numpy().tobytes(), lengths.numpy().tobytes())
     grain = pattern._cached(("grain", key), lambda: relocation.grain_of_runs(pattern.block_size, starts, lengths))
     return _relocated(values, pattern, grain, key, lambda fine: relocation.take_runs(fine, dim, starts, lengths))
 
@@ -174,6 +178,7 @@ def _repeat_interleave(input: Tensor, repeats: Any, dim: int | None = None, *, o
 def _cat(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None, out: Tensor | None = None) -> Any:
     if out is not None or not any(isinstance(x, SparseTensor) for x in tensors):
         return NotImplemented
+    tensors = [as_ours(x) for x in tensors]
     if not all(isinstance(x, SparseTensor) for x in tensors):
         raise unsupported("concatenating sparse and dense tensors")
     dim = checked_dimension(dim if axis is None else axis, tensors[0].dim())
@@ -205,7 +210,7 @@ def _stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None
     dim = checked_dimension(dim, tensors[0].dim() + 1)
     if dim >= -2:
         raise unsupported("stacking along one of the last two dimensions")
-    return _cat([x.unsqueeze(dim) for x in tensors], dim)
+    return _cat([as_ours(x).unsqueeze(dim) for x in tensors], dim)
 
 
 @traced

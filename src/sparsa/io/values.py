@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from sparsa.tensor import SparseTensor, from_scipy, unwrap, wrap
+from sparsa.tensor.interop import SIGNED_TYPES
 
-# PyTorch has almost no operations for the wide unsigned types, and no extended floats.
-_STAND_INS = {"H": "i4", "I": "i8", "L": "i8", "Q": "i8", "g": "f8", "G": "c16"}
+_STAND_INS = SIGNED_TYPES | {"g": "f8", "G": "c16"}  # PyTorch has no extended floats.
 
 
 def natural_dtype(dtype: np.dtype[Any]) -> torch.dtype:

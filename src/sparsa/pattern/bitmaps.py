@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sparsa.runtime.torch_private.interception import is_eager
+
 FULL = -1
 _CHUNK_ELEMENTS = 1 << 24
 
@@ -29,7 +31,7 @@ def pack(bits: Tensor) -> Tensor:
     """Packs the last dimension of a bool tensor into words."""
     words = word_count(bits.shape[-1])
     bits = F.pad(bits, (0, 32 * words - bits.shape[-1])).contiguous()
-    if type(bits) is Tensor and bits.is_cpu and bits.numel():
+    if is_eager(bits) and bits.is_cpu and bits.numel():
         return torch.from_numpy(np.packbits(bits.numpy(), axis=-1, bitorder="little").view(np.int32))
     shifts = torch.arange(32, dtype=torch.int32, device=bits.device)
     return (bits.unflatten(-1, (words, 32)).int() << shifts).sum(-1, dtype=torch.int32)

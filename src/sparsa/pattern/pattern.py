@@ -17,6 +17,7 @@ from sparsa.pattern.bitmaps import FULL, BitmapPool, chunks, no_bitmaps
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.env import is_capturing
 from sparsa.runtime.tables import Tables, keep_if_capturing
+from sparsa.runtime.torch_private.interception import constant, outside_transforms
 from sparsa.runtime.torch_private.subclass import data_dependence_error, eager_after_breaks, in_fake_mode
 from sparsa.runtime.torch_private.versions import versions
 
@@ -92,8 +93,8 @@ class Pattern:
         if not _are_real(tensors):
             return Pattern._wrap(tensors, shape, block_size)
         # Inference tensors have no version counter and cannot be saved for a later backward pass.
-        with torch.inference_mode(False):
-            tensors = [tensor.clone() if tensor.is_inference() else tensor for tensor in tensors]
+        with torch.inference_mode(False), outside_transforms():
+            tensors = [x.clone() if x.is_inference() else x for x in map(constant, tensors)]
         pattern = Pattern._wrap(tensors, shape, block_size)
         pattern._versions = versions(tensors)
         if is_capturing():
@@ -164,7 +165,7 @@ class Pattern:
         shape = validate.checked_shape(present.shape, block_size)
         if block_size == 1:
             return Pattern.from_layout(present, 1)
-        blocks = as_blocks(present, block_size)
+        blocks = as_blocks(constant(present), block_size)
         layout = blocks.any(-1).any(-2)
         if whole_blocks:
             return Pattern.from_layout(layout.view(*shape[:-2], *_grid(shape, block_size)), block_size, shape)
@@ -218,7 +219,7 @@ class Pattern:
         `shape` is `(M, N)` or `(*lead, M, N)`, for sizes that the block size does not divide.
         """
         validate.check_block_size(block_size)
-        layout = torch.as_tensor(layout)
+        layout = constant(torch.as_tensor(layout))
         if layout.dim() < 2:
             raise ValueError(f"a layout needs at least two dimensions, got shape {tuple(layout.shape)}")
         lead, grid = layout.shape[:-2], layout.shape[-2:]

@@ -123,8 +123,7 @@ class Operator(Generic[Call]):
 
         methods: dict[str, Any] = {"backward": lambda ctx, *grads: self._backward(ctx, ctx.needs_input_grad, grads)}
         self._eager = direct_apply(_function(name, forward=eager, **methods))
-        if tangent is not None:
-            methods["jvp"] = lambda ctx, *changes: tangent(ctx, self._make(changes))
+        methods["jvp"] = lambda ctx, *changes: (tangent or self._refuse_tangent)(ctx, self._make(changes))
         self._transformable = _function(
             name,
             forward=lambda *fields: _as_tuple(self._untransformed(self._make(fields))),
@@ -132,6 +131,9 @@ class Operator(Generic[Call]):
             vmap=lambda info, dims, *fields: (self._vmap(info.batch_size, self._make(dims), self._make(fields)), 0),
             **methods,
         )
+
+    def _refuse_tangent(self, ctx: Any, changes: Call) -> None:
+        raise NotImplementedError(f"forward-mode differentiation is not supported for {self.op.name()}")
 
     def _untransformed(self, call: Call) -> Any:
         return self.run(call) if may_skip_dispatcher(self._operands(call)) else self._dispatch(call)

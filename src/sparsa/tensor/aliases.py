@@ -9,12 +9,17 @@ from sparsa.runtime.dispatch import implements
 from sparsa.runtime.torch_private.subclass import plain_calls
 from sparsa.tensor import entries
 from sparsa.tensor.base import Contents, SparseTensor, fixed_pattern_error, unwrap
+from sparsa.tensor.interop import as_ours
 from sparsa.tensor.tracing import note_write
 
 
 @implements(Tensor.copy_)
 def _copy(target: Tensor, other: Any, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(target, SparseTensor) or not isinstance(other, SparseTensor):
+    if not isinstance(target, SparseTensor):
+        return NotImplemented
+    if (converted := as_ours(other)) is not other:
+        return target.copy_(converted, *args, **kwargs)
+    if not isinstance(other, SparseTensor):
         return NotImplemented
     note_write(target)
     if not torch.is_grad_enabled():

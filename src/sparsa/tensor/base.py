@@ -1,6 +1,6 @@
 """`SparseTensor`, and the differentiable steps between it and its plain values.
 
-Autograd tracks the wrapper. The values inside never require gradients.
+Autograd tracks the wrapper. The values inside never require gradients, unless `torch.func` tracks them instead.
 """
 
 from __future__ import annotations
@@ -14,7 +14,12 @@ from torch import Tensor, nn
 
 from sparsa.pattern import Pattern
 from sparsa.runtime.dispatch import HANDLERS, dispatch, unsupported
-from sparsa.runtime.torch_private.interception import forward_mode_is_active
+from sparsa.runtime.torch_private.interception import (
+    forward_mode_is_active,
+    is_wrapped,
+    outside_transforms,
+    transforms_are_active,
+)
 from sparsa.runtime.torch_private.subclass import eager_after_breaks, fake_mode_of, make_wrapper, plain_calls, view_base
 from sparsa.tensor import entries
 from sparsa.tensor.tracing import dispatch_in_graph, is_handled, note_use, specialized, traced
@@ -25,18 +30,23 @@ if TYPE_CHECKING:
 OPERATORS: dict[Any, Callable[..., Any]] = {}
 """The few ATen operators that autograd and `nn.Module` call on a sparse tensor, by overload packet."""
 
+UNDER_TRANSFORMS: dict[Any, Callable[..., Any]] = {}
+"""What stands in for them under `torch.func`, by PyTorch function."""
+
+BACKWARD_PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _INDEX_NAMES = ("_row_offsets", "_column_indices", "_bitmap_ids", "_bitmaps")
 
 
 class Contents:
     """What a tensor shares with its aliases, so that all of them see a `copy_` that brings another pattern."""
 
-    __slots__ = ("is_borrowed", "is_input", "pattern", "values")
+    __slots__ = ("is_borrowed", "is_input", "is_transformed", "pattern", "values")
 
     def __init__(self, values: Tensor, pattern: Pattern, is_borrowed: bool = False) -> None:
         self.values, self.pattern = values, pattern
         self.is_borrowed = is_borrowed  # The values are a layer's, so a write must not move them.
         self.is_input = False  # They stand for those of a graph's input, while it is traced.
+        self.is_transformed = False  # They are a `torch.func` transform's, and carry their own history.
 
 
 class _Alias(NamedTuple):
@@ -49,6 +59,22 @@ class _Alias(NamedTuple):
 
 class _NoOperator(NotImplementedError):
     """Raised below autograd, where the name of the function that the user called is unknown."""
+
+
+_BOUNDARY = (
+    "a sparse tensor cannot be an argument or a result of a torch.func transform; "
+    "pass its values() and build it inside, or close over it, and return values() or to_dense()"
+)
+
+
+def boundary_error() -> NotImplementedError:
+    return NotImplementedError(_BOUNDARY)
+
+
+def _holds_transformed(x: Any) -> bool:
+    if isinstance(x, tuple):
+        return any(map(_holds_transformed, x))
+    return isinstance(x, SparseTensor) and x._contents.is_transformed
 
 
 def _unflattened(values: Tensor, pattern: Pattern) -> Contents:
@@ -202,11 +228,15 @@ class SparseTensor(Tensor):
             result = dispatch(func, args, kwargs)
             if result is not NotImplemented:
                 return result
+        if func in UNDER_TRANSFORMS and args and (transforms_are_active() or _holds_transformed(args[0])):
+            result = UNDER_TRANSFORMS[func](*args, **kwargs)
+            if result is not NotImplemented:
+                return result
         try:
             with plain_calls():
                 return func(*args, **kwargs)
         except _NoOperator as error:
-            if func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+            if func in BACKWARD_PASSES:
                 raise
             raise unsupported(func.__self__ if func.__name__ == "__get__" else func) from error
 
@@ -217,11 +247,14 @@ class SparseTensor(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         note_use()
+        if _holds_transformed(args):
+            raise _NoOperator(_BOUNDARY)
         operator = OPERATORS.get(func.overloadpacket)
         # Under inference mode, composite operators arrive whole.
         result = func.decompose(*args, **kwargs) if operator is None else operator(*args, **kwargs)
         if result is NotImplemented:
-            raise _NoOperator(*unsupported(func.overloadpacket).args)
+            # A transform's wrapper around an argument skips `__torch_function__`, which would reword this.
+            raise _NoOperator(f"{unsupported(func.overloadpacket)}. Note that {_BOUNDARY}")
         return result
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[int, int, bool]]:
@@ -302,6 +335,8 @@ def wrap(values: Tensor, pattern: Pattern, transposed: bool = False) -> SparseTe
     """The sparse tensor that shares these values, or its transpose. Unchecked: absent entries must hold 0."""
     if torch.compiler.is_dynamo_compiling():
         return _wrap_in_graph(values, pattern, transposed)
+    if transforms_are_active():
+        return _wrap_under_transform(values, pattern, transposed)
     if (values.requires_grad and torch.is_grad_enabled()) or forward_mode_is_active():
         sparse = _Wrap.apply(values, pattern, transposed)
     else:
@@ -313,6 +348,17 @@ def wrap(values: Tensor, pattern: Pattern, transposed: bool = False) -> SparseTe
 
 
 _wrap_in_graph = traced(wrap)
+
+
+def _wrap_under_transform(values: Tensor, pattern: Pattern, transposed: bool) -> SparseTensor:
+    if not is_wrapped(values):
+        with outside_transforms():
+            return wrap(values, pattern, transposed)
+    if forward_mode_is_active():
+        raise unsupported("forward-mode differentiation")
+    contents = Contents(values if torch.is_grad_enabled() else values.detach(), pattern)
+    contents.is_transformed = True
+    return assemble(contents, transposed)
 
 
 def fixed_pattern_error(own: Pattern, other: Pattern) -> ValueError:
@@ -347,13 +393,17 @@ def unwrap_stored(sparse: SparseTensor, clean_gradient: bool = False) -> tuple[T
     Call it from a handler or a `traced` function, which Dynamo does not enter.
     """
     contents = sparse._contents
-    if torch.is_grad_enabled():
+    values = contents.values
+    if contents.is_transformed:
+        values = entries.fill_absent(values, contents.pattern) if clean_gradient else values
+    elif torch.is_grad_enabled():
         if sparse._aliases:
             check_aliases(sparse)
         with plain_calls():
             if sparse.requires_grad:
-                return _Unwrap.apply(sparse, clean_gradient), contents.pattern, sparse._is_transposed
-    return contents.values, contents.pattern, sparse._is_transposed
+                with outside_transforms():
+                    values = _Unwrap.apply(sparse, clean_gradient)
+    return values, contents.pattern, sparse._is_transposed
 
 
 def unwrap(sparse: SparseTensor, clean_gradient: bool = False) -> tuple[Tensor, Pattern]:
@@ -385,6 +435,8 @@ def _values(sparse: SparseTensor) -> Tensor:
         return values
     if not torch.is_grad_enabled():
         return values.detach()
+    if sparse._contents.is_transformed or transforms_are_active():
+        return values.view_as(values)
     if sparse._exposed is None or sparse._exposed.values is not values:
         sparse._exposed = watch(sparse, values.detach())
     return sparse._exposed.base.view_as(values)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsa.pattern import Pattern, validate
+from sparsa.runtime.torch_private.interception import constant
 from sparsa.tensor import entries
 from sparsa.tensor.base import SparseTensor, leading_shape, watch, wrap
 from sparsa.tensor.tracing import traced, untraced
@@ -30,7 +31,7 @@ def check_values(values: Tensor, expected: Sequence[int]) -> None:
 
 def as_indices(indices: Any, device: torch.device) -> Tensor:
     """A tensor, array or list of indices, on the values' device."""
-    tensor = torch.as_tensor(indices, device=device)
+    tensor = constant(torch.as_tensor(indices, device=device))
     return tensor.long() if isinstance(indices, list | tuple) and tensor.numel() == 0 else tensor
 
 

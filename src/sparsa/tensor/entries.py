@@ -16,6 +16,7 @@ from torch import Tensor
 from sparsa.kernels.moves.op import Moves, can_move, move_tiles, places
 from sparsa.pattern import Pattern
 from sparsa.pattern.algebra import find
+from sparsa.runtime.torch_private.interception import may_need_gradient
 
 Number = bool | int | float | complex
 HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -69,7 +70,7 @@ def widened(x: Tensor) -> Tensor:
 
     Autograd adds up the gradient of an index in the tensor's own type, and in bfloat16 a count stops at 256.
     """
-    return x.float() if x.dtype in HALF_TYPES and x.requires_grad and torch.is_grad_enabled() else x
+    return x.float() if x.dtype in HALF_TYPES and may_need_gradient(x) and torch.is_grad_enabled() else x
 
 
 def is_same(first: Pattern, second: Pattern) -> bool:

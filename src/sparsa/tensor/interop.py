@@ -20,6 +20,8 @@ from sparsa.tensor.tracing import require_indices, untraced
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
+# By NumPy's character. PyTorch has almost no operations for the wide unsigned types.
+SIGNED_TYPES = {"H": "i4", "I": "i8", "L": "i8", "Q": "i8"}
 _BY_ROWS, _BY_COLUMNS = (torch.sparse_csr, torch.sparse_bsr), (torch.sparse_csc, torch.sparse_bsc)
 
 
@@ -119,15 +121,26 @@ def from_torch(t: Tensor) -> SparseTensor:
     return from_coordinates(t.indices().unbind(), t.values(), t.shape)
 
 
+def as_ours(x: Any) -> Any:
+    """A `torch.sparse` operand as one of sparsa's, and anything else as it is."""
+    is_theirs = isinstance(x, Tensor) and not isinstance(x, SparseTensor) and x.layout != torch.strided
+    return from_torch(x) if is_theirs else x
+
+
 def _tensor_from_array(array: Any) -> Tensor:
     if array.dtype.kind not in "biufc" or array.dtype in (np.longdouble, np.clongdouble):
         raise TypeError(f"PyTorch has no dtype for {array.dtype} values")
-    return torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("="), order="C"))
+    if array.dtype.kind == "u" and array.itemsize == 8 and array.size and array.max() >= 2**63:
+        raise ValueError(f"the value {array.max()} does not fit int64")
+    return torch.from_numpy(np.array(array, dtype=SIGNED_TYPES.get(array.dtype.char, array.dtype.char), order="C"))
 
 
 @untraced
 def from_scipy(m: Any) -> SparseTensor:
-    """A copy of a SciPy sparse matrix or array of any format, as a `SparseCSRTensor`. Duplicates are summed."""
+    """A copy of a SciPy sparse matrix or array of any format, as a `SparseCSRTensor`. Duplicates are summed.
+
+    uint16 values become int32, and uint32 and uint64 become int64.
+    """
     import scipy.sparse
 
     if not scipy.sparse.issparse(m):

@@ -5,9 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch import Tensor
 
 from sparsa.pattern import Pattern
 from sparsa.runtime.dispatch import HANDLERS, dispatch
+from sparsa.runtime.torch_private.interception import (
+    constant,
+    outside_transforms,
+    transforms_are_active,
+    tree_leaves,
+    tree_map,
+)
 from sparsa.runtime.torch_private.subclass import (
     data_dependence_error,
     eager_after_breaks,
@@ -57,6 +65,8 @@ def note_use() -> None:
 
 def note_write(sparse: Any) -> None:
     """A graph can neither give an input another pattern nor tell its aliases, so it ends at such a write if it may."""
+    if transforms_are_active() or sparse._contents.is_transformed:
+        raise NotImplementedError("a sparse tensor cannot be written in place under torch.func; make a new one")
     if sparse._contents.is_input and in_fake_mode() and not in_settled_graph():
         raise data_dependence_error("sparsa: a write to a sparse input runs between compiled graphs")
 
@@ -76,14 +86,25 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def untraced(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """For host work, which Dynamo would try to compile: it ends the graph instead."""
+    """For host work, which Dynamo would try to compile: it ends the graph instead. `torch.func` sees none on indices."""
 
     @functools.wraps(function)
     @eager_after_breaks
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        return (torch.compiler.disable(function) if torch.compiler.is_dynamo_compiling() else function)(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(function)(*args, **kwargs)
+        if transforms_are_active() and not any(map(_may_be_differentiable, tree_leaves((args, kwargs)))):
+            args, kwargs = tree_map(lambda x: constant(x) if isinstance(x, Tensor) else x, (args, kwargs))
+            with outside_transforms():
+                return function(*args, **kwargs)
+        return function(*args, **kwargs)
 
     return call
+
+
+def _may_be_differentiable(x: Any) -> bool:
+    """A function may close over such a tensor."""
+    return x.is_floating_point() or x.is_complex() or hasattr(x, "_contents") if isinstance(x, Tensor) else callable(x)
 
 
 def require_indices(sparse: Any, operation: str) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 from sparsa.compat.blksprs._packed import pack, pattern_of, unpack
 from sparsa.compat.blksprs.validation import check_divides
 from sparsa.functional.rows import outer_add
+from sparsa.tensor.entries import widened
 
 __all__ = ["broadcast_add", "broadcast_sub", "row_wise_add", "row_wise_max", "row_wise_sub", "row_wise_sum"]
 
@@ -38,7 +39,7 @@ def row_wise_add(x: Tensor, sparsity_layout_x: Tensor, y: Tensor, sparsity_block
     counts = counts[counts > 0]
     if y.dim() != 3 or y.shape[:2] != (len(counts), sparsity_block_size):
         raise ValueError(f"y must have shape ({len(counts)}, {sparsity_block_size}, ...), got {tuple(y.shape)}")
-    return (x + y[..., :1].repeat_interleave(counts, 0, output_size=len(x))).to(x.dtype)
+    return (x + widened(y[..., :1]).repeat_interleave(counts, 0, output_size=len(x))).to(x.dtype)
 
 
 def row_wise_sub(x: Tensor, sparsity_layout_x: Tensor, y: Tensor, sparsity_block_size: int) -> Tensor:

@@ -9,7 +9,6 @@ from torch import Tensor
 from sparsa.kernels.common.dtypes import wide_dtype
 from sparsa.kernels.common.patterns import PATTERN, PATTERN_SCHEMA
 from sparsa.kernels.common.routing import plan_kernel
-from sparsa.kernels.matmul.op import refuse_forward_mode
 from sparsa.kernels.matmul.plan import allocate, as_matrices, checked_product, obstacles_for
 from sparsa.pattern import Pattern
 from sparsa.runtime.ops import Operator
@@ -78,6 +77,5 @@ _amax = Operator(
     wires={"pattern": PATTERN},
     save=_save,
     gradient=_gradient,
-    tangent=refuse_forward_mode,
     broadcasts=("values", "dense"),
 )

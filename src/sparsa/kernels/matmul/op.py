@@ -1,6 +1,6 @@
 """The operators of sparse @ dense and of the sampled product. Each is the other's gradient."""
 
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -53,10 +53,6 @@ def sampled_product(a: Tensor, b: Tensor, pattern: Pattern, backend: str | None 
     blocks are 0, and must be 0 in the incoming gradient, as they are in the values of any sparse tensor.
     """
     return _sampled(Sampled(a, b, pattern, backend))
-
-
-def refuse_forward_mode(*_: object) -> NoReturn:
-    raise NotImplementedError("forward-mode differentiation is not supported for sparsa's products")
 
 
 def product_hint(call: Any) -> tuple[Any, ...]:
@@ -123,7 +119,6 @@ _matmul = Operator(
     wires={"pattern": PATTERN},
     save=_save_matmul,
     gradient=_matmul_gradient,
-    tangent=refuse_forward_mode,
     broadcasts=("values", "dense", "residual"),
 )
 _matmul_into = Operator(
@@ -142,6 +137,5 @@ _sampled = Operator(
     wires={"pattern": PATTERN},
     save=_save_sampled,
     gradient=_sampled_gradient,
-    tangent=refuse_forward_mode,
     broadcasts=("a", "b"),
 )

@@ -29,15 +29,6 @@ def is_shape_assertion(node: Node) -> bool:
     return node.target in (aten._assert_scalar.default, aten.sym_constrain_range_for_size.default, torch._check)
 
 
-def mutates(target: Any) -> bool:
-    """Whether a registered operator writes to an argument. One that holds a subgraph might."""
-    if isinstance(target, torch._ops.OpOverloadPacket):
-        return any(mutates(getattr(target, name)) for name in target.overloads())
-    if isinstance(target, torch._ops.OpOverload):
-        return target._schema.is_mutable
-    return isinstance(target, torch._ops.HigherOrderOperator)
-
-
 def argument_names(target: Any) -> list[str]:
     return [argument.name for argument in target._schema.arguments] if isinstance(target, torch._ops.OpOverload) else []
 

@@ -14,14 +14,15 @@ from torch.utils._pytree import tree_map as tree_map
 _NOTHING = contextlib.nullcontext()
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # Its modes have a stack of their own.
 
-# A context for making tensors that outlive the call. `torch.func` would wrap them, and a wrapper has no memory.
+transforms_are_active = torch._C._are_functorch_transforms_active
+is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 
 
 def dispatch_is_intercepted() -> bool:
     """True under a dispatch mode (fake tensors, tracing, selective checkpointing) or a `torch.func` transform."""
     return (
         torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
+        or transforms_are_active()
         or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
     )
 
@@ -34,7 +35,7 @@ def is_eager(tensor: torch.Tensor) -> bool:
 
 
 def is_transformed() -> bool:
-    """Whether `torch.func` or forward mode is at work, which an `autograd.Function` serves and a library op does not."""
+    """Whether `torch.func` or forward mode is at work, which an `autograd.Function` serves and no library op does."""
     if torch.compiler.is_dynamo_compiling():
         return False
     innermost = torch._C._functorch.peek_interpreter_stack()
@@ -44,8 +45,25 @@ def is_transformed() -> bool:
 
 
 def outside_transforms() -> contextlib.AbstractContextManager[Any]:
-    """A context in which `torch.func` wraps no new tensor."""
-    return temporarily_clear_interpreter_stack() if torch._C._are_functorch_transforms_active() else _NOTHING
+    """A context for making tensors that outlive the call. `torch.func` would wrap them, and a wrapper has no memory."""
+    return temporarily_clear_interpreter_stack() if transforms_are_active() else _NOTHING
+
+
+def constant(indices: torch.Tensor) -> torch.Tensor:
+    """Indices or a layout without the wrappers that `torch.func` puts around everything that is computed inside it."""
+    while not torch.compiler.is_dynamo_compiling() and is_wrapped(indices):
+        if torch._C._functorch.is_batchedtensor(indices):
+            raise NotImplementedError(
+                "under vmap, all items share one pattern, so it cannot come from a mapped tensor; "
+                "build the pattern first, and call pattern.sample(dense) or pass values"
+            )
+        indices = torch._C._functorch.get_unwrapped(indices)
+    return indices
+
+
+def may_need_gradient(tensor: torch.Tensor) -> bool:
+    """`requires_grad`, which the wrappers of `torch.func` hide."""
+    return tensor.requires_grad or (not torch.compiler.is_dynamo_compiling() and is_wrapped(tensor))
 
 
 def is_literal(tensor: torch.Tensor) -> bool:
