@@ -1,4 +1,4 @@
-"""The step that launches a Triton or Gluon kernel. The kernel is compiled, and checked against the card, when planned."""
+"""The step that launches a Triton or Gluon kernel. It is compiled, and checked against the card, when planned."""
 
 import contextlib
 import functools

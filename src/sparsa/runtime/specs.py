@@ -117,7 +117,7 @@ class Spec:
         return self.as_strided([size for size, _ in kept], [stride for _, stride in kept], offset)
 
     def view(self, *sizes: Any) -> Spec:
-        """Of a contiguous spec. See `flatten` and `unflatten` for others. Or of any spec, as a dtype of the same size."""
+        """Of a contiguous spec. See `flatten` and `unflatten` for others. Or of any, as a dtype of the same size."""
         shape = list(_sizes(sizes))
         if shape and isinstance(shape[0], torch.dtype):
             assert shape[0].itemsize == self.element_size()

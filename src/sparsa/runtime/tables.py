@@ -65,7 +65,7 @@ class Tables:
         index = next((x.get_device() for x in _gpu_tensors(table)), -1)
         if is_capturing():
             entry = _Entry(table, index, None, set())
-            # What a graph computes has no contents until it is replayed, which matters unless the owner has none either.
+            # What a graph computes is empty until it is replayed, so it may be kept only if the owner is too.
             if table is None or (index >= 0 and not self._is_captured):
                 return entry._replace(index=-1)
         elif index < 0:

@@ -142,8 +142,8 @@ def dense_attention(
     seed = torch.randint(2**31, (2,), device=q.device) if dropout_p else None
 
     call = Call(
-        q, k, v, bias, alibi_slopes, sinks, table, q_coords, k_coords, seed, kept, bias_pattern, lead, bias_lead, bounds,
-        scale, softcap, activation, out_scale, dropout_p, backend, split_lse=True,
+        q, k, v, bias, alibi_slopes, sinks, table, q_coords, k_coords, seed, kept, bias_pattern, lead, bias_lead,
+        bounds, scale, softcap, activation, out_scale, dropout_p, backend, split_lse=True,
     )  # fmt: skip
     out, lse = op.attention(call) if out is None else (out, op.attention_into(IntoCall(out, *call)))
     return (out, lse[0]) if return_lse else out

@@ -10,7 +10,7 @@ The caller allocates the results, and the back end writes every element of them.
 
 `lse` is two contiguous `(B, H, Lq)` planes of float32 (float64 for float64 inputs). The first is the natural logarithm
 of each row's sum with sinks included: minus infinity for an empty row, and unspecified without softmax. The second is
-its remainder, the part that rounding lost. Beside a bias of -1e9, that is all that tells how many keys share the weight.
+its remainder, the part that rounding lost. Beside a bias of -1e9, that alone tells how many keys share the weight.
 """
 
 from typing import Any, NamedTuple

@@ -1,7 +1,7 @@
 """The one place where a call gets its back end.
 
-A back end is the module of its name in an operator's folder. The reference's functions run on real tensors, as a step of
-the plan. Those of the others are planners, with the same arguments.
+A back end is the module of its name in an operator's folder. The reference's functions run on real tensors, as a step
+of the plan. Those of the others are planners, with the same arguments.
 """
 
 import importlib

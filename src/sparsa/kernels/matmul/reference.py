@@ -19,6 +19,8 @@ def multiply(product: Product, out: Tensor) -> None:
     sums = out.new_zeros((batch, lead * structure.block_rows, size, features), dtype=_sum_dtype(out.dtype))
     for _, rows, blocks, gathered in _steps(product, sums.dtype):
         sums.index_add_(1, rows, _block_products(blocks, gathered))
+    if product.epilogue.activation == "gelu" and sums.is_cpu and sums.dtype is torch.float32:
+        sums = sums.double()  # With AVX-512, PyTorch's float32 GELU is 2.5 ulp off, and NaN at infinity.
     out.copy_(product.epilogue.apply(sums.view(batch, lead, -1, features)[:, :, :height]))
 
 

@@ -14,8 +14,6 @@ from torch.utils._pytree import tree_map as tree_map
 _NOTHING = contextlib.nullcontext()
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch  # Its modes have a stack of their own.
 
-# A context for making tensors that outlive the call. `torch.func` would wrap them, and a wrapper has no memory.
-
 
 def dispatch_is_intercepted() -> bool:
     """True under a dispatch mode (fake tensors, tracing, selective checkpointing) or a `torch.func` transform."""
@@ -34,7 +32,7 @@ def is_eager(tensor: torch.Tensor) -> bool:
 
 
 def is_transformed() -> bool:
-    """Whether `torch.func` or forward mode is at work, which an `autograd.Function` serves and a library op does not."""
+    """Whether `torch.func` or forward mode is at work, which an `autograd.Function` serves and an op does not."""
     if torch.compiler.is_dynamo_compiling():
         return False
     innermost = torch._C._functorch.peek_interpreter_stack()

@@ -56,6 +56,7 @@ def describe(
         _tiles(tiles, mask_lead), config.heads_per_tile, config.by_entry, threads,
         scoring.scale * 1.0, 0.0 if scoring.softcap is None else scoring.softcap * 1.0,
         scoring.out_scale / (1 - scoring.dropout_p), ACTIVATIONS.index(scoring.activation),
-        scoring.alibi_slopes, scoring.sinks, scoring.seed, 0 if scoring.seed is None else drop_threshold(scoring.dropout_p),
+        scoring.alibi_slopes, scoring.sinks, scoring.seed,
+        0 if scoring.seed is None else drop_threshold(scoring.dropout_p),
         _bias(scoring.bias), _relative(scoring.relative),
     )  # fmt: skip
