@@ -1,6 +1,8 @@
 """Imports point one way, private PyTorch stays in one folder, and the public names only grow."""
 
 import ast
+import functools
+import graphlib
 import importlib
 import inspect
 import json
@@ -37,12 +39,21 @@ def _sources():
     return [(path.relative_to(ROOT), path.read_text()) for path in sorted(ROOT.rglob("*.py"))]
 
 
+@functools.cache
 def _imports(text):
-    for node in ast.walk(ast.parse(text)):
+    """Each imported name, with whether it is imported when the code runs. Those inside functions count too."""
+
+    def visit(node, runs):
         if isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from ((f"{node.module}.{alias.name}", runs) for alias in node.names)
         elif isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            yield from ((alias.name, runs) for alias in node.names)
+        elif not isinstance(node, ast.expr):
+            runs = runs and not (isinstance(node, ast.If) and getattr(node.test, "id", "") == "TYPE_CHECKING")
+            for child in ast.iter_child_nodes(node):
+                yield from visit(child, runs)
+
+    return dict(sorted(visit(ast.parse(text), True)))
 
 
 def test_imports_point_one_way():
@@ -50,6 +61,15 @@ def test_imports_point_one_way():
         if not (own := path.parts[0].removesuffix(".py")).startswith("__"):
             used = {name.split(".")[1] for name in _imports(text) if name.startswith("sparsa.")}
             assert used <= set(LAYERS[: LAYERS.index(own) + 1]), path
+
+
+def test_imports_form_no_cycle():
+    texts = {".".join(("sparsa", *path.with_suffix("").parts)).removesuffix(".__init__"): x for path, x in _sources()}
+    graph = {
+        module: {x if x in texts else x.rpartition(".")[0] for x, runs in _imports(text).items() if runs}
+        for module, text in texts.items()
+    }
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= set(texts)  # A CycleError names the modules.
 
 
 def test_private_pytorch_stays_in_one_folder():

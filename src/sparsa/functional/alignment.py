@@ -10,7 +10,7 @@ from torch import Tensor
 from sparsa.masks import Mask
 from sparsa.pattern import Pattern
 from sparsa.tensor import SparseTensor, entries, unwrap_stored, wrap
-from sparsa.tensor.classes import check_dense
+from sparsa.tensor.checks import check_dense
 from sparsa.tensor.pattern_ops import combine, require_same
 
 __all__: list[str] = []

@@ -16,7 +16,7 @@ from sparsa.runtime.dispatch import implements, unsupported
 from sparsa.runtime.torch_private.subclass import plain_calls
 from sparsa.tensor import SparseTensor, entries, unwrap, wrap
 from sparsa.tensor.base import values_on
-from sparsa.tensor.classes import check_dense
+from sparsa.tensor.checks import check_dense
 from sparsa.tensor.tracing import require_indices, untraced
 
 __all__: list[str] = []

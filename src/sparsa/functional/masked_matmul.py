@@ -14,7 +14,7 @@ from sparsa.pattern import Pattern
 from sparsa.runtime.autocast import autocast
 from sparsa.runtime.backend import forced_backend
 from sparsa.tensor import SparseTensor, entries, traced, unwrap, wrap
-from sparsa.tensor.classes import check_dense
+from sparsa.tensor.checks import check_dense
 
 __all__ = ["masked_matmul"]
 

@@ -14,7 +14,7 @@ from sparsa.pattern import Pattern
 from sparsa.pattern.pattern import offsets_of
 from sparsa.runtime.dispatch import implements, unsupported
 from sparsa.tensor import SparseTensor, entries, traced, unwrap, wrap
-from sparsa.tensor.classes import check_dense
+from sparsa.tensor.checks import check_dense
 from sparsa.tensor.tracing import untraced
 
 __all__ = ["map_rows", "outer_add"]

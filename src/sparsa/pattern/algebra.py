@@ -1,28 +1,44 @@
 """Set operations on patterns."""
 
+from __future__ import annotations
+
 import math
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from sparsa.pattern.bitmaps import chunks, unpack
-from sparsa.pattern.pattern import Pattern
 from sparsa.pattern.validate import check_block_count
+
+if TYPE_CHECKING:
+    from sparsa.pattern.pattern import Pattern
+
+
+def _shapes(first: Pattern, second: Pattern) -> str:
+    return f"{tuple(first.shape)} and {tuple(second.shape)}"
+
+
+def common_lead(first: Pattern, second: Pattern) -> torch.Size:
+    try:
+        return torch.broadcast_shapes(first.shape[:-2], second.shape[:-2])
+    except RuntimeError:
+        raise ValueError(f"the leading dimensions of the patterns do not broadcast: {_shapes(first, second)}") from None
+
+
+def alike(first: Pattern, second: Pattern) -> tuple[Pattern, Pattern]:
+    """Both with the smaller block size and their broadcast leading dimensions, on one device (a GPU, if either is)."""
+    lead, size = common_lead(first, second), min(first.block_size, second.block_size)
+    device = second.device if first.device.type == "cpu" else first.device
+    return first.to(device).reblock(size)._expanded(lead), second.to(device).reblock(size)._expanded(lead)
 
 
 def aligned(first: Pattern, second: Pattern) -> tuple[Pattern, Pattern]:
-    """Both patterns with the smaller block size and their broadcast shape, on one device (a GPU, if either is)."""
-    shapes = f"{tuple(first.shape)} and {tuple(second.shape)}"
+    """`alike`, for patterns whose entries correspond."""
     if first.shape[-2:] != second.shape[-2:]:
-        raise ValueError(f"patterns must agree in their last two dimensions, got {shapes}")
-    try:
-        lead = torch.broadcast_shapes(first.shape[:-2], second.shape[:-2])
-    except RuntimeError:
-        raise ValueError(f"the leading dimensions of the patterns do not broadcast: {shapes}") from None
-    size = min(first.block_size, second.block_size)
-    device = second.device if first.device.type == "cpu" else first.device
-    return first.to(device).reblock(size)._expanded(lead), second.to(device).reblock(size)._expanded(lead)
+        raise ValueError(f"patterns must agree in their last two dimensions, got {_shapes(first, second)}")
+    return alike(first, second)
 
 
 def find(sorted_keys: Tensor, keys: Tensor) -> Tensor:
@@ -49,14 +65,14 @@ def _combine(first: Pattern, second: Pattern, keys: Tensor, unite: bool) -> Patt
     width = max(1, first._grid[1])
     rows, columns = keys // width, keys % width
     if first._bitmaps.shape[0] == 0 and second._bitmaps.shape[0] == 0:
-        return Pattern._from_blocks(rows, columns, first.shape, first.block_size)
+        return first._from_blocks(rows, columns, first.shape, first.block_size)
     in_first, in_second = find(first._keys(), keys), find(second._keys(), keys)
 
     def words(part: slice) -> Tensor:
         left, right = _words_at(first, in_first[part]), _words_at(second, in_second[part])
         return left | right if unite else left & right
 
-    return Pattern._from_blocks(rows, columns, first.shape, first.block_size, words)
+    return first._from_blocks(rows, columns, first.shape, first.block_size, words)
 
 
 def union(first: Pattern, second: Pattern) -> Pattern:
@@ -84,9 +100,9 @@ def complement(pattern: Pattern) -> Pattern:
     keys = wanted.nonzero().flatten()
     rows, columns = keys // max(1, block_columns), keys % max(1, block_columns)
     if pattern._bitmaps.shape[0] == 0:
-        return Pattern._from_blocks(rows, columns, pattern.shape, pattern.block_size)
+        return pattern._from_blocks(rows, columns, pattern.shape, pattern.block_size)
     blocks = find(pattern._keys(), keys)
-    return Pattern._from_blocks(
+    return pattern._from_blocks(
         rows, columns, pattern.shape, pattern.block_size, lambda part: ~_words_at(pattern, blocks[part])
     )
 

@@ -11,9 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sparsa.pattern import algebra, products, validate
 from sparsa.pattern import bitmaps as bitmap_tools
-from sparsa.pattern import validate
 from sparsa.pattern.bitmaps import FULL, BitmapPool, chunks, no_bitmaps
+from sparsa.pattern.csr import offsets_of as offsets_of
+from sparsa.pattern.csr import rows_of as rows_of
+from sparsa.pattern.retile import retile
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.env import is_capturing
 from sparsa.runtime.tables import Tables, keep_if_capturing
@@ -38,20 +41,6 @@ def _identity(tensors: Sequence[Tensor], shape: Sequence[int], block_size: int) 
 def _listed(tensors: Sequence[Tensor], shape: Sequence[int], block_size: int) -> Pattern | None:
     found = _live.get(_identity(tensors, shape, block_size))
     return found if found is not None and found._versions == versions(found._tensors) else None
-
-
-def offsets_of(sorted_rows: Tensor, row_count: int) -> Tensor:
-    """CSR offsets for ascending row numbers, without waiting for a GPU."""
-    bounds = torch.arange(row_count + 1, dtype=sorted_rows.dtype, device=sorted_rows.device)
-    return torch.searchsorted(sorted_rows.contiguous(), bounds, out_int32=True)
-
-
-def rows_of(row_offsets: Tensor, count: int) -> Tensor:
-    """The int64 row of each of a CSR structure's `count` entries, without waiting for a GPU."""
-    entries = torch.arange(count, dtype=row_offsets.dtype, device=row_offsets.device)
-    if type(row_offsets) is Tensor and row_offsets.is_cpu and count:
-        return torch.repeat_interleave(row_offsets.diff().long(), output_size=count)
-    return torch.searchsorted(row_offsets[1:], entries, right=True)
 
 
 class Pattern:
@@ -433,8 +422,6 @@ class Pattern:
     @eager_after_breaks
     def reblock(self, block_size: int) -> Pattern:
         """The same entries, stored in blocks of another size."""
-        from sparsa.pattern.retile import retile
-
         validate.checked_shape(self.shape, block_size)
         if block_size == self.block_size:
             return self
@@ -447,29 +434,21 @@ class Pattern:
 
     @eager_after_breaks
     def __or__(self, other: Pattern) -> Pattern:
-        from sparsa.pattern.algebra import union
-
-        return union(self, other) if isinstance(other, Pattern) else NotImplemented
+        return algebra.union(self, other) if isinstance(other, Pattern) else NotImplemented
 
     @eager_after_breaks
     def __and__(self, other: Pattern) -> Pattern:
-        from sparsa.pattern.algebra import intersection
-
-        return intersection(self, other) if isinstance(other, Pattern) else NotImplemented
+        return algebra.intersection(self, other) if isinstance(other, Pattern) else NotImplemented
 
     @eager_after_breaks
     def __matmul__(self, other: Pattern) -> Pattern:
         """The entries that a product of tensors on the two patterns can reach."""
-        from sparsa.pattern.products import product
-
-        return product(self, other) if isinstance(other, Pattern) else NotImplemented
+        return products.product(self, other) if isinstance(other, Pattern) else NotImplemented
 
     @eager_after_breaks
     def __eq__(self, other: object) -> bool:
         """Whether both have the same shape, block size and entries."""
-        from sparsa.pattern.algebra import same_content
-
-        return same_content(self, other) if isinstance(other, Pattern) else NotImplemented
+        return algebra.same_content(self, other) if isinstance(other, Pattern) else NotImplemented
 
     def __hash__(self) -> int:
         return hash((self.shape, self.block_size, self.nnz))

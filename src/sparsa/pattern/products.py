@@ -1,17 +1,22 @@
 """Which blocks meet in a product of two patterns, and the pattern of the result."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsa.pattern.algebra import find
+from sparsa.pattern.algebra import alike, common_lead, find
 from sparsa.pattern.bitmaps import chunks, pack, unpack
-from sparsa.pattern.pattern import Pattern, rows_of
+from sparsa.pattern.csr import rows_of
 from sparsa.pattern.validate import INDEX_LIMIT, check_block_count, checked_shape
+
+if TYPE_CHECKING:
+    from sparsa.pattern.pattern import Pattern
 
 _PAIRS_AT_ONCE = 1 << 22
 _SAMPLED_ROWS = 64
@@ -81,28 +86,22 @@ def pairs_within(left: Pattern, right: Pattern, result: Pattern) -> Iterator[Pai
 
 def product(left: Pattern, right: Pattern) -> Pattern:
     """Entry `(i, j)` is present if some `k` has `(i, k)` in `left` and `(k, j)` in `right`."""
-    shapes = f"{tuple(left.shape)} and {tuple(right.shape)}"
     if left.shape[-1] != right.shape[-2]:
-        raise ValueError(f"cannot multiply patterns of shapes {shapes}")
-    try:
-        lead = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    except RuntimeError:
-        raise ValueError(f"the leading dimensions of the patterns do not broadcast: {shapes}") from None
+        raise ValueError(f"cannot multiply patterns of shapes {tuple(left.shape)} and {tuple(right.shape)}")
     size = min(left.block_size, right.block_size)
-    shape = checked_shape((*lead, left.shape[-2], right.shape[-1]), size)
-    device = right.device if left.device.type == "cpu" else left.device
-    left, right = (pattern.to(device).reblock(size)._expanded(lead) for pattern in (left, right))
+    shape = checked_shape((*common_lead(left, right), left.shape[-2], right.shape[-1]), size)
+    left, right = alike(left, right)
     _check_size(left, right)
     parts = [left.row_offsets.new_zeros(0, dtype=torch.int64)]
     for pairs in matching_pairs(left, right):
         parts.append(pairs.keys.unique())
         check_block_count(sum(map(len, parts[::2])))  # Only neighbouring parts can share a row.
     keys, width = torch.cat(parts).unique(), max(1, right._grid[1])
-    blocks = Pattern._from_blocks(keys // width, keys % width, shape, size)
+    blocks = left._from_blocks(keys // width, keys % width, shape, size)
     if not (len(left._bitmaps) or len(right._bitmaps)) or not blocks.nnz:
         return blocks
     words = _product_bitmaps(left, right, blocks)
-    return Pattern._from_blocks(keys // width, keys % width, shape, size, lambda part: words[part])
+    return left._from_blocks(keys // width, keys % width, shape, size, lambda part: words[part])
 
 
 def _product_bitmaps(left: Pattern, right: Pattern, result: Pattern) -> Tensor:

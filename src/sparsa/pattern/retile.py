@@ -3,16 +3,21 @@
 Blocks are first cut into pieces no larger than a tile in either direction, and the pieces then merged into tiles.
 """
 
+from __future__ import annotations
+
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from sparsa.pattern.bitmaps import FULL, BitmapPool, chunks, no_bitmaps, unpack, word_count
-from sparsa.pattern.pattern import Pattern, offsets_of
+from sparsa.pattern.csr import offsets_of
 from sparsa.pattern.validate import ceil_div, check_block_count
+
+if TYPE_CHECKING:
+    from sparsa.pattern.pattern import Pattern
 
 
 class Cover(NamedTuple):

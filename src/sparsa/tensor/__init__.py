@@ -2,6 +2,7 @@
 
 from sparsa.tensor import aliases as aliases
 from sparsa.tensor import operators as operators
+from sparsa.tensor import outputs as outputs
 from sparsa.tensor import transforms as transforms
 from sparsa.tensor.base import SparseTensor
 from sparsa.tensor.base import unwrap as unwrap

@@ -21,8 +21,8 @@ from sparsa.runtime.torch_private.interception import (
     transforms_are_active,
 )
 from sparsa.runtime.torch_private.subclass import eager_after_breaks, fake_mode_of, make_wrapper, plain_calls, view_base
-from sparsa.tensor import entries
-from sparsa.tensor.tracing import dispatch_in_graph, is_handled, note_use, specialized, traced
+from sparsa.tensor import entries, foreign, printing, saving
+from sparsa.tensor.tracing import dispatch_in_graph, is_handled, note_use, require_indices, specialized, traced
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -121,11 +121,9 @@ class SparseTensor(Tensor):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> SparseTensor:
         """Only unpickling calls the base class, with a saved tensor's fields."""
-        from sparsa.tensor.saving import restore
-
         if len(args) != 1 or kwargs or not isinstance(args[0], dict):
             raise TypeError("SparseTensor is a base class; build a BlockSparseTensor or a SparseCSRTensor")
-        return restore(args[0])
+        return saving.restore(args[0], wrap)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -171,16 +169,14 @@ class SparseTensor(Tensor):
     @eager_after_breaks
     def to_torch(self, layout: torch.layout | None = None) -> Tensor:
         """A `torch.sparse` tensor of the stored entries: CSR for a matrix and COO otherwise, unless `layout` says."""
-        from sparsa.tensor.interop import to_torch
-
-        return to_torch(self, layout)
+        require_indices(self, "to_torch")
+        return foreign.to_torch(*unwrap(self, clean_gradient=layout == torch.sparse_bsr), self.shape, layout)
 
     @eager_after_breaks
     def to_scipy(self) -> csr_array:
         """A copy of a matrix as a `scipy.sparse.csr_array`."""
-        from sparsa.tensor.interop import to_scipy
-
-        return to_scipy(self)
+        require_indices(self, "to_scipy")
+        return foreign.to_scipy(*unwrap(self.detach()), self.shape)
 
     # PyTorch's own operators turn every TypeError into Python's "unsupported operand", and lose its message.
     @eager_after_breaks
@@ -193,24 +189,18 @@ class SparseTensor(Tensor):
 
     @eager_after_breaks
     def __repr__(self) -> str:  # type: ignore[override]
-        from sparsa.tensor.printing import describe
-
-        return describe(self)
+        return printing.describe(self)
 
     def __format__(self, spec: str) -> str:
         return format(repr(self), spec)
 
     @eager_after_breaks
     def __reduce_ex__(self, protocol: Any) -> Any:
-        from sparsa.tensor.saving import reduce
-
-        return reduce(self)
+        return SparseTensor, (saving.fields_of(self, *unwrap(self.detach())),)
 
     @eager_after_breaks
     def __deepcopy__(self, memo: dict[int, Any]) -> SparseTensor:
-        from sparsa.tensor.saving import deep_copy
-
-        return deep_copy(self, memo)
+        return saving.deep_copy(self, memo)
 
     @classmethod
     @eager_after_breaks

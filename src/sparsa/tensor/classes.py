@@ -3,36 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sparsa.pattern import Pattern, validate
-from sparsa.runtime.torch_private.interception import constant
 from sparsa.tensor import entries
 from sparsa.tensor.base import SparseTensor, leading_shape, watch, wrap
+from sparsa.tensor.checks import as_indices, check_dense, check_values
+from sparsa.tensor.interop import from_torch
 from sparsa.tensor.tracing import traced, untraced
-
-
-def check_dense(name: str, tensor: Any) -> None:
-    if not isinstance(tensor, Tensor) or hasattr(type(tensor), "pattern"):  # a sparse tensor or a mask
-        raise TypeError(f"{name} must be a dense tensor, got {type(tensor).__name__}")
-    if tensor.layout != torch.strided:
-        raise TypeError(f"{name} must be a dense tensor, got layout {tensor.layout}; see sparsa.from_torch")
-
-
-def check_values(values: Tensor, expected: Sequence[int]) -> None:
-    check_dense("values", values)
-    if values.shape[-len(expected) :] != tuple(expected):
-        wanted = ", ".join(map(str, expected))
-        raise ValueError(f"the pattern needs values of shape (*batch, {wanted}), got {tuple(values.shape)}")
-
-
-def as_indices(indices: Any, device: torch.device) -> Tensor:
-    """A tensor, array or list of indices, on the values' device."""
-    tensor = constant(torch.as_tensor(indices, device=device))
-    return tensor.long() if isinstance(indices, list | tuple) and tensor.numel() == 0 else tensor
 
 
 @traced
@@ -126,8 +106,6 @@ class SparseCSRTensor(SparseTensor):
     @staticmethod
     def from_sparse_coo(t: Tensor) -> SparseTensor:
         """The entries of a `torch.sparse_coo` tensor, with duplicates summed."""
-        from sparsa.tensor.interop import from_torch
-
         if not isinstance(t, Tensor) or t.layout != torch.sparse_coo:
             raise TypeError(f"expected a torch.sparse_coo tensor, got {getattr(t, 'layout', type(t).__name__)}")
         return from_torch(t)

@@ -1,24 +1,18 @@
-"""Conversions from and to `torch.sparse`, SciPy and edge lists."""
-
-from __future__ import annotations
+"""Conversions from `torch.sparse`, SciPy and edge lists."""
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sparsa.pattern import Pattern, validate
-from sparsa.pattern.pattern import rows_of
 from sparsa.tensor import entries
-from sparsa.tensor.base import SparseTensor, unwrap, wrap
-from sparsa.tensor.classes import as_indices, check_dense, check_values
-from sparsa.tensor.tracing import require_indices, untraced
-
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
+from sparsa.tensor.base import SparseTensor, wrap
+from sparsa.tensor.checks import as_indices, check_dense, check_values
+from sparsa.tensor.tracing import untraced
 
 # By NumPy's character. PyTorch has almost no operations for the wide unsigned types.
 SIGNED_TYPES = {"H": "i4", "I": "i8", "L": "i8", "Q": "i8"}
@@ -155,51 +149,3 @@ def from_scipy(m: Any) -> SparseTensor:
     coo = m.tocoo()
     coordinates = getattr(coo, "coords", None) or (coo.row, coo.col)
     return from_coordinates([_tensor_from_array(index) for index in coordinates], _tensor_from_array(coo.data), shape)
-
-
-def _single_entries(sparse: SparseTensor) -> tuple[Tensor, Pattern]:
-    """The stored entries in row-major order, in new memory, on a pattern of the tensor's whole shape."""
-    values, pattern = entries.broadcast(*unwrap(sparse), sparse.shape[:-2], sparse.dim() - 2)
-    single = pattern.reblock(1)
-    return values.clone() if single is pattern else entries.resample(values, pattern, single), single
-
-
-def to_torch(sparse: SparseTensor, layout: torch.layout | None) -> Tensor:
-    require_indices(sparse, "to_torch")
-    layout = layout or (torch.sparse_csr if sparse.dim() == 2 else torch.sparse_coo)
-    if layout == torch.sparse_coo:
-        values, pattern = _single_entries(sparse)
-        rows = torch.unravel_index(rows_of(pattern.row_offsets, pattern.nnz), sparse.shape[:-1])
-        indices = torch.stack([*rows, pattern.column_indices.long()])
-        return torch.sparse_coo_tensor(indices, values, sparse.shape, is_coalesced=True, check_invariants=False)
-    if layout not in _BY_ROWS or sparse.dim() != 2:
-        raise ValueError(
-            "to_torch gives torch.sparse_coo, and for a matrix torch.sparse_csr or torch.sparse_bsr; "
-            f"got {layout} for shape {tuple(sparse.shape)}"
-        )
-    if layout == torch.sparse_csr:
-        values, pattern = _single_entries(sparse)
-    else:
-        values, pattern = unwrap(sparse, clean_gradient=True)
-        values = entries.to_blocks(values, pattern).clone(memory_format=torch.contiguous_format)
-        if any(size % pattern.block_size for size in sparse.shape):
-            raise ValueError(
-                f"torch.sparse_bsr needs a shape that {pattern.block_size} divides, got {tuple(sparse.shape)}"
-            )
-    offsets, columns = pattern.row_offsets.long(), pattern.column_indices.long()
-    return torch.sparse_compressed_tensor(
-        offsets, columns, values, sparse.shape, layout=layout, device=values.device, check_invariants=False
-    )
-
-
-def to_scipy(sparse: SparseTensor) -> csr_array:
-    import scipy.sparse
-
-    require_indices(sparse, "to_scipy")
-    if sparse.dim() != 2:
-        raise ValueError(f"to_scipy takes a matrix, got shape {tuple(sparse.shape)}; index its leading dimensions")
-    values, pattern = _single_entries(sparse.detach())
-    if values.dtype in entries.HALF_TYPES:
-        values = values.float()
-    columns, offsets = (index.cpu().numpy().copy() for index in (pattern.column_indices, pattern.row_offsets))
-    return scipy.sparse.csr_array((values.numpy(force=True), columns, offsets), shape=tuple(sparse.shape))

@@ -12,10 +12,9 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from sparsa.pattern import Pattern
-from sparsa.runtime.torch_private.compiler import example_value
 from sparsa.runtime.torch_private.subclass import view_base
 from sparsa.tensor.base import SparseTensor, unwrap_stored, wrap
-from sparsa.tensor.tracing import call_by_name, name_of, traced
+from sparsa.tensor.tracing import COMPILER_HOOKS, call_by_name, name_of, traced
 
 _PARTS = 6
 
@@ -48,6 +47,8 @@ def _from_parts(parts: Sequence[Tensor], block_size: int, transposed: bool) -> S
 
 def compile_with_plain_outputs(backend: Callable[..., Any], module: GraphModule, inputs: Sequence[Any]) -> Any:
     """`backend(module, inputs)`, where the back end sees no sparse result."""
+    from sparsa.runtime.torch_private.compiler import example_value
+
     graph = module.graph
     (output,) = graph.find_nodes(op="output")
     results = list(output.args[0])
@@ -88,3 +89,13 @@ def compile_with_plain_outputs(backend: Callable[..., Any], module: GraphModule,
         return tuple(finished)
 
     return run
+
+
+def _prepare_compiler() -> None:
+    from sparsa.runtime.torch_private.compiler import keep_inner_sizes, surround_backend  # It imports Dynamo.
+
+    keep_inner_sizes()
+    surround_backend(compile_with_plain_outputs)
+
+
+COMPILER_HOOKS.append(_prepare_compiler)

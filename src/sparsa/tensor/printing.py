@@ -1,8 +1,12 @@
 """The `repr` of a sparse tensor."""
 
-import textwrap
+from __future__ import annotations
 
-from sparsa.tensor.base import SparseTensor
+import textwrap
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sparsa.tensor.base import SparseTensor
 
 
 def describe(sparse: SparseTensor) -> str:

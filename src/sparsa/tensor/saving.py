@@ -1,15 +1,20 @@
 """Pickling and copying. A saved tensor is `sparsa.SparseTensor(fields)`, which `weights_only` loading allows."""
 
+from __future__ import annotations
+
 import copy
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from sparsa.pattern import Pattern
 from sparsa.tensor import entries
-from sparsa.tensor.base import SparseTensor, unwrap, wrap
-from sparsa.tensor.classes import check_values
+from sparsa.tensor.checks import check_values
+
+if TYPE_CHECKING:
+    from sparsa.tensor.base import SparseTensor
 
 _FORMAT_VERSION = 1
 _FIELDS = {"values": Tensor, "pattern": Pattern, "requires_grad": bool, "is_parameter": bool, "attributes": dict}
@@ -25,14 +30,13 @@ def _finish(sparse: Any, requires_grad: bool, is_parameter: bool, attributes: di
     return sparse
 
 
-def reduce(sparse: SparseTensor) -> tuple[Any, ...]:
-    values, pattern = unwrap(sparse.detach())
+def fields_of(sparse: SparseTensor, values: Tensor, pattern: Pattern) -> dict[str, Any]:
     fields = (values, pattern, sparse.requires_grad, isinstance(sparse, nn.Parameter), _own_attributes(sparse))
-    return SparseTensor, ({"version": _FORMAT_VERSION, **dict(zip(_FIELDS, fields, strict=True))},)
+    return {"version": _FORMAT_VERSION, **dict(zip(_FIELDS, fields, strict=True))}
 
 
-def restore(fields: dict[str, Any]) -> SparseTensor:
-    """The tensor that `reduce` described. Its pattern has checked itself while loading."""
+def restore(fields: dict[str, Any], wrap: Callable[[Tensor, Pattern], SparseTensor]) -> SparseTensor:
+    """The tensor that `fields_of` described. Its pattern has checked itself while loading."""
     if fields.get("version") != _FORMAT_VERSION:
         raise ValueError(f"this sparsa reads sparse tensor format {_FORMAT_VERSION}, got {fields.get('version')!r}")
     for name, kind in _FIELDS.items():

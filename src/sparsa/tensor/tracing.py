@@ -28,6 +28,9 @@ from sparsa.runtime.torch_private.subclass import (
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
+COMPILER_HOOKS: list[Callable[[], None]] = []
+"""What prepares the compiler for sparse tensors. It runs before each traced operation."""
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {}
 _PATTERN_TAG = "sparsa.Pattern"
 
@@ -56,11 +59,8 @@ def traced(function: Callable[Parameters, Result]) -> Callable[Parameters, Resul
 def note_use() -> None:
     """Precedes each operation, because a tensor becomes an input of Dynamo's graph at its first use."""
     if in_fake_mode():
-        from sparsa.runtime.torch_private.compiler import keep_inner_sizes, surround_backend
-        from sparsa.tensor.outputs import compile_with_plain_outputs
-
-        keep_inner_sizes()
-        surround_backend(compile_with_plain_outputs)
+        for hook in COMPILER_HOOKS:
+            hook()
 
 
 def note_write(sparse: Any) -> None:
@@ -86,7 +86,10 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def untraced(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """For host work, which Dynamo would try to compile: it ends the graph instead. `torch.func` sees none on indices."""
+    """For host work, which Dynamo would try to compile: it ends the graph instead.
+
+    A call that takes nothing differentiable runs outside `torch.func`, whose wrappers have no memory to read.
+    """
 
     @functools.wraps(function)
     @eager_after_breaks

@@ -9,7 +9,7 @@ from sparsa.compat.blksprs.validation import check_divides
 from sparsa.pattern import Pattern
 from sparsa.runtime.tables import tables_of
 from sparsa.tensor import BlockSparseTensor, SparseTensor
-from sparsa.tensor.classes import check_dense
+from sparsa.tensor.checks import check_dense
 
 Cache = dict[Any, Any] | None
 LARGEST_BLOCK = 128  # of sparsa; larger blocks are cut into these
