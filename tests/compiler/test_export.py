@@ -1,3 +1,4 @@
+import importlib
 import json
 import subprocess
 import sys
@@ -99,9 +100,14 @@ def test_the_first_format_opens():
 
 
 def test_released_schemas_only_grow():
-    for name, released in json.loads((FIXTURES / "operator_schemas.json").read_text()).items():
-        now = getattr(torch.ops.sparsa, name).default._schema
-        assert now.is_backward_compatible_with(torch._C.parse_schema(released)), name
+    importlib.import_module("sparsa.compiler.passes")  # It defines the fused operators.
+    now = {x.removeprefix("sparsa::") for x in torch._C._dispatch_get_all_op_names() if x.startswith("sparsa::")}
+    listed = json.loads((FIXTURES / "operator_schemas.json").read_text())
+    assert now == set(listed), "list each new operator, as an export may hold it"
+    for name, released in listed.items():
+        packet, _, overload = name.partition(".")
+        schema = getattr(getattr(torch.ops.sparsa, packet), overload or "default")._schema
+        assert schema.is_backward_compatible_with(torch._C.parse_schema(released)), name
 
 
 def test_a_damaged_file_is_a_clear_error(tmp_path):

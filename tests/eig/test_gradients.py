@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from sparsa.kernels.eig import gradients
 from sparsa.linalg import eig, eig_ex, eigvals
@@ -163,3 +164,11 @@ def test_function_transforms_inside_a_compiled_graph(device):
     matrices = torch.randn(2, 3, 3, dtype=torch.float64, device=device)
     compiled = torch.compile(transformed, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(matrices), transformed(matrices))
+
+
+def test_vmap_of_a_traced_graph_solves_one_batch(device):
+    matrices = torch.randn(5, 3, 3, dtype=torch.float64, device=device, requires_grad=True)
+    mapped = torch.vmap(make_fx(lambda matrix: eigvals(matrix).abs().sum())(matrices[0]))
+    assert [node.target for node in make_fx(mapped)(matrices).graph.nodes].count(torch.ops.sparsa.eig.default) == 1
+    results = mapped(matrices), torch.linalg.eigvals(matrices).abs().sum(-1)
+    torch.testing.assert_close(*((out, *torch.autograd.grad(out.sum(), matrices)) for out in results))

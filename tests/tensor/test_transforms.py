@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.func import functional_call, grad, jacrev, jvp, vjp, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import sparsa
 from sparsa import BlockSparseTensor, Pattern, SparseCSRTensor, masks
@@ -153,6 +154,35 @@ def test_per_sample_gradients_and_ensembles_of_a_layer(device):
         torch.testing.assert_close((found["values"][at], found["bias"][at]), expected)
     together = vmap(lambda state: functional_call(layer, state, xs))(torch.func.stack_module_state(layers))
     torch.testing.assert_close(together, torch.stack([one(xs) for one in layers]))
+
+
+@pytest.mark.parametrize("size", [1, 16])
+def test_each_back_end_takes_the_mapped_dimension(target, size):
+    if target.backend == "hopper":
+        pytest.skip("it takes only half precision")
+    pattern = random_pattern((20, 18), size, partial=size > 1).to(target.device)
+    kept, (a, b) = pattern.to_dense(), (torch.randn(2, *shape, device=target.device) for shape in ((20, 18), (18, 3)))
+
+    def twin(d, x):
+        return _softmax(d, kept) @ x
+
+    runs = (lambda d, x: pattern.sample(d).softmax(-1) @ x, a, b), (twin, a.double(), b.double()), (twin, a, b)
+    for results in zip(*(vmap(_gradients(f))(d, x) for f, d, x in runs), strict=True):
+        assert_accurate(*results)
+
+
+def test_vmap_of_a_traced_graph(device):
+    pattern = random_pattern((ROWS, COLUMNS), 4, partial=True).to(device)
+    kept, sparse = pattern.to_dense(), pattern.sample(torch.ones(ROWS, COLUMNS, device=device).double())
+
+    def function(values, x, bias):
+        return sparsa.linear(x, BlockSparseTensor(values, pattern).softmax(-1), bias)
+
+    d, x, bias = (torch.randn(3, *shape, device=device).double() for shape in (kept.shape, (2, COLUMNS), (ROWS,)))
+    graph = make_fx(function)(sparse.values(), x[0], bias[0])
+    values, products = pattern.sample(d).values(), x @ _softmax(d, kept).mT
+    torch.testing.assert_close(vmap(graph, (0, 0, None))(values, x, bias[0]), products + bias[0])
+    torch.testing.assert_close(vmap(graph)(values, x, bias), products + bias[:, None])
 
 
 def test_half_precision_gradients_are_summed_in_float32():

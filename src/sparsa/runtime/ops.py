@@ -75,6 +75,8 @@ class Operator(Generic[Call]):
         torch.library.register_fake(self.op, lambda *arguments: fake(self.restore(arguments)), lib=_library)
         if gradient is not None:
             torch.library.register_autograd(self.op, self._flat_backward, setup_context=self._flat_save, lib=_library)
+        if broadcasts:
+            torch.library.register_vmap(self.op, self._flat_vmap, lib=_library)
         shorten(self.op, lambda *arguments: run(self.restore(arguments)), [self._starts[at] for at in places])
         self._define_functions(name.title().replace("_", ""), tangent)
 
@@ -114,6 +116,15 @@ class Operator(Generic[Call]):
             [None] * len(need) if isinstance(need, list) else by_place.get(at) for at, need in enumerate(needs)
         )
 
+    def _flat_vmap(self, info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Any, int]:
+        """For a traced graph that is run under `vmap`."""
+        fields = [*dims, *[None] * (self._starts[-1] + 1 - len(dims))]
+        for at, wire in self._wires:
+            if any(dim is not None for dim in tree_leaves(fields[at : at + wire.width])):
+                raise NotImplementedError(f"under vmap, all items of {self.op.name()} must share one pattern")
+            fields[at : at + wire.width] = [None]
+        return self._vmap(self._dispatch, info.batch_size, self._make(fields), self.restore(arguments)), 0
+
     def _define_functions(self, name: str, tangent: Callable[[Any, Call], Any] | None) -> None:
         """Two from the same formula. `torch.func` needs a `setup_context`, which makes each call 10 us slower."""
 
@@ -128,7 +139,7 @@ class Operator(Generic[Call]):
             name,
             forward=lambda *fields: _as_tuple(self._untransformed(self._make(fields))),
             setup_context=lambda ctx, fields, results: self._save(ctx, self._make(fields), results),
-            vmap=lambda info, dims, *fields: (self._vmap(info.batch_size, self._make(dims), self._make(fields)), 0),
+            vmap=lambda info, dims, *rest: (self._vmap(self, info.batch_size, self._make(dims), self._make(rest)), 0),
             **methods,
         )
 
@@ -138,12 +149,12 @@ class Operator(Generic[Call]):
     def _untransformed(self, call: Call) -> Any:
         return self.run(call) if may_skip_dispatcher(self._operands(call)) else self._dispatch(call)
 
-    def _vmap(self, size: int, dims: Call, call: Call) -> Any:
+    def _vmap(self, run: Callable[[Call], Any], size: int, dims: Call, call: Call) -> Any:
         if self._broadcasts and (whole := with_batch(size, dims, call, *self._broadcasts)) is not None:
-            return _as_tuple(self(whole))
+            return _as_tuple(run(whole))
         if self._batched is not None and (results := self._batched(size, dims, call)) is not None:
             return _as_tuple(results)
-        items = [self(tree_map(functools.partial(_item, number), call, dims)) for number in range(size)]
+        items = [run(tree_map(functools.partial(_item, number), call, dims)) for number in range(size)]
         return _as_tuple(tree_map(lambda *parts: torch.stack(parts), *items))
 
 
