@@ -1,26 +1,32 @@
 """Comparing and combining two patterns, directly in eager code and through an op in a traced graph."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from sparsa.kernels.common.patterns import Outline, define_pattern_op
 from sparsa.pattern import Pattern, algebra
-from sparsa.pattern.bitmaps import word_count
-from sparsa.runtime.ops import OUTSIDE_GRAPHS
-from sparsa.runtime.torch_private.subclass import unknown_size
-from sparsa.tensor.entries import is_same
+from sparsa.runtime.ops import OUTSIDE_GRAPHS, Operator, Wire
+from sparsa.tensor.entries import entry_shape, is_same
 
+Pair = tuple[Pattern, Pattern]
 _PAIR = "Tensor[] first, int first_block_size, Tensor[] second, int second_block_size, SymInt[] shape"
-_library = torch.library.Library("sparsa", "FRAGMENT")
-_library.define(f"require_same_pattern(Tensor values, {_PAIR}, str operation) -> Tensor", tags=OUTSIDE_GRAPHS)
-_library.define(f"combine_patterns({_PAIR}, bool unite) -> (Tensor, Tensor, Tensor, Tensor)", tags=OUTSIDE_GRAPHS)
+
+
+class Comparison(NamedTuple):
+    values: Tensor
+    patterns: Pair
+    operation: str
 
 
 def _flatten(first: Pattern, second: Pattern) -> tuple[Any, ...]:
     return list(first._tensors), first.block_size, list(second._tensors), second.block_size, list(first.shape)
+
+
+def _restore(first: list[Tensor], size: int, second: list[Tensor], other: int, shape: Sequence[int]) -> Pair:
+    return Pattern._from_tensors(first, shape, size), Pattern._from_tensors(second, shape, other)
 
 
 def _mismatch(first: Pattern, second: Pattern, operation: str) -> ValueError:
@@ -39,7 +45,7 @@ def require_same(values: Tensor, source: Pattern, target: Pattern, operation: st
         target.block_size,
     ):
         raise _mismatch(source, target, operation)
-    return torch.ops.sparsa.require_same_pattern(values, *_flatten(source, target), operation)
+    return _require_same(Comparison(values, (source, target), operation))
 
 
 def combine(first: Pattern, second: Pattern, unite: bool) -> Pattern:
@@ -47,8 +53,7 @@ def combine(first: Pattern, second: Pattern, unite: bool) -> Pattern:
     if is_same(first, second):
         return first
     if not (first._has_data and second._has_data):
-        tensors = torch.ops.sparsa.combine_patterns(*_flatten(first, second), unite)
-        return Pattern._wrap(tensors, first.shape, min(first.block_size, second.block_size))
+        return _combine(*_flatten(first, second), unite)
 
     def build() -> Pattern | int:
         # Where the result equals an operand, that operand serves, with the tables that it has already.
@@ -59,59 +64,30 @@ def combine(first: Pattern, second: Pattern, unite: bool) -> Pattern:
     return (first, second)[found] if isinstance(found, int) else found
 
 
-def _patterns(first: list[Tensor], size: int, second: list[Tensor], other: int, shape: Sequence[int]) -> list[Pattern]:
-    return [Pattern._from_tensors(first, shape, size), Pattern._from_tensors(second, shape, other)]
+def _compare(call: Comparison) -> Tensor:
+    return require_same(call.values, *call.patterns, call.operation).clone(memory_format=torch.contiguous_format)
 
 
-def _run_require_same(values: Tensor, *arguments: Any) -> Tensor:
-    source, target = _patterns(*arguments[:-1])
-    return require_same(values, source, target, arguments[-1]).clone(memory_format=torch.contiguous_format)
+def _allocate(call: Comparison) -> Tensor:
+    entries = entry_shape(call.patterns[1])
+    return call.values.new_empty((*call.values.shape[: -len(entries)], *entries))
 
 
-def _fake_require_same(values: Tensor, first: list[Tensor], block_size: int, second: list[Tensor], *_: Any) -> Tensor:
-    entry = [] if block_size == 1 else [block_size, block_size]
-    return values.new_empty((*values.shape[: -1 - len(entry)], second[1].shape[0], *entry))
+def _outline(first: list[Tensor], size: int, second: list[Tensor], other: int, shape: list[int], _: bool) -> Outline:
+    return Outline(shape, min(size, other), min(size, other) > 1 and bool(first[3].shape[0] or second[3].shape[0]))
 
 
-def _may_be_partial(first: list[Tensor], size: int, second: list[Tensor], other: int) -> bool:
-    return min(size, other) > 1 and bool(first[3].shape[0] or second[3].shape[0])
-
-
-def _run_combine(*arguments: Any) -> tuple[Tensor, ...]:
-    first, second = _patterns(*arguments[:-1])
-    result = combine(first, second, arguments[-1])
-    ids, bitmaps = result._bitmap_ids, result._bitmaps
-    if _may_be_partial(*arguments[:4]):
-        # The graph was traced for a pattern with bitmaps, so it gets one even if no block needs it.
-        ids, bitmaps = result._ids(), bitmaps if bitmaps.shape[0] else F.pad(bitmaps, (0, 0, 0, 0, 0, 1), value=-1)
-    return tuple(tensor.clone() for tensor in (result.row_offsets, result.column_indices, ids, bitmaps))
-
-
-def _fake_combine(
-    first: list[Tensor], size: int, second: list[Tensor], other: int, shape: Sequence[int], unite: bool
-) -> tuple[Tensor, ...]:
-    offsets = (first if size <= other else second)[0]
-    count, partial = unknown_size(), _may_be_partial(first, size, second, other)
-    side = min(size, other)
-    bitmaps = offsets.new_empty((unknown_size(1) if partial else 0, side, word_count(side)))
-    return (
-        torch.empty_like(offsets),
-        offsets.new_empty((count,)),
-        offsets.new_empty((count if partial else 0,)),
-        bitmaps,
-    )
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.shape = inputs[0].shape
-
-
-def _pass_gradient(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    return grad.reshape(ctx.shape), [None] * 4, None, [None] * 4, None, None, None
-
-
-_library.impl("require_same_pattern", _run_require_same, "CompositeExplicitAutograd")
-_library.impl("combine_patterns", _run_combine, "CompositeExplicitAutograd")
-torch.library.register_fake("sparsa::require_same_pattern", _fake_require_same, lib=_library)
-torch.library.register_fake("sparsa::combine_patterns", _fake_combine, lib=_library)
-torch.library.register_autograd("sparsa::require_same_pattern", _pass_gradient, setup_context=_save, lib=_library)
+_require_same: Operator[Comparison] = Operator(
+    f"require_same_pattern(Tensor values, {_PAIR}, str operation) -> Tensor",
+    Comparison,
+    _compare,
+    _allocate,
+    wires={"patterns": Wire(5, lambda pair: _flatten(*pair), _restore)},
+    save=lambda ctx, call, _: setattr(ctx, "shape", call.values.shape),
+    gradient=lambda ctx, _, grad: {"values": grad.reshape(ctx.shape)},
+    broadcasts=["values"],
+    tags=OUTSIDE_GRAPHS,
+)
+_combine = define_pattern_op(
+    f"combine_patterns({_PAIR}, bool unite)", lambda *rest: combine(*_restore(*rest[:-1]), rest[-1]), _outline
+)

@@ -14,6 +14,7 @@ from sparsa.compat.blksprs.layouting import build_sparsity_layout_matmul
 from sparsa.functional.attention import attention
 from sparsa.functional.attention.relative import Relative
 from sparsa.pattern import Pattern
+from sparsa.pattern.validate import ceil_div
 
 _Compressed = tuple[Tensor, Tensor]  # blocks and their layout
 _Bounds = Sequence[Sequence[int]]
@@ -268,7 +269,7 @@ def flash_attention_warm_up(
         return torch.zeros(shape, dtype=own, device=device, requires_grad=learned)
 
     def operand(batch: int, length: int, width: int) -> _Compressed:
-        layout = torch.ones(batch, -(-length // size), -(-width // size), dtype=torch.bool, device=device)
+        layout = torch.ones(batch, ceil_div(length, size), ceil_div(width, size), dtype=torch.bool, device=device)
         return zeros(layout.numel(), size, size), layout
 
     for batch, length in shapes:

@@ -15,6 +15,7 @@ from sparsa.compat.blksprs._packed import LARGEST_BLOCK, unpack
 from sparsa.compat.blksprs.validation import check_divides
 from sparsa.functional.indexed import unshared
 from sparsa.kernels.indexed.reference import named_entries
+from sparsa.pattern.validate import ceil_div
 
 __all__ = [
     "build_causal_self_attention_layout",
@@ -32,7 +33,9 @@ __all__ = [
 
 
 def _marked(shape: Sequence[int], lead: Tensor, rows: Tensor, columns: Tensor, block_size: int) -> Tensor:
-    layout = lead.new_zeros((shape[0], -(-shape[1] // block_size), -(-shape[2] // block_size)), dtype=torch.bool)
+    layout = lead.new_zeros(
+        (shape[0], ceil_div(shape[1], block_size), ceil_div(shape[2], block_size)), dtype=torch.bool
+    )
     return layout.index_put_((lead, rows // block_size, columns // block_size), layout.new_ones(()))
 
 

@@ -12,6 +12,7 @@ from sparsa.pattern import Pattern
 from sparsa.pattern.bitmaps import word_count
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.ops import OUTSIDE_GRAPHS, Wire
+from sparsa.runtime.torch_private.interception import tree_leaves
 from sparsa.runtime.torch_private.subclass import unknown_size
 
 PATTERN_SCHEMA = (
@@ -62,7 +63,7 @@ def define_pattern_op(
         count, rows = unknown_size(), math.prod(shape[:-2]) * ceil_div(shape[-2], size)
         table = (unknown_size(1) if partial else 0, size, word_count(size))
         sizes = ((rows + 1,), (count,), (count if partial else 0,), table)
-        return tuple(arguments[0].new_empty(size, dtype=torch.int32) for size in sizes)
+        return tuple(tree_leaves(arguments)[0].new_empty(size, dtype=torch.int32) for size in sizes)
 
     tags = (torch.Tag.dynamic_output_shape, *OUTSIDE_GRAPHS)
     name = _library.define(f"{schema} -> (Tensor, Tensor, Tensor, Tensor)", tags=tags)

@@ -71,17 +71,6 @@ def is_literal(tensor: torch.Tensor) -> bool:
     return torch._C._has_storage(tensor) and not (tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor())
 
 
-def literal(tensor: Any) -> Any:
-    """The same elements, or None, for a kernel that is not reached through the dispatcher."""
-    if tensor is None or is_literal(tensor):
-        return tensor
-    if not torch._C._has_storage(tensor):
-        raise NotImplementedError("this sparsa operation takes no batched gradients; pass vectorize=False")
-    return (
-        torch.zeros_like(tensor, memory_format=torch.contiguous_format) if tensor._is_zerotensor() else tensor.clone()
-    )
-
-
 def forward_mode_is_active() -> bool:
     """True where tensors may carry tangents without requiring gradients."""
     return forward_ad._current_level >= 0
