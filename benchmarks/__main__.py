@@ -41,10 +41,11 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     parser.add_argument("--data", type=Path, help="a folder of public data, for the rows that read real inputs")
     parser.add_argument("--threads", type=int, help="CPU threads; by default, PyTorch's choice")
+    parser.add_argument("--toy", action="store_true", help="run the jobs at small sizes, to test the suite itself")
     arguments = parser.parse_args()
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
-    options = Options(torch.device(arguments.device), tuple(arguments.only), arguments.data)
+    options = Options(torch.device(arguments.device), tuple(arguments.only), arguments.data, arguments.toy)
     machine, rows = describe(options.device), []
     print(", ".join(f"{name} {value}" for name, value in machine.items()))
     print("\n| Case | sparsa | Peers | Against the best | Target | Notes |\n|---|---|---|---|---|---|")

@@ -4,15 +4,12 @@ Each workload gives the rows `<name>/forward` and `<name>/both` (forward plus ba
 workload's name for the two. `first-call` times fresh processes. See `flex_effort` for shorter runs.
 """
 
-import math
 import os
-import re
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +18,7 @@ from torch import Tensor
 
 import sparsa
 from benchmarks import attention_peers as peers
+from benchmarks.attention_checks import Pass, WrongResult, make_checker, refusal
 from benchmarks.attention_peers import Attend, ScoreMod
 from benchmarks.harness import Call, Options, Row, gpu_time_ms, host_time_us, time_calls
 from benchmarks.workloads import attention as workloads
@@ -29,55 +27,6 @@ from benchmarks.workloads.attention import Documents, Scattered, Workload
 SOFTCAP = 30.0
 DROPOUT_P = 0.1
 DECODING_TARGET = 5  # against dense attention
-_CHECKED_QUERIES = 96
-_TOLERANCE = {torch.bfloat16: 1.5e-2, torch.float16: 2e-3, torch.float32: 2e-5}
-
-
-class WrongResult(AssertionError):
-    pass
-
-
-@dataclass
-class Pass:
-    """A workload's inputs, for forward alone or, with `grad_out`, for both passes."""
-
-    inputs: tuple[Tensor, ...]
-    grad_out: Tensor | None
-
-    def run(self, attend: Attend, grad_out: Tensor | None = None) -> tuple[Tensor, ...]:
-        out = attend(*self.inputs)
-        if self.grad_out is None:
-            return (out,)
-        return out.detach(), *torch.autograd.grad(out, self.inputs, self.grad_out if grad_out is None else grad_out)
-
-    def call(self, attend: Attend) -> Call:
-        return partial(self.run, attend)
-
-
-def _make_checker(work: Workload, step: Pass, score_mod: ScoreMod | None) -> Callable[[Attend], None]:
-    """Compares with float64 on a sample of queries. Only those get a gradient, so k's and v's are known in full."""
-    device = step.inputs[0].device
-    rows = torch.cat([torch.tensor([0, work.q_len - 1]), torch.randint(work.q_len, (_CHECKED_QUERIES,))]).unique()
-    rows, keys = rows.to(device), torch.arange(work.length, device=device)
-    indices = torch.tensor(work.batch - 1), torch.arange(work.heads, device=device)[:, None, None], rows[:, None], keys
-    q, k, v = (x.detach()[-1].double().requires_grad_() for x in (step.inputs[0][:, :, rows], *step.inputs[1:]))
-    scores = (q.view(work.kv_heads, -1, work.dim) @ k.mT).view(work.heads, len(rows), -1) / math.sqrt(work.dim)
-    scores = scores if score_mod is None else score_mod(scores, *indices)
-    weights = scores.masked_fill(~work.predicate(device)(*indices), -math.inf).softmax(-1)
-    out = (weights.view(work.kv_heads, -1, work.length) @ v).view(q.shape)
-    exact, grad_out = [out.detach()], None
-    if step.grad_out is not None:
-        exact += torch.autograd.grad(out, (q, k, v), step.grad_out[-1][:, rows].double())
-        grad_out = torch.zeros_like(step.grad_out).index_copy_(2, rows, step.grad_out[:, :, rows])
-
-    def check(attend: Attend) -> None:
-        for name, result, wanted in zip(("out", "dq", "dk", "dv"), step.run(attend, grad_out), exact, strict=False):
-            sample = result[-1][:, rows] if name in ("out", "dq") else result[-1]
-            error = ((sample - wanted).norm() / wanted.norm()).item()
-            if not (error <= _TOLERANCE[work.dtype] and result.isfinite().all()):
-                raise WrongResult(f"{name} has a relative error of {error:.3g}, or is not finite")
-
-    return check
 
 
 def _check_dropout(attend: Attend, step: Pass) -> None:
@@ -115,17 +64,6 @@ def _with_feature(work: Workload, plain: Attend, device: torch.device) -> tuple[
     return plain, None
 
 
-def _refusal(attempt: Call) -> str | None:
-    """Why a peer cannot take part. Peers fail in many ways, and none of them should end the run."""
-    try:
-        attempt()
-    except Exception as error:
-        inner = re.search(r"\w+Error[:(].*", str(error))  # The compiler wraps the first error in its own.
-        reason = inner[0] if inner else f"{type(error).__name__}: {error}".splitlines()[0]
-        return f"refused ({reason[:120].replace('|', '/')})"
-    return None
-
-
 def _extra_memory(step: Pass, call: Call) -> float:
     """Peak memory beyond q, k, v, the output and their gradients, as a share of those."""
     torch.cuda.reset_peak_memory_stats()
@@ -143,7 +81,7 @@ def _add_gpu_figures(row: Row, work: Workload, step: Pass, ours: Call) -> None:
     elif work.feature is None:
         dense = {}
         for name, attend in peers.unmasked(work).items():
-            if reason := _refusal(step.call(attend)):
+            if reason := refusal(step.call(attend)):
                 row.extra[name] = reason
             else:
                 dense[name] = gpu_time_ms(step.call(attend))
@@ -162,7 +100,7 @@ def measure(case: str, work: Workload, backward: bool, device: torch.device) -> 
     step = Pass(inputs, torch.randn_like(inputs[0]) if backward else None)
     plain = partial(sparsa.attention, mask=work.mask(device))
     ours, score_mod = _with_feature(work, plain, device)
-    check = _make_checker(work, step, score_mod)
+    check = make_checker(step, work.predicate(device), score_mod)
     check(plain if work.feature == "dropout" else ours)
     if work.feature == "dropout":
         _check_dropout(ours, step)
@@ -174,7 +112,7 @@ def measure(case: str, work: Workload, backward: bool, device: torch.device) -> 
         rivals = {**peers.flex_variants(work, device, score_mod), **peers.plain_pytorch(work, device)}
     calls, notes = {"sparsa": _jagged_call(work, step, check) if work.feature == "jagged" else step.call(ours)}, {}
     for name, attend in rivals.items():
-        if reason := _refusal(step.call(attend) if name.startswith("unmasked") else partial(check, attend)):
+        if reason := refusal(step.call(attend) if name.startswith("unmasked") else partial(check, attend)):
             notes[name] = reason
         else:
             calls[name] = step.call(attend)

@@ -18,6 +18,7 @@ class Options:
     device: torch.device
     only: tuple[str, ...] = ()
     data: Path | None = None
+    toy: bool = False
 
     def wants(self, case: str) -> bool:
         """Whether a case's whole name matches one of the `--only` expressions."""

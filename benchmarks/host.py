@@ -1,8 +1,7 @@
-"""The host's time for a call on a GPU, and decoding steps by the wall clock."""
+"""The host's time for a call on a GPU."""
 
 import itertools
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -62,30 +61,10 @@ def _linear(case: str, device: torch.device, trains: bool, block_size: int = 64)
     return Row(case, ours, {"nn.Linear": theirs}, round(1 / 1.3, 2), "us")
 
 
-def _decoding(case: str, device: torch.device) -> Row:
-    """The cache grows by a key at each step, and no length comes twice."""
-    q, (k, v) = _tokens(1, 32, 128, device), (_tokens(4096 + 4 * _STEPS, 8, 128, device) for _ in range(2))
-
-    def step_ms(attend: Callable[..., Tensor], first: int) -> float:
-        caches = [(k[:, :, :length], v[:, :, :length]) for length in range(first, first + _STEPS)]
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for keys, values in caches:
-            attend(q, keys, values)
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) / _STEPS * 1e3
-
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        calls = sparsa.attention, partial(F.scaled_dot_product_attention, enable_gqa=True)
-        check_product(*(attend(q, k, v) for attend in calls))
-        rounds = [[step_ms(attend, 4096 + turn * _STEPS) for attend in calls] for turn in range(4)]
-    ours, theirs = map(statistics.median, zip(*rounds[1:], strict=True))
-    return Row(case, ours, {"FlashAttention-2": theirs}, 1)
-
-
 def run(options: Options) -> Iterator[Row]:
-    cases: dict[str, Callable[..., Row]] = {"a decoding step": _decoding}
-    cases |= {f"attention, a new length, head size {size}": partial(_new_lengths, size=size) for size in (128, 32)}
+    cases: dict[str, Callable[..., Row]] = {
+        f"attention, a new length, head size {size}": partial(_new_lengths, size=size) for size in (128, 32)
+    }
     for size, trains in itertools.product((64, 1), (False, True)):
         cases[f"linear, block {size}, {'f+b' if trains else 'forward'}"] = partial(
             _linear, trains=trains, block_size=size

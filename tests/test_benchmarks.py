@@ -1,0 +1,26 @@
+"""The suite of whole jobs runs at toy sizes, and notices a wrong result."""
+
+import pytest
+import torch
+
+import sparsa
+from benchmarks import jobs
+from benchmarks.harness import Options
+
+
+def rows(*only):
+    return list(jobs.run(Options(torch.device("cpu"), only, toy=True)))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_every_job_runs(monkeypatch):
+    monkeypatch.setattr(jobs, "_ROUNDS", 1)
+    measured = rows("(?!.*(check=False|segments)).*")
+    assert len(measured) > 10 and not [str(row) for row in measured if "failed" in row.extra]
+
+
+def test_a_wrong_result_fails_its_row_alone(monkeypatch):
+    attention = sparsa.attention
+    monkeypatch.setattr(sparsa, "attention", lambda q, k, v, mask: attention(q, k, v))
+    unmasked, window = rows("decoding", "decoding, window")
+    assert "failed" not in unmasked.extra and "WrongResult" in window.extra["failed"]
