@@ -72,8 +72,8 @@ class _Arguments:
         self.draft, self.parameters = draft, list[Parameter]()
 
     def example(self, x: Any, on_value: bool, on_alignment: bool) -> Any:
-        if x is None:
-            return None
+        if x is None or callable(x):  # a Triton function
+            return x
         if isinstance(x, Descriptor):
             self.parameters.append(Parameter("map", x))
             self.parameters += [self._integer(size) for size in x.shape] + [Parameter("q", n) for n in x.strides]

@@ -17,7 +17,7 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from sparsa.runtime.specs import Buffer, Given, Spec
+from sparsa.runtime.specs import Buffer, Given, Spec, contiguous_strides
 from sparsa.runtime.symbols import VARIABLE, Number, Source, fixed, spelled
 from sparsa.runtime.torch_private import shortcuts, streams
 from sparsa.runtime.torch_private.subclass import eager_after_breaks
@@ -82,7 +82,7 @@ class Draft(Source):
         if value is None or isinstance(value, bool | torch.dtype):
             self.require(f"{name} is {self.constant(value)}")
             return value
-        if isinstance(value, str | torch.device) or inspect.isroutine(value):
+        if isinstance(value, str | torch.device) or callable(value):
             self.require(f"{name} == {self.constant(value)}")
             return value
         self.require(f"{name}.__class__ is {self.constant(type(value))}")
@@ -222,6 +222,11 @@ def observed(function: Callable[Parameters, Result]) -> Callable[Parameters, Res
         return function(*arguments) if _thread.draft is None else _thread.draft.observe(function, *arguments)  # type: ignore[call-arg]
 
     return observe  # type: ignore[return-value]
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Any:
+    """A buffer, for a planner that has no spec to call `new_empty` on."""
+    return Buffer(current_draft(), shape, contiguous_strides(shape), dtype, device)
 
 
 def step(function: Callable[..., object], *arguments: Any) -> None:

@@ -26,6 +26,7 @@ from sparsa.kernels.attention.hopper.rings import (
     acquire,
     claim,
     draw,
+    item_for,
     make_notes,
     make_ring,
     make_tiles,
@@ -45,7 +46,6 @@ from sparsa.kernels.attention.triton.walk import (
     column_at,
     full_columns,
     hide_in_tile,
-    item_of,
     kind_at,
     row_bounds,
 )
@@ -84,7 +84,7 @@ def _fill_resident(source: tma.tensor_descriptor, corner: gl.tuple, shared: Shar
 def _load(sources: gl.tuple, shared: Shared, walk: Walk, counter: gl.tensor, C: gl.constexpr) -> None:
     q, k, v, grad_out, statistics = sources
     PARTS: gl.constexpr = shared.statistics.shape[0] // C.stages
-    item, taken, step = item_of(walk, gl.program_id(0), 64 * C.groups, C.width), 0, 0
+    item, taken, step = item_for(walk, gl.program_id(0), C), 0, 0
     while item.tiles > 0:
         batch, head, first, end = item.batch, item.head, item.first, item.first + item.tiles
         corner = [batch, head // walk.group, item.row * 64 * C.groups, 0]
@@ -152,7 +152,7 @@ def _compute(
     while item.tiles > 0:
         rows = item.row * HEIGHT + down
         start, stop = row_bounds(walk, item.entry, rows)
-        full = full_columns(walk, item.row, HEIGHT)
+        full = full_columns(walk, item, HEIGHT)
         # Keys past the end read as zeros, but their weights could overflow and reach the queries' gradient.
         ragged = (item.row + 1) * HEIGHT > walk.rows
         d_keys, d_values = gl.zeros([64, SIZE], gl.float32, RESULT), gl.zeros([64, SIZE], gl.float32, RESULT)
@@ -177,7 +177,8 @@ def _compute(
                 at = Spot(None, None, (corner + across)[None, :], rows[:, None], None, None)
                 scores, squashed = score(warpgroup_mma_wait(1, deps=[pending_products]), s, state, at, F)
                 if (kind != FULL) | ragged:
-                    scores = hide_in_tile(scores, walk, kind, start - corner, stop - corner, down, across, HEIGHT)
+                    tile = item.entry, item.row * HEIGHT, corner, kind
+                    scores = hide_in_tile(scores, walk, tile, (start, stop), down, across, HEIGHT)
                 remainder = shared.statistics.index(PARTS * slot + 2).load(COLUMNS) if F.remainder else shift
                 weights, derivative = weights_again(scores, shift[None, :], remainder[None, :], s, F)
                 if s.softcap is not None:

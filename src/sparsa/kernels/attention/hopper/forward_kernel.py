@@ -16,6 +16,7 @@ from sparsa.kernels.attention.hopper.rings import (
     acquire,
     claim,
     draw,
+    item_for,
     make_notes,
     make_ring,
     make_tiles,
@@ -37,7 +38,6 @@ from sparsa.kernels.attention.triton.walk import (
     column_at,
     full_columns,
     hide_in_tile,
-    item_of,
     kind_at,
     row_bounds,
 )
@@ -65,7 +65,7 @@ def _load(
     counter: gl.tensor,
     C: gl.constexpr,
 ) -> None:
-    item, taken, step = item_of(walk, gl.program_id(0), 64 * C.groups, C.width), 0, 0
+    item, taken, step = item_for(walk, gl.program_id(0), C), 0, 0
     while item.tiles > 0:
         slot = claim(shared.query_ring, taken)
         write_note(shared.notes, taken, item)
@@ -149,7 +149,7 @@ def _compute(
     row_max, row_sum = gl.zeros([64], gl.float32, ROWS), gl.zeros([64], gl.float32, ROWS)
     rows, start, stop, state = down, down, down, head_state(s, 0, 0)
     taken, step, position, end, query_slot = 0, 0, 0, 0, 0
-    running, continuing, full_start, full_stop = True, False, 0, 0
+    running, continuing, full_start, full_stop, entry, top = True, False, 0, 0, 0, 0
 
     while running:
         fresh = position == end
@@ -157,9 +157,10 @@ def _compute(
             query_slot = acquire(shared.query_ring, taken)
             item = read_note(shared.notes, taken)
             position, end, running = item.first, item.first + item.tiles, item.tiles > 0
-            rows, state = item.row * (64 * C.groups) + down, head_state(s, item.batch, item.head)
+            entry, top = item.entry, item.row * (64 * C.groups)
+            rows, state = top + down, head_state(s, item.batch, item.head)
             start, stop = row_bounds(walk, item.entry, rows)
-            full_start, full_stop = full_columns(walk, item.row, 64 * C.groups)
+            full_start, full_stop = full_columns(walk, item, 64 * C.groups)
             taken += 1
         column, kind = column_at(walk, position), kind_at(walk, position, (full_start, full_stop), WIDTH)
         position += 1
@@ -177,7 +178,7 @@ def _compute(
         at = Spot(None, None, rows[:, None], (corner + across)[None, :], None, None)
         scores = score(products, s, state, at, F)[0]
         if kind != FULL:
-            scores = hide_in_tile(scores, walk, kind, start - corner, stop - corner, down, across, 64 * C.groups)
+            scores = hide_in_tile(scores, walk, (entry, top, corner, kind), (start, stop), down, across, 64 * C.groups)
         last_max, last_sum = row_max, row_sum
         weights, decay, row_max, row_sum = softmax_step(
             scores, gl.where(fresh, HIDDEN, row_max), gl.where(fresh, 0.0, row_sum), s, F

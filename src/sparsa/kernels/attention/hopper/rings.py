@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from sparsa.kernels.attention.triton.schedule import Walk
-from sparsa.kernels.attention.triton.walk import Item, item_of
+from sparsa.kernels.attention.triton.walk import Item, item_of, ticket_count
 from sparsa.kernels.common.gluon import make_barriers, start_store, sync_group
 
 # More items than the loader can be ahead of the last that a group still has to store.
@@ -82,16 +82,19 @@ def store_tile(
 
 
 @gluon.jit
+def item_for(walk: Walk, ticket: gl.tensor, C: gl.constexpr) -> Item:
+    """One with no tiles if the ticket is past the last."""
+    tickets = ticket_count(walk)
+    batch, head, entry, row, first, tiles, slot = item_of(walk, gl.minimum(ticket, tickets - 1), 64 * C.groups, C.width)
+    return Item(batch, head, entry, row, first, gl.where(ticket < tickets, tiles, 0), slot)
+
+
+@gluon.jit
 def draw(walk: Walk, counter: gl.tensor, C: gl.constexpr) -> Item:
-    """The next item that no program has taken; one with no tiles when there is none. The last draw resets `counter`."""
-    programs = walk.programs
+    """The next item that no program has taken. Each item leads to one draw, and the last draw resets `counter`."""
     drawn = gl.atomic_add(counter, 1, sem="relaxed")
-    gl.store(counter, 0, drawn == programs - 1)
-    ticket = drawn + gl.num_programs(0)
-    batch, head, entry, row, first, tiles, slot = item_of(
-        walk, gl.minimum(ticket, programs - 1), 64 * C.groups, C.width
-    )
-    return Item(batch, head, entry, row, first, gl.where(ticket < programs, tiles, 0), slot)
+    gl.store(counter, 0, drawn == ticket_count(walk) - 1)
+    return item_for(walk, drawn + gl.num_programs(0), C)
 
 
 @gluon.jit

@@ -21,6 +21,7 @@ from sparsa.kernels.attention.triton.walk import (
     item_rows,
     row_bounds,
     step_columns,
+    ticket_count,
 )
 
 
@@ -64,6 +65,8 @@ def attn_bwd_dq(
     V: tl.constexpr,
 ) -> None:
     """Also writes `deltas`, which `attn_bwd_dkdv` reads."""
+    if walk.counted is not None and tl.program_id(0) >= ticket_count(walk):
+        return
     item = item_of(walk, tl.program_id(0), C.height, C.width)
     head, down, rows, inside = item_rows(walk, item.head, item.row, tl.arange(0, C.height), C)
     key_head, stream = head // walk.group, item.batch * s.heads.to(tl.int64) + head
@@ -71,7 +74,7 @@ def attn_bwd_dq(
     grad_outputs = load_rows(grad_out, item.batch, head, rows, inside, V)
     bounds, state = row_bounds(walk, item.entry, rows), head_state(s, item.batch, head)
     shift = tl.zeros_like(rows).to(tl.float32)
-    remainder, delta, full = shift, shift, full_columns(walk, item.row, C.height)
+    remainder, delta, full = shift, shift, full_columns(walk, item, C.height)
     if F.activation == "softmax":
         offsets = stream * s.q_len.to(tl.int64) + rows
         shift = exponent_shift(tl.load(lse + offsets, inside, HIDDEN), F.raw)
@@ -94,7 +97,7 @@ def attn_bwd_dq(
         row_group, column_group = search_groups(item.row * C.height, rows, corner, columns, F, C)
         at = Spot(item.batch, head, rows[:, None], columns[None, :], row_group, column_group)
         scores, squashed = score(tl.dot(queries, keys.T, input_precision=F.precision), s, state, at, F)
-        scores = hide(scores, walk, bounds, down, step, C)
+        scores = hide(scores, walk, item, bounds, down, step, C)
         derivative = weights_again(scores, shift[:, None], remainder[:, None], s, F)[1]
         d_weights = tl.dot(grad_outputs, values.T, input_precision=F.precision)
         if s.seed is not None:
@@ -136,11 +139,13 @@ def attn_bwd_dkdv(
     V: tl.constexpr,
 ) -> None:
     """Holds the scores transposed, and sums over the query heads that share both a key head and a mask."""
+    if walk.counted is not None and tl.program_id(0) >= ticket_count(walk):
+        return
     item = item_of(walk, tl.program_id(0), C.height, C.width)
     _, down, rows, inside = item_rows(walk, item.head, item.row, tl.arange(0, C.height), C)
     keys = load_rows(k, item.batch, item.head // walk.group, rows, inside, K)
     values = load_rows(v, item.batch, item.head // walk.group, rows, inside, V)
-    bounds, full = row_bounds(walk, item.entry, rows), full_columns(walk, item.row, C.height)
+    bounds, full = row_bounds(walk, item.entry, rows), full_columns(walk, item, C.height)
     d_keys, d_values = zero_rows(C.height, K.padded), zero_rows(C.height, V.padded)
 
     for head in range(item.head, item.head + walk.packed_heads):
@@ -161,7 +166,7 @@ def attn_bwd_dkdv(
             row_group, column_group = search_groups(item.row * C.height, rows, corner, columns, F, C)
             at = Spot(item.batch, head, columns[None, :], rows[:, None], column_group, row_group)
             scores, squashed = score(tl.dot(keys, queries.T, input_precision=F.precision), s, state, at, F)
-            weights, derivative = weights_again(hide(scores, walk, bounds, down, step, C), shift, remainder, s, F)
+            weights, derivative = weights_again(hide(scores, walk, item, bounds, down, step, C), shift, remainder, s, F)
             d_weights = tl.dot(values, grad_outputs.T, input_precision=F.precision)
             if s.seed is not None:
                 weights, d_weights = drop(weights, d_weights, s, state, at, F)

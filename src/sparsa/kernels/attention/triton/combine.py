@@ -13,7 +13,9 @@ from sparsa.kernels.attention.triton.config import HeadShape
 from sparsa.kernels.attention.triton.schedule import Schedule, Walk
 from sparsa.kernels.attention.triton.scores import LOG2_E, softmax_result
 from sparsa.kernels.attention.triton.walk import HIDDEN, Item, place, row_of_rank
+from sparsa.runtime.env import card_of
 from sparsa.runtime.gpu_launch import launch
+from sparsa.runtime.symbols import smaller
 
 SPLITS_AT_ONCE = tl.constexpr(16)
 
@@ -51,8 +53,11 @@ def store_result(
         tl.store(scratch + lanes[:, None] * (H.padded + 4) + tl.arange(0, H.padded)[None, :], result, inside[:, None])
 
 
-@triton.jit(do_not_specialize_on_alignment=["lse", "remainders", "sinks"])
-def attn_combine(
+@triton.jit
+def _combine_row(
+    number: tl.tensor,
+    lane: tl.tensor,
+    split_rows: tl.tensor,
     out: Tokens,
     scratch: tl.tensor,
     lse: tl.tensor,
@@ -63,9 +68,7 @@ def attn_combine(
     PACKED: tl.constexpr,
     H: tl.constexpr,
 ) -> None:
-    """One program combines one row's splits: by their `lse` if that is given, else as a sum."""
-    number, lane = tl.program_id(0) // LANES, tl.program_id(0) % LANES
-    repeat, rank = number // walk.split_rows, number % walk.split_rows
+    repeat, rank = number // split_rows, number % split_rows
     if walk.table is not None:
         fields = walk.table + walk.split_rows_at + rank * 4
         tile_row, first, splits = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2)
@@ -107,6 +110,24 @@ def attn_combine(
         store_rows(out, batch, head, row_as_vector, row_as_vector < rows, result, H)
 
 
+@triton.jit(do_not_specialize_on_alignment=["lse", "remainders", "sinks"])
+def attn_combine(
+    out: Tokens,
+    scratch: tl.tensor,
+    lse: tl.tensor,
+    remainders: tl.tensor,
+    sinks: tl.tensor,
+    walk: Walk,
+    LANES: tl.constexpr,
+    PACKED: tl.constexpr,
+    H: tl.constexpr,
+) -> None:
+    """Combines each row's splits: by their `lse` if that is given, else as a sum."""
+    split_rows = walk.split_rows if walk.counted is None else tl.load(walk.table + 2)
+    for row in range(tl.program_id(0), split_rows * (walk.programs // walk.items) * LANES, tl.num_programs(0)):
+        _combine_row(row // LANES, row % LANES, split_rows, out, scratch, lse, remainders, sinks, walk, LANES, PACKED, H)
+
+
 def combine(
     schedule: Schedule,
     scratch: Tensor,
@@ -119,5 +140,8 @@ def combine(
     """Writes the split rows of `out`, and of `lse` if given."""
     if schedule.slots != 0:
         lanes, planes = scratch.shape[1], (None, None) if lse is None else (lse[0], lse[1])
-        arguments = out, scratch, *planes, sinks, schedule.walk, lanes, packed, shape
-        launch(attn_combine, schedule.split_rows * lanes, *arguments, num_warps=1 + (shape.padded > 64))
+        arguments = out, scratch, *planes, sinks, schedule.walk._replace(masking=None), lanes, packed, shape
+        programs = schedule.split_rows * lanes
+        if schedule.walk.counted is not None:  # Most often no row is split, and each idle program costs time.
+            programs = smaller(programs, 16 * card_of(scratch.device).processors)
+        launch(attn_combine, programs, *arguments, num_warps=1 + (shape.padded > 64))

@@ -1,16 +1,8 @@
-"""Schedules that need no table, for bands and jagged batches. A new length or new offsets cost nothing to plan."""
-
-import torch
-import triton
-import triton.language as tl
-from torch import Tensor
+"""The schedule of a band, which needs no table, so that a new length costs nothing to plan."""
 
 from sparsa.kernels.attention.triton.schedule import Demand, Schedule, longest_item, section_of, with_walk
 from sparsa.pattern.validate import ceil_div
-from sparsa.runtime.gpu_launch import launch
 from sparsa.runtime.symbols import either, larger, smaller
-
-_ROWS = 256  # for each program that finds spans
 
 
 def band_schedule(demand: Demand, shape: tuple[int, int], lo: int, hi: int) -> Schedule:
@@ -30,25 +22,12 @@ def band_schedule(demand: Demand, shape: tuple[int, int], lo: int, hi: int) -> S
     return _schedule(demand, shape, (lo, hi), (first, middle, last), descending=either(first < last, 1, 0))
 
 
-def sequence_schedule(demand: Demand, shape: tuple[int, int], offsets: tuple[Tensor, Tensor], causal: bool) -> Schedule:
-    """For the sequences that start at these rows and columns. Their lengths stay on the GPU, so the mean stands in."""
-    (rows, columns), count = shape, offsets[0].shape[0] - 1
-    spans, side = offsets[0].new_empty((rows, 2), dtype=torch.int32), causal * (-1 if demand.transposed else 1)
-    bounds = [x.contiguous() for x in offsets]
-    launch(attn_spans, ceil_div(rows, _ROWS), *bounds, spans, (count, count.bit_length(), *shape), side, _ROWS)
-    reach = smaller(columns // larger(count, 1) + columns * demand.height // rows, columns)
-    lengths = (larger(ceil_div(reach, demand.width), 1),) * 3
-    demand = demand._replace(head_bytes=larger(demand.head_bytes // larger(count, 1), 1))  # A sequence's is enough.
-    return _schedule(demand, shape, (-rows, columns), lengths, descending=int(side > 0), spans=spans)
-
-
 def _schedule(
     demand: Demand,
     shape: tuple[int, int],
     band: tuple[int, int],
     lengths: tuple[int, ...],
     descending: int,
-    spans: Tensor | None = None,
 ) -> Schedule:
     """`lengths` are the tiles of the first, the middle and the last tile row."""
     (first, middle, last), tile_rows = lengths, ceil_div(shape[0], demand.height)
@@ -70,33 +49,5 @@ def _schedule(
     slots = split_rows * splits
     return with_walk(
         demand, shape, band, slots + tile_rows - split_rows, slots, split_rows, section,
-        spans=spans, splits=splits, descending=descending,
+        splits=splits, descending=descending,
     )  # fmt: skip
-
-
-@triton.jit
-def attn_spans(
-    row_offsets: tl.tensor,
-    column_offsets: tl.tensor,
-    spans: tl.tensor,
-    sizes: tl.tuple,
-    SIDE: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    """Each row's columns: its sequence's, or with `SIDE` those up to (1) or from (-1) the diagonal through its end."""
-    count, halvings, rows, columns = sizes
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    passed = tl.zeros_like(row)  # offsets that are at most the row
-    for halving in range(halvings, -1, -1):
-        leap = passed + (1 << halving)
-        within = leap <= count + 1
-        passed = tl.where(within & (tl.load(row_offsets + leap - 1, within, 0) <= row), leap, passed)
-    following = tl.minimum(passed, count)
-    start, stop = tl.load(column_offsets + tl.maximum(passed - 1, 0)), tl.load(column_offsets + following)
-    diagonal = tl.minimum(tl.maximum(row + stop - tl.load(row_offsets + following) + (SIDE > 0), start), stop)
-    if SIDE > 0:
-        stop = diagonal
-    elif SIDE < 0:
-        start = diagonal
-    tl.store(spans + 2 * row, tl.minimum(tl.maximum(start, 0), columns), row < rows)
-    tl.store(spans + 2 * row + 1, tl.minimum(tl.maximum(stop, 0), columns), row < rows)

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.attention.mask_source import MaskSource
-from sparsa.kernels.attention.problem import Gradients, Problem
-from sparsa.kernels.attention.triton.computed import band_schedule, sequence_schedule
+from sparsa.kernels.attention.problem import LONGEST, Gradients, Problem
+from sparsa.kernels.attention.triton.computed import band_schedule
 from sparsa.kernels.attention.triton.listed import listed_schedule
+from sparsa.kernels.attention.triton.planner import device_schedule, sequence_schedule
 from sparsa.kernels.attention.triton.schedule import Demand, Schedule, packable_heads
-from sparsa.runtime.plan import step
+from sparsa.runtime.plan import observed, step
 from sparsa.runtime.symbols import larger
+from sparsa.support.lowering import plans_on_device
 
 
 def by_queries(problem: Problem, packed_heads: int = 1, **tiling: int) -> Schedule:
@@ -37,12 +39,14 @@ def _schedule(problem: Problem, transposed: bool, packed_heads: int, head_bytes:
         group=q.shape[1] // k.shape[1], mask_lead=(1, 1), head_bytes=head_bytes,
     )  # fmt: skip
     shape = (k.shape[2], q.shape[2]) if transposed else (q.shape[2], k.shape[2])
-    if isinstance(support, MaskSource):
-        offsets = support.tensors[transposed], support.tensors[not transposed]
-        return sequence_schedule(demand, shape, offsets, support.kind == "causal_documents")
+    if isinstance(support, MaskSource):  # Its offsets are read afresh, because they may have been rewritten.
+        window = -LONGEST, 0 if support.kind == "causal_documents" else LONGEST
+        return sequence_schedule(demand, shape, (-shape[0], shape[1]), support.tensors[:2], window)
     if (band := support.diagonals()) is not None and band[2] == 1:
         return band_schedule(demand, shape, *((-band[1], -band[0]) if transposed else band[:2]))
-    return listed_schedule(support, demand._replace(mask_lead=mask_lead), q.device)
+    demand = demand._replace(mask_lead=mask_lead)
+    planned = device_schedule(support, demand, q.device) if observed(plans_on_device)(support) else None
+    return planned or listed_schedule(support, demand, q.device)
 
 
 @contextlib.contextmanager

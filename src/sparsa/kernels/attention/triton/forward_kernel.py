@@ -17,6 +17,7 @@ from sparsa.kernels.attention.triton.walk import (
     item_rows,
     row_bounds,
     step_columns,
+    ticket_count,
 )
 
 
@@ -50,6 +51,8 @@ def attn_fwd(
     V: tl.constexpr,
 ) -> None:
     LANES: tl.constexpr = C.packed if C.packed else C.height
+    if walk.counted is not None and tl.program_id(0) >= ticket_count(walk):
+        return
     item, lanes = item_of(walk, tl.program_id(0), C.height, C.width), tl.arange(0, LANES)
     head, down, rows, inside = item_rows(walk, item.head, item.row, lanes, C)
     head_by_row = head
@@ -59,7 +62,7 @@ def attn_fwd(
     queries = load_rows(q, item.batch, head, rows, inside, K)
     bounds, state = row_bounds(walk, item.entry, rows), head_state(s, item.batch, head_by_row)
     row_max, row_sum = tl.full([LANES], HIDDEN, tl.float32), tl.zeros([LANES], tl.float32)
-    result, full = zero_rows(LANES, V.padded), full_columns(walk, item.row, C.height)
+    result, full = zero_rows(LANES, V.padded), full_columns(walk, item, C.height)
 
     for number in range(tl.cdiv(item.tiles, C.gather)):
         step = step_columns(walk, item, number, full, C)
@@ -69,7 +72,7 @@ def attn_fwd(
         row_group, column_group = search_groups(item.row * C.height, rows, corner, columns, F, C)
         at = Spot(item.batch, head_by_row, rows[:, None], columns[None, :], row_group, column_group)
         scores = score(tl.dot(queries, keys.T, input_precision=F.precision), s, state, at, F)[0]
-        scores = hide(scores, walk, bounds, down, step, C)
+        scores = hide(scores, walk, item, bounds, down, step, C)
         if F.activation == "softmax":
             weights, decay, row_max, row_sum = softmax_step(scores, row_max, row_sum, s, F)
             result *= decay[:, None]

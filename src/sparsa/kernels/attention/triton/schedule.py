@@ -17,6 +17,7 @@ from sparsa.runtime.symbols import larger, smaller
 
 _CACHED_BYTES = 20 << 20  # of a 50 MB L2 whose two halves each keep their own copy
 _SHORTEST_SPLIT = 512  # columns; below that, combining costs more than the balance gains
+HEADER = 4  # words before the items of a `counted` table: their number, the section, and the number of split rows
 
 
 class Demand(NamedTuple):
@@ -36,12 +37,24 @@ class Demand(NamedTuple):
     head_bytes: int  # that all of one head's items read between them
 
     @property
+    def entries(self) -> int:
+        return self.mask_lead[0] * self.mask_lead[1]
+
+    @property
     def repeats(self) -> int:
-        return self.batch * self.heads // (self.mask_lead[0] * self.mask_lead[1])
+        return self.batch * self.heads // self.entries
+
+
+class Masking(NamedTuple):
+    """A mask's expression, for the partial tiles that have no bitmap."""
+
+    keeps: Any  # a Triton function
+    inputs: Any
+    transposed: int | None
 
 
 class Walk(NamedTuple):
-    """A schedule as kernels read it. Without a table they work each item out, from the band and `spans`."""
+    """A schedule as kernels read it. What is None compiles to nothing. Without a table, the band gives each item."""
 
     programs: int
     items: int
@@ -59,11 +72,13 @@ class Walk(NamedTuple):
     split_rows: int
     table: Tensor | None = None  # Fields named `_at` are places in it.
     split_rows_at: int | None = None
-    tiles_at: int | None = None  # (column, kind) pairs
+    tiles_at: int | None = None  # (column, kind) pairs; without them, a tile's position is its column
     bitmaps_at: int | None = None
-    spans_at: int | None = None  # negative when there are none
+    spans_at: int | None = None  # (start, stop) for each row; negative when there are none
     span_stride: int | None = None
-    spans: Tensor | None = None  # int32 (rows, 2)
+    counted: int | None = None  # The table has a header, and the counts above are only its capacity.
+    column_bits: int | None = None  # A tile is one word, with its kind above these.
+    masking: Masking | None = None
     splits: int | None = None  # of each split row
     descending: int | None = None  # whether the last tile row comes first
 
@@ -81,13 +96,18 @@ def packable_heads(problem: Problem) -> int:
     return 1 if problem.mask_lead[1] == heads else heads // problem.k.shape[1]
 
 
+def shortest_split(demand: Demand) -> int:
+    return ceil_div(_SHORTEST_SPLIT, demand.width * demand.packed_heads)
+
+
 def longest_item(demand: Demand, tiles: int) -> int:
     """Rows with more tiles are split. `tiles` is the number in all mask entries."""
     share = tiles * demand.repeats // (demand.processors * demand.items)
-    return (
-        ceil_div(larger(share, ceil_div(_SHORTEST_SPLIT, demand.width * demand.packed_heads)), demand.gather)
-        * demand.gather
-    )
+    return ceil_div(larger(share, shortest_split(demand)), demand.gather) * demand.gather
+
+
+def cached_heads(demand: Demand) -> int:
+    return larger(_CACHED_BYTES // demand.head_bytes, 1)
 
 
 def section_of(demand: Demand, tiles_per_entry: int, longest: int) -> tuple[int, int]:
@@ -96,7 +116,7 @@ def section_of(demand: Demand, tiles_per_entry: int, longest: int) -> tuple[int,
     As many heads as the cache holds, but enough that the last section can hide its longest item.
     """
     balanced = round(1.5 * demand.processors * longest / larger(tiles_per_entry, 1))
-    wanted = larger(larger(_CACHED_BYTES // demand.head_bytes, balanced), 1)
+    wanted = larger(cached_heads(demand), balanced)
     section = greatest_divisor(demand.repeats, smaller(wanted, demand.repeats))
     return section, larger(wanted // section, 1)
 

@@ -9,10 +9,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from sparsa.kernels.attention.triton import schedule
 from sparsa.kernels.attention.triton.schedule import Walk
 from sparsa.support import tiles
 
 FULL, SPANS = tl.constexpr(tiles.FULL), tl.constexpr(tiles.SPANS)
+EVALUATED = tl.constexpr(-3)  # the kind of a tile whose entries come from the mask's expression
+HEADER = tl.constexpr(schedule.HEADER)
 HIDDEN = tl.constexpr(float("-inf"))
 
 
@@ -39,19 +42,18 @@ def place(walk: Walk, tile_row: tl.tensor, repeat: tl.tensor) -> tuple[tl.tensor
 def row_bounds(walk: Walk, entry: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The interval of columns that the band, the spans and the shape leave each row."""
     inside, start, stop = rows < walk.rows, 0, walk.columns
-    if walk.table is not None:
+    if walk.spans_at is not None:
         spans = walk.table + (walk.spans_at + entry * walk.span_stride.to(tl.int64)) + rows * 2
         listed = inside & (walk.spans_at >= 0)
         start, stop = tl.load(spans, listed, 0), tl.load(spans + 1, listed, walk.columns)
-    elif walk.spans is not None:
-        start, stop = tl.load(walk.spans + rows * 2, inside, 0), tl.load(walk.spans + rows * 2 + 1, inside, 0)
     return tl.maximum(start, rows + walk.band_lo), tl.where(inside, tl.minimum(stop, rows + walk.band_hi + 1), 0)
 
 
 @triton.jit
-def _edge_bounds(walk: Walk, row: tl.tensor, HEIGHT: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
-    """Those of a tile row's first and last rows. Without a table, both ends only ever move right from row to row."""
-    return row_bounds(walk, 0, row * HEIGHT), row_bounds(walk, 0, tl.minimum((row + 1) * HEIGHT, walk.rows) - 1)
+def _edge_bounds(walk: Walk, entry: tl.tensor, row: tl.tensor, HEIGHT: tl.constexpr) -> tuple[tl.tuple, tl.tuple]:
+    """Those of a tile row's first and last rows. Where tiles are not listed, both ends only ever move right."""
+    bottom = tl.minimum((row + 1) * HEIGHT, walk.rows) - 1
+    return row_bounds(walk, entry, row * HEIGHT), row_bounds(walk, entry, bottom)
 
 
 @triton.jit
@@ -61,17 +63,28 @@ def row_of_rank(walk: Walk, rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def ticket_count(walk: Walk) -> tl.tensor:
+    """Items times their repeats."""
+    if walk.counted is not None:
+        return tl.load(walk.table) * (walk.programs // walk.items)
+    else:
+        return walk.programs
+
+
+@triton.jit
 def item_of(walk: Walk, ticket: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> Item:
-    repeat = ticket // walk.section // walk.items * walk.section + ticket % walk.section
-    number = ticket // walk.section % walk.items
+    items, section, fields = walk.items, walk.section, walk.table
+    if walk.counted is not None:
+        items, section, fields = tl.load(walk.table), tl.load(walk.table + 1), walk.table + HEADER
+    repeat, number = ticket // section // items * section + ticket % section, ticket // section % items
     if walk.table is not None:
-        fields = walk.table + number.to(tl.int64) * 4
+        fields += number.to(tl.int64) * 4
         tile_row, first, tiles, slot = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3)
     else:
         slot = tl.where(number < walk.slots, number, -1)
         splits = tl.where(slot < 0, 1, walk.splits)
         tile_row = row_of_rank(walk, tl.where(slot < 0, number - walk.slots + walk.split_rows, number // splits))
-        top, bottom = _edge_bounds(walk, tile_row, HEIGHT)
+        top, bottom = _edge_bounds(walk, 0, tile_row, HEIGHT)
         stop = (bottom[1] + (WIDTH - 1)) // WIDTH
         share = (stop - top[0] // WIDTH + splits - 1) // splits
         first = top[0] // WIDTH + number % splits * share
@@ -82,19 +95,21 @@ def item_of(walk: Walk, ticket: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.const
 
 
 @triton.jit
-def full_columns(walk: Walk, row: tl.tensor, HEIGHT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def full_columns(walk: Walk, item: Item, HEIGHT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """For `kind_at`: the columns that every row of a tile row keeps."""
-    if walk.table is not None:
-        return row * 0, row * 0
+    if walk.tiles_at is not None:
+        return item.row * 0, item.row * 0
     else:
-        top, bottom = _edge_bounds(walk, row, HEIGHT)
+        top, bottom = _edge_bounds(walk, item.entry, item.row, HEIGHT)
         return bottom[0], top[1]
 
 
 @triton.jit
 def column_at(walk: Walk, position: tl.tensor) -> tl.tensor:
     """A tile's column, in tiles."""
-    if walk.table is not None:
+    if walk.column_bits is not None:
+        return tl.load(walk.table + walk.tiles_at + position) & ((1 << walk.column_bits) - 1)
+    elif walk.tiles_at is not None:
         return tl.load(walk.table + walk.tiles_at + position.to(tl.int64) * 2)
     else:
         return position
@@ -102,10 +117,22 @@ def column_at(walk: Walk, position: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def kind_at(walk: Walk, position: tl.tensor, full: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
-    if walk.table is not None:
+    if walk.column_bits is not None:
+        return tl.load(walk.table + walk.tiles_at + position) >> walk.column_bits
+    elif walk.tiles_at is not None:
         return tl.load(walk.table + walk.tiles_at + position.to(tl.int64) * 2 + 1)
     else:
         return tl.where((position * WIDTH >= full[0]) & ((position + 1) * WIDTH <= full[1]), FULL, SPANS)
+
+
+@triton.jit
+def evaluate(walk: Walk, entry: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """The mask's expression. Past the shape, it repeats the last row or column."""
+    rows, columns = tl.minimum(rows, walk.rows - 1), tl.minimum(columns, walk.columns - 1)
+    if walk.masking.transposed is None:
+        return walk.masking.keeps(walk.masking.inputs, entry, rows, columns)
+    else:
+        return walk.masking.keeps(walk.masking.inputs, entry, columns, rows)
 
 
 @triton.jit
@@ -117,19 +144,22 @@ def _bits_from(bit: tl.tensor) -> tl.tensor:
 def hide_in_tile(
     scores: tl.tensor,
     walk: Walk,
-    kind: tl.tensor,
-    start: tl.tensor,
-    stop: tl.tensor,
+    tile: tl.tuple,
+    bounds: tl.tuple,
     down: tl.tensor,
     across: tl.tensor,
     HEIGHT: tl.constexpr,
 ) -> tl.tensor:
-    """Sets the hidden scores to minus infinity. `start`, `stop`, `down` and `across` count from the tile's corner."""
+    """Sets hidden scores to minus infinity. `down` and `across` count from the corner, and `bounds` are the rows'."""
     WORDS: tl.constexpr = (across.shape[0] + 31) // 32
-    columns = across[None, :]
+    entry, top, left, kind = tile
+    start, stop, columns = bounds[0] - left, bounds[1] - left, across[None, :]
+    if walk.masking is not None:  # noqa: SIM102
+        if kind == EVALUATED:
+            scores = tl.where(evaluate(walk, entry, (top + down)[:, None], left + columns), scores, HIDDEN)
     for word in tl.static_range(WORDS):
         bits = _bits_from(start - 32 * word) & ~_bits_from(stop - 32 * word)
-        if walk.table is not None:
+        if walk.bitmaps_at is not None:
             bitmap = walk.table + (walk.bitmaps_at + kind.to(tl.int64) * (HEIGHT * WORDS)) + down * WORDS
             bits &= tl.load(bitmap + word, kind >= 0, -1)
         if word == 0:  # noqa: SIM108
@@ -177,21 +207,22 @@ def step_columns(
 
 @triton.jit
 def hide(
-    scores: tl.tensor, walk: Walk, bounds: tl.tuple, down: tl.tensor, step: tl.tuple, C: tl.constexpr
+    scores: tl.tensor, walk: Walk, item: Item, bounds: tl.tuple, down: tl.tensor, step: tl.tuple, C: tl.constexpr
 ) -> tl.tensor:
     """Sets a step's hidden scores to minus infinity, given `row_bounds` and `step_columns`."""
     start, stop = bounds
     columns, exist, corner, kind = step
     if C.gather == 1:
         if kind != FULL:
-            scores = hide_in_tile(
-                scores, walk, kind, start - corner, stop - corner, down, tl.arange(0, C.width), C.height
-            )
+            tile = item.entry, item.row * C.height, corner, kind
+            scores = hide_in_tile(scores, walk, tile, bounds, down, tl.arange(0, C.width), C.height)
     else:
         seen = exist[None, :]
         if not C.plain:
             seen &= (columns[None, :] >= start[:, None]) & (columns[None, :] < stop[:, None])
-            if walk.table is not None:
+            if walk.masking is not None:
+                seen &= evaluate(walk, item.entry, (item.row * C.height + down)[:, None], columns[None, :])
+            elif walk.bitmaps_at is not None:
                 bitmaps = walk.table + walk.bitmaps_at + kind.to(tl.int64) * C.height
                 words = tl.load(bitmaps[None, :] + down[:, None], (kind >= 0)[None, :], -1)
                 seen &= (words >> (columns - corner)[None, :]) & 1 != 0
