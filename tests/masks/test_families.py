@@ -280,7 +280,7 @@ Q = torch.zeros(1, 4, 8, 2)
         (lambda: masks.dilated(4, 2, step=0), ValueError, "step.*0"),
         (lambda: masks.documents([3, -1]), ValueError, "lengths.*-1"),
         (lambda: masks.documents([1.5]), TypeError, "integers"),
-        (lambda: masks.documents([[1, 2]]), ValueError, r"\(1, 2\)"),
+        (lambda: masks.documents([[[1, 2]]]), ValueError, r"\(1, 2\)"),
         (lambda: masks.documents([2**30] * 3), ValueError, "3221225472"),
         (lambda: masks.documents([1, 2], [2, 1]), TypeError, "causal"),
         (lambda: masks.documents([1, 2], kv_lengths=[3]), ValueError, "2 documents.*1"),

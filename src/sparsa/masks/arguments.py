@@ -9,8 +9,10 @@ from torch import Tensor
 
 from sparsa.masks.mask import Mask
 from sparsa.pattern.validate import INDEX_LIMIT, checked_shape
+from sparsa.support import transfer
 from sparsa.support.rules.base import Array
 from sparsa.support.support import DEFAULT_BLOCK_SIZE, Support
+from sparsa.tensor import SparseTensor
 
 Device = torch.device | str | int | None
 Integers = Any  # ints in a list, a range, an array or a tensor
@@ -52,6 +54,26 @@ def integers(name: str, values: Integers, lowest: int, highest: int, dimensions:
         if least < lowest or most > highest:
             raise ValueError(f"{name} must lie between {lowest} and {highest}, got {least if least < lowest else most}")
     return array.astype(np.int64)
+
+
+def integer_tensor(name: str, values: Integers, device: torch.device, dimensions: tuple[int, ...] | None) -> Tensor:
+    """Integers that are not read, as int32 or int64 on `device`. It may be the caller's own tensor."""
+    if not isinstance(values, Tensor):
+        tensor = transfer.uploaded([integers(name, values, -(2**63), 2**63 - 1, None)], device, torch.int64)[0]
+    elif isinstance(values, Mask | SparseTensor) or values.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got a {type(values).__name__} with layout {values.layout}")
+    elif values.dtype not in (torch.int64, torch.int32):
+        if values.is_floating_point() or values.is_complex() or values.dtype == torch.bool:
+            raise TypeError(f"{name} must hold integers, got {values.dtype}")
+        tensor = values.long()
+    else:
+        tensor = values
+    if dimensions is not None and tensor.dim() not in dimensions:
+        raise ValueError(
+            f"{name} must have {' or '.join(map(str, dimensions))} dimensions, got shape {tuple(tensor.shape)}"
+        )
+    # The copy of a tensor that is pinned already would read it later, when the caller may have written it.
+    return tensor if tensor.device == device else transfer.moved(tensor.clone() if tensor.is_cpu else tensor, device)
 
 
 def both_lengths(q_len: Any, kv_len: Any) -> tuple[int, int]:

@@ -16,6 +16,7 @@ _FORMAT_VERSION = 1
 
 
 def saved(support: Support, device: torch.device) -> dict[str, Any]:
+    support = support.without_tensors()
     return {
         "version": _FORMAT_VERSION,
         "shape": tuple(support.shape),

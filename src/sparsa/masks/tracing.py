@@ -112,7 +112,8 @@ def _build_mask(name: str, template: str, numbers: list[int], tensors: list[Tens
     kwargs = {key: _unpack(x, numbers, tensors) for key, x in kwargs.items()}
     mask = _BUILDERS[name](*_unpack(args, numbers, tensors), **kwargs, device=device)
     # A compiled graph reuses the memory of results, so they must not be shared with a cache.
-    return tuple(tensor.clone() for tensor in mask._support.to_tensors(device))
+    results = mask._support.to_tensors(device)
+    return results if mask._support.rule.holds_tensors else tuple(tensor.clone() for tensor in results)
 
 
 @torch.library.register_fake("sparsa::build_mask")

@@ -16,11 +16,12 @@ from sparsa.pattern.algebra import complement, count_entries
 from sparsa.pattern.bitmaps import word_count
 from sparsa.pattern.pattern import Pattern
 from sparsa.pattern.validate import checked_shape
-from sparsa.runtime.tables import Tables
+from sparsa.runtime.env import is_capturing
+from sparsa.runtime.tables import Tables, tables_of
 from sparsa.support import covering
 from sparsa.support.rules import EVERYTHING, Band, Box, Documents, Rule, all_of, any_of, factors, negation
 from sparsa.support.rules.base import Array
-from sparsa.support.rules.encoding import Reader, encode
+from sparsa.support.rules.encoding import HELD, Reader, encode, packed
 from sparsa.support.spans import Outline, count_kept, outline_of
 from sparsa.support.tiles import Tiles
 
@@ -54,6 +55,8 @@ class Support:
     ) -> None:
         self.shape, self.rule, self.explicit = torch.Size(shape), rule, explicit
         self.storage = storage  # the block size that the user asked for
+        if rule.holds_tensors:  # No other support is known to equal it.
+            self._tables = Tables(is_capturing())
 
     @staticmethod
     def of(pattern: Pattern) -> Support:
@@ -87,27 +90,60 @@ class Support:
 
         `storage` or 0, the pattern's block size or 0, the number of its leading dimensions, those, then the rule.
         """
+        return self._listed(encode(self.rule)).tobytes()
+
+    def _listed(self, pieces: Sequence[Any]) -> Array:
         lead = () if self.explicit is None else self.explicit.shape[:-2]
-        header = (self.storage or 0, self.block_size or 0, len(lead), *lead)
-        return np.concatenate([header, *encode(self.rule)], dtype=np.int64).tobytes()
+        return np.concatenate([(self.storage or 0, self.block_size or 0, len(lead), *lead), *pieces], dtype=np.int64)
 
     def to_tensors(self, device: torch.device) -> tuple[Tensor, ...]:
-        """Five new 1-D tensors, whatever the family: the program, on the CPU, and aliases of the pattern's indices."""
+        """Five new 1-D tensors, whatever the family: the program, on the CPU, and aliases of the pattern's indices.
+
+        If the rule holds tensors, nothing is an alias, and they follow the pattern's bitmaps in the fifth.
+        """
+        if self.rule.holds_tensors:
+            with torch.inference_mode(False):  # `tables_of` needs version counters.
+                return self._with_held_tensors(device)
         program = torch.from_numpy(np.frombuffer(self.program, np.int64).copy())
         if self.explicit is None:
             return program, *[torch.empty(0, dtype=torch.int32, device=device) for _ in range(4)]
         return program, *[tensor.as_strided((tensor.numel(),), (1,)).detach() for tensor in self.explicit._tensors]
+
+    def _with_held_tensors(self, device: torch.device) -> tuple[Tensor, ...]:
+        held: list[Tensor] = []
+        pieces = encode(self.rule, held)
+        words = packed(held, device)
+        program = torch.from_numpy(self._listed([(HELD, words.shape[0]), *pieces]))
+        if self.explicit is None:
+            indices = [words.new_empty(0) for _ in range(3)]
+        else:
+            indices = [x.clone() for x in self.explicit._tensors[:3]]
+            words = torch.cat([self.explicit._bitmaps.flatten(), words.to(self.explicit.device)])
+        # Both objects are new, so whoever presents them, unwritten, means this support.
+        tables_of(program, words).put(Support, self)
+        return program, *indices, words
 
     @staticmethod
     def from_tensors(tensors: Sequence[Tensor], shape: Sequence[int]) -> Support:
         """The inverse of `to_tensors`, with the derived tables of an equal support if there is one."""
         numbers, shape, explicit = tensors[0].cpu().numpy(), tuple(shape), None
         storage, block_size, lead_count = numbers[:3].tolist()
+        listed, bitmaps, words = numbers[3 + lead_count :], tensors[4], None
+        if len(listed) > 2 and listed[0] == HELD:
+            if (known := tables_of(tensors[0], tensors[4]).peek(Support)) is not None and known.shape == shape:
+                return known
+            if not 0 <= listed[1] <= len(bitmaps):
+                raise ValueError(f"invalid description of a mask: it needs {listed[1]} words but has {len(bitmaps)}")
+            bitmaps, words = bitmaps.split([len(bitmaps) - int(listed[1]), int(listed[1])])
+            words = words.clone() if words.storage_offset() % 4 else words
         if block_size:
-            indices = *tensors[1:4], tensors[4].view(-1, block_size, word_count(block_size))
+            indices = *tensors[1:4], bitmaps.view(-1, block_size, word_count(block_size))
             explicit = Pattern._from_tensors(indices, (*numbers[3 : 3 + lead_count].tolist(), *shape[-2:]), block_size)
             if explicit._versions is None and explicit.device.type != "cpu":  # It was computed in a graph.
                 covering.never_waiting(explicit)
+        if words is not None:
+            rule = Reader(listed[2:].copy(), math.prod(shape[:-2]), *shape[-2:], words).last_rule()
+            return Support(shape, rule, explicit, storage or None)
         program = numbers.tobytes()
         tables = _tables_for(explicit, program, shape)
         listed = np.frombuffer(program, np.int64)[3 + lead_count :]
@@ -165,10 +201,22 @@ class Support:
         return self._cached("transposed", build)
 
     def to(self, device: torch.device) -> Support:
-        """The support with its explicit pattern on `device`."""
-        if self.explicit is None or self.explicit.device == device:
+        """The support with its explicit pattern and its rule's tensors on `device`."""
+        rule, explicit = self.rule.to(device), self.explicit
+        if explicit is not None and explicit.device != device:
+            explicit = covering.moved(explicit, device)
+        return (
+            self
+            if rule is self.rule and explicit is self.explicit
+            else Support(self.shape, rule, explicit, self.storage)
+        )
+
+    def without_tensors(self) -> Support:
+        """The same entries, as an explicit pattern if the rule holds tensors."""
+        if not self.rule.holds_tensors:
             return self
-        return Support(self.shape, self.rule, covering.moved(self.explicit, device), self.storage)
+        pattern = self._distinct_pattern(self.block_size or max(self.storage_block_size, DEFAULT_BLOCK_SIZE))
+        return Support(self.shape, explicit=pattern, storage=self.storage_block_size)
 
     def rows(self, start: int, stop: int) -> Support:
         """The same shape, with the rows outside `start..stop` emptied."""

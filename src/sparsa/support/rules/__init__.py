@@ -4,5 +4,19 @@ from sparsa.support.rules.axis import Axis
 from sparsa.support.rules.base import Rule
 from sparsa.support.rules.leaves import Band, Box, Documents, Lines
 from sparsa.support.rules.logic import EVERYTHING, all_of, any_of, factors, negation
+from sparsa.support.rules.sequences import Sequences
 
-__all__ = ["EVERYTHING", "Axis", "Band", "Box", "Documents", "Lines", "Rule", "all_of", "any_of", "factors", "negation"]
+__all__ = [
+    "EVERYTHING",
+    "Axis",
+    "Band",
+    "Box",
+    "Documents",
+    "Lines",
+    "Rule",
+    "Sequences",
+    "all_of",
+    "any_of",
+    "factors",
+    "negation",
+]

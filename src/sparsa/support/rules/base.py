@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -27,6 +28,8 @@ def clamped_spans(start: Any, stop: Any, rows: int, columns: int) -> Spans:
 class Rule(ABC):
     """A predicate on (entry, i, j): the flattened leading index and the raw row and column."""
 
+    holds_tensors = False  # Whether a leaf keeps its data in tensors, so that reading it may wait for a GPU.
+
     @property
     def entries(self) -> int:
         """How many leading entries the rule tells apart; 1 means that it is the same for all."""
@@ -34,6 +37,10 @@ class Rule(ABC):
 
     def select(self, entries: Array) -> "Rule":
         """The rule whose entry `e` is this one's `entries[e]`."""
+        return self
+
+    def to(self, device: torch.device) -> "Rule":
+        """The rule with its tensors on `device`; itself if they are there."""
         return self
 
     def spans(self, rows: int, columns: int) -> Spans | None:

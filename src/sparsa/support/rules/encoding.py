@@ -8,22 +8,41 @@ A rule is its code, then its fields, then its parts::
     LINES direction entries count indices[entries * count]
     ALL_OF | ANY_OF | NOT count parts[count]
     AXIS stride size starts[size] stops[size]
+
+A rule that holds tensors starts with `HELD words`. Its tensors follow one another in that many int32 words outside the
+list, each padded to 16 bytes. In the list, a tensor is `dtype dimensions sizes[dimensions]`::
+
+    SEQUENCES lo hi count offsets[count]      (one tensor for both sides, or the rows' and the columns')
 """
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
+import torch
+from torch import Tensor
 
 from sparsa.support.rules.axis import Axis
 from sparsa.support.rules.base import Array, Rule
 from sparsa.support.rules.leaves import Band, Box, Documents, Lines
 from sparsa.support.rules.logic import AllOf, AnyOf, Not
+from sparsa.support.rules.sequences import NO_LIMIT, Sequences
 
 BAND, DOCUMENTS, BOX, LINES, ALL_OF, ANY_OF, NOT, AXIS = range(1, 9)
+HELD, SEQUENCES, PREDICATE = range(32, 35)
+_DTYPES = (
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+)
 _COMBINATIONS: dict[int, type[AllOf | AnyOf | Not]] = {ALL_OF: AllOf, ANY_OF: AnyOf, NOT: Not}
 _COMBINATION_CODES = {kind: code for code, kind in _COMBINATIONS.items()}
 
 
-def encode(rule: Rule) -> list[Array | tuple[int, ...]]:
-    """The pieces of the rule's list, to be concatenated."""
+def encode(rule: Rule, held: list[Tensor] | None = None) -> list[Array | tuple[int, ...]]:
+    """The pieces of the rule's list, to be concatenated. Its tensors are appended to `held`."""
+    if isinstance(rule, Sequences):
+        sides = [rule.row_offsets, rule.column_offsets][: 1 + (rule.row_offsets is not rule.column_offsets)]
+        return [(SEQUENCES, rule.lo, rule.hi), *_described(sides, held)]
     if isinstance(rule, Band):
         return [(BAND, rule.lo, rule.hi, rule.step)]
     if isinstance(rule, Documents):
@@ -35,14 +54,33 @@ def encode(rule: Rule) -> list[Array | tuple[int, ...]]:
     if isinstance(rule, Axis):
         return [(AXIS, rule.stride, len(rule.starts)), rule.starts, rule.stops]
     assert isinstance(rule, AllOf | AnyOf | Not)
-    pieces = [piece for part in rule.parts for piece in encode(part)]
+    pieces = [piece for part in rule.parts for piece in encode(part, held)]
     return [(_COMBINATION_CODES[type(rule)], len(rule.parts)), *pieces]
+
+
+def _described(tensors: Sequence[Tensor], held: list[Tensor] | None) -> list[tuple[int, ...]]:
+    assert held is not None
+    held += tensors
+    return [(len(tensors),), *[(_DTYPES.index(x.dtype), x.dim(), *x.shape) for x in tensors]]
+
+
+def packed(held: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Contiguous tensors as new int32 words."""
+    if not held:
+        return torch.empty(0, dtype=torch.int32, device=device)
+    gap = torch.zeros(16, dtype=torch.uint8, device=held[0].device)
+    pieces = [
+        piece for x in held for piece in (x.as_strided((x.numel(),), (1,)).view(torch.uint8), gap[: -x.nbytes % 16])
+    ]
+    return torch.cat(pieces).view(torch.int32)
 
 
 class Reader:
     """Reads a list that may come from a file: whatever does not describe a mask of the given size is a ValueError."""
 
-    def __init__(self, numbers: Array, entries: int, rows: int, columns: int) -> None:
+    def __init__(self, numbers: Array, entries: int, rows: int, columns: int, words: Tensor | None = None) -> None:
+        """`words` hold the rule's tensors. They are never read here, so rules must be safe whatever they hold."""
+        self._words = words
         self._rest, self._entries, self._rows, self._columns = numbers, entries, rows, columns
 
     def take(self, count: int) -> Array:
@@ -66,10 +104,35 @@ class Reader:
         leaves = {BAND: self._band, DOCUMENTS: self._documents, BOX: self._box, LINES: self._lines, AXIS: self._axis}
         if code in leaves:
             return leaves[code]()
+        if code == SEQUENCES:
+            return self._sequences()
         self._require(code in _COMBINATIONS, f"unknown rule {code}")
         count = int(self.take(1)[0])
         self._require(count == 1 if code == NOT else count >= 0, f"a combination of {count} rules")
         return _COMBINATIONS[code](tuple(self._rule() for _ in range(count)))
+
+    def _tensor(self) -> Tensor:
+        code, dimensions = self.take(2).tolist()
+        shape = self.take(dimensions).tolist()
+        self._require(0 <= code < len(_DTYPES) and min(shape, default=0) >= 0, f"a tensor {shape} of type {code}")
+        dtype, count = _DTYPES[code], math.prod(shape)
+        size = (count * dtype.itemsize + 15) // 16 * 4
+        self._require(self._words is not None and size <= self._words.shape[0], f"a tensor {shape} has no data")
+        assert self._words is not None
+        words, self._words = self._words[:size], self._words[size:]
+        return words.view(dtype)[:count].view(shape)
+
+    def _tensors(self) -> tuple[Tensor, ...]:
+        return tuple(self._tensor() for _ in range(int(self.take(1)[0])))
+
+    def _sequences(self) -> Rule:
+        (lo, hi), sides = self.take(2).tolist(), self._tensors()
+        self._require(max(abs(lo), abs(hi)) <= NO_LIMIT, f"sequences with a band from {lo} to {hi}")
+        self._require(len(sides) in (1, 2), f"sequences with {len(sides)} sides")
+        for x in sides:
+            valid = x.dim() == 2 and x.shape[0] in (1, self._entries) and 0 < x.shape[1] == sides[0].shape[1]
+            self._require(valid and x.dtype in (torch.int32, torch.int64), f"offsets {tuple(x.shape)} of {x.dtype}")
+        return Sequences(sides[0], sides[-1], lo, hi)
 
     def _band(self) -> Rule:
         lo, hi, step = self.take(3).tolist()

@@ -2,9 +2,10 @@
 
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from sparsa.support.rules.base import Array, Rule, Spans, clamped_spans
 from sparsa.support.rules.leaves import Band
@@ -19,6 +20,15 @@ def common_spans(first: Spans, second: Spans) -> Spans:
 @dataclass(eq=False)
 class _Combination(Rule):
     parts: tuple[Rule, ...]
+
+    def __post_init__(self) -> None:
+        for part in self.parts:
+            if part.holds_tensors:
+                self.holds_tensors = True
+
+    def to(self, device: torch.device) -> Rule:
+        parts = tuple(part.to(device) for part in self.parts) if self.holds_tensors else self.parts
+        return self if parts == self.parts else replace(self, parts=parts)
 
     @property
     def entries(self) -> int:
