@@ -5,6 +5,9 @@ import triton.language as tl
 
 from sparsa.kernels.attention.triton.schedule import Walk
 from sparsa.kernels.attention.triton.walk import EVALUATED, FULL, SPANS, evaluate
+from sparsa.support.rules import sequences
+
+NO_LIMIT = tl.constexpr(sequences.NO_LIMIT)
 
 
 @triton.jit
@@ -16,6 +19,12 @@ def _store_run(walk: Walk, runs_at: tl.tensor, first: tl.tensor, count: tl.tenso
 @triton.jit
 def _clamped(x: tl.tensor, lo: tl.tensor, hi: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(x, lo), hi)
+
+
+@triton.jit
+def _offset(address: tl.tensor) -> tl.tensor:
+    """Any number may be there, and sums of them must not overflow."""
+    return _clamped(tl.load(address).to(tl.int64), -(2**33), 2**33)
 
 
 @triton.jit(do_not_specialize=["runs_at"])
@@ -39,10 +48,11 @@ def attn_plan_spans(
         within = leap <= count + 1
         passed = tl.where(within & (tl.load(row_offsets + leap - 1, within, 0) <= rows), leap, passed)
     following = tl.minimum(passed, count)
-    first = _clamped(tl.load(column_offsets + tl.maximum(passed - 1, 0)).to(tl.int64), 0, walk.columns)
-    end = _clamped(tl.load(column_offsets + following).to(tl.int64), first, walk.columns)
-    diagonal = rows + end - tl.minimum(tl.load(row_offsets + following), walk.rows)
-    start, stop = _clamped(diagonal + lo, first, end).to(tl.int32), _clamped(diagonal + hi + 1, first, end).to(tl.int32)
+    first, end = _offset(column_offsets + tl.maximum(passed - 1, 0)), _offset(column_offsets + following)
+    diagonal = rows + end - _offset(row_offsets + following)
+    start = tl.where(lo > -NO_LIMIT, _clamped(diagonal + lo, first, end), first)
+    stop = tl.where(hi < NO_LIMIT, _clamped(diagonal + hi + 1, first, end), end)
+    start, stop = _clamped(start, 0, walk.columns).to(tl.int32), _clamped(stop, 0, walk.columns).to(tl.int32)
     spans = walk.table + (walk.spans_at + entry * walk.span_stride) + 2 * rows
     tl.store(spans, start, rows < walk.rows)
     tl.store(spans + 1, stop, rows < walk.rows)

@@ -1,0 +1,106 @@
+"""Schedules that the GPU makes for itself: their tables against the dense mask, and attention under them."""
+
+import collections
+import random
+
+import pytest
+import torch
+
+from sparsa import masks
+from sparsa.support.rules import Band, Sequences, all_of
+from sparsa.support.support import Support
+from sparsa.support.tiles import FULL
+from tests.attention.checking import check, check_counts
+
+pytest.importorskip("triton")
+from sparsa.kernels.attention.triton import planner, schedule
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+CASES = 40 if DEVICE.type == "cuda" else 6
+
+
+def _tiles_of(walk, words, first, count, side):
+    """An item's (column, kind) pairs. The kind is None where the attention kernel works it out."""
+    if walk.tiles_at is None:
+        return [(column, None) for column in range(first, first + count)]
+    listed = words[walk.tiles_at + first :][:count].tolist()
+    return [(word & (1 << walk.column_bits) - 1, word >> walk.column_bits) for word in listed]
+
+
+def _bitmap(walk, words, kind, height, width):
+    size = height * -(-width // 32)
+    bits = words[walk.bitmaps_at + kind * size :][:size].view(height, -1, 1) >> torch.arange(32) & 1
+    return bits.flatten(1)[:, :width].bool()
+
+
+def check_table(support, height, width, transposed, repeats=2, processors=8):
+    """Every tile with an entry is in one item, the kinds are right, and long rows are split and come first."""
+    entries = support.entries
+    demand = schedule.Demand(transposed, height, width, 1, processors, 3, entries, repeats, 1, 1, (entries, 1), 1 << 23)
+    walk = planner.device_schedule(support.to(DEVICE), demand, DEVICE).walk
+    words, dense = walk.table.cpu(), (support.mT if transposed else support).to_dense(torch.device("cpu"))
+    dense = dense.view(entries, walk.rows, walk.columns)
+    dense = torch.nn.functional.pad(dense, (0, width + -walk.columns % width))
+    count, section, split_count = words[:3].tolist()
+    assert count <= walk.items and split_count <= walk.split_rows and repeats % section == 0
+    items, found = words[schedule.HEADER :][: 4 * count].view(-1, 4).tolist(), collections.defaultdict(list)
+    for tile_row, first, tiles, slot in items:
+        assert tiles > 0
+        found[tile_row].append((slot, _tiles_of(walk, words, first, tiles, width)))
+    assert sorted(found) == list(range(entries * walk.tile_rows))
+    split_rows = words[walk.split_rows_at :][: 4 * split_count].view(-1, 4)[:, :3].tolist()
+    assert {row: list(range(first, first + parts)) for row, first, parts in split_rows} == {
+        row: [slot for slot, _ in parts] for row, parts in found.items() if len(parts) > 1
+    }
+    slots = sorted(item[3] for item in items if item[3] != -1)
+    assert slots == list(range(len(slots))) and len(slots) <= walk.slots
+    for tile_row, parts in found.items():
+        strip = dense[tile_row // walk.tile_rows, tile_row % walk.tile_rows * height :][:height].unflatten(1, (-1, width))
+        needed, tiles = strip.any(2).any(0).nonzero()[:, 0].tolist(), [tile for _, part in parts for tile in part]
+        columns = [column for column, _ in tiles]
+        if walk.tiles_at is None and needed:
+            needed = list(range(needed[0], needed[-1] + 1))
+        assert columns == (needed or [strip.shape[1] - 1])
+        for column, kind in tiles:
+            assert kind != FULL or strip[:, column].all()
+            if kind is not None and kind >= 0:
+                assert torch.equal(_bitmap(walk, words, kind, height, width)[: len(strip)], strip[:, column])
+    for before, after in zip(items, items[1:], strict=False):
+        assert after[2] <= 2 * before[2] + 2 or after[0] // walk.tile_rows > before[0] // walk.tile_rows
+    return items
+
+
+def _random_sequences(draw, rows, columns, entries):
+    """Some offsets lie outside the shape, and some sequences are empty on one side."""
+    count = draw.randint(1, 5)
+    offsets = [
+        torch.tensor([sorted(draw.randint(-9, size + 9) for _ in range(count + 1)) for _ in range(entries)])
+        for size in (rows, columns)
+    ]
+    window = draw.choice([(), (-(2**30), 0), (-draw.randint(0, 60), draw.randint(0, 20))])
+    band = draw.choice([Band(-rows, columns), Band(-draw.randint(0, rows), draw.randint(-5, columns))])
+    return Support((entries, 1, rows, columns), all_of([band, Sequences(*offsets, *window)]))
+
+
+def test_tables_of_random_sequences():
+    draw = random.Random(0)
+    for case in range(CASES):
+        rows, columns = draw.choice([(draw.randint(1, 300), draw.randint(1, 300)), (40, 3000)])
+        support = _random_sequences(draw, rows, columns, 1 + case % 3)
+        check_table(support, 32, 16, transposed=case % 2 == 1, repeats=draw.choice([1, 2, 6]))
+
+
+def test_long_rows_are_split_evenly():
+    support = masks.documents([[16, 16, 16], [1, 1, 46]], kv_lengths=[[4000, 50, 50], [10, 10, 4080]])._support
+    lengths = [tiles for _, _, tiles, slot in check_table(support, 16, 32, False, repeats=1) if slot >= 0]
+    assert len(lengths) > 16 and max(lengths) < 2 * min(lengths)
+
+
+def test_attention_under_random_sequences(every_setup):
+    draw, longest = random.Random(1), every_setup.size(150, gpu=3000)
+    for case in range(every_setup.size(3, gpu=20)):
+        rows, columns = (draw.randint(17, longest), draw.randint(1, longest)) if case else (20, 8 * longest)
+        mask = masks.Mask._of(_random_sequences(draw, rows, columns, 1 + case % 2), every_setup.device)
+        inputs = every_setup.inputs(rows, columns, batch=2, heads=2, key_heads=1 + case % 2)
+        check_counts(*inputs, mask)
+        check(*inputs, mask)
