@@ -15,39 +15,18 @@ def band_schedule(demand: Demand, shape: tuple[int, int], lo: int, hi: int) -> S
 
     tops = [0] * 3 if rows <= height else [0, rows // (2 * height) * height, (rows - 1) // height * height]
     first, middle, last = map(length, tops)
-    import os
-
-    if os.environ.get("SPL") == "few":
-        return _schedule(demand, shape, (lo, hi), (first, middle, last), descending=either(middle < last, 1, 0))
-    return _schedule(demand, shape, (lo, hi), (first, middle, last), descending=either(first < last, 1, 0))
-
-
-def _schedule(
-    demand: Demand,
-    shape: tuple[int, int],
-    band: tuple[int, int],
-    lengths: tuple[int, ...],
-    descending: int,
-) -> Schedule:
-    """`lengths` are the tiles of the first, the middle and the last tile row."""
-    (first, middle, last), tile_rows = lengths, ceil_div(shape[0], demand.height)
+    tile_rows = ceil_div(rows, height)
     longest, tiles = larger(larger(first, last), middle), (first + 4 * middle + last) * tile_rows // 6
     limit, splits, split_rows = longest_item(demand, tiles), 1, 0
     if longest > limit:
         # All are split alike, as suits one of middling length.
         spare = limit - smaller(first, last)
-        splits = ceil_div(longest + limit - smaller(spare, 0), 2 * limit)
-        import os
-
-        if os.environ.get("SPL") == "old":
-            splits = ceil_div(longest, limit)
-        if os.environ.get("SPL") == "few":
-            splits = either(spare > 0, larger(ceil_div(longest, 2 * limit), 2), splits)
+        splits = either(spare > 0, larger(ceil_div(longest, 2 * limit), 2), ceil_div(longest + limit - spare, 2 * limit))
         # From the short end, rows grow by at most their height.
-        split_rows = larger(tile_rows - either(spare < 0, 0, spare * demand.width // demand.height + 1), 1)
+        split_rows = larger(tile_rows - either(spare < 0, 0, spare * width // height + 1), 1)
     section, _ = section_of(demand, tiles, ceil_div(longest, splits))
     slots = split_rows * splits
     return with_walk(
-        demand, shape, band, slots + tile_rows - split_rows, slots, split_rows, section,
-        splits=splits, descending=descending,
+        demand, shape, (lo, hi), slots + tile_rows - split_rows, slots, split_rows, section,
+        splits=splits, descending=either(middle < last, 1, 0),
     )  # fmt: skip
