@@ -18,6 +18,7 @@ ROOT = Path(sparsa.__file__).parent
 LAYERS = [
     "runtime",
     "pattern",
+    "scores",
     "support",
     "kernels",
     "tensor",
