@@ -218,7 +218,10 @@ class Trace:
                 tensor = tensor.expand(*((1, 1) if tensor.shape[:2] == (1, 1) else self.counts[:2]), length)
             if not tensor.is_contiguous() or (self._copies and tensor.untyped_storage().data_ptr() in self._borrowed):
                 tensor = tensor.clone(memory_format=torch.contiguous_format)
-            self._owned[key] = source, tensor if is_table else tensor.view((-1,) if leaf.op == "scalar" else (-1, length))
+            self._owned[key] = (
+                source,
+                tensor if is_table else tensor.view((-1,) if leaf.op == "scalar" else (-1, length)),
+            )
         return self._owned[key][1]
 
     def finish(self, result: Scalar) -> Traced:

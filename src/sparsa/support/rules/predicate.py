@@ -12,6 +12,7 @@ from torch import Tensor
 from sparsa.scores.evaluation import evaluate
 from sparsa.scores.expression import Expression, Traced
 from sparsa.scores.host import OnHost
+from sparsa.support import transfer
 from sparsa.support.rules.base import Array, Rule
 
 
@@ -35,6 +36,10 @@ class Predicate(Rule):
         return *self.of_queries, *self.of_keys, *self.tables
 
     @property
+    def holds_tensors(self) -> bool:  # type: ignore[override]
+        return bool(self.of_queries or self.of_keys or self.tables)
+
+    @property
     def entries(self) -> int:
         varying = *self.of_queries, *self.of_keys, *(self.tables[slot] for slot in self.expression.scalars)
         return next((tensor.shape[0] for tensor in varying if tensor.shape[0] != 1), 1)
@@ -49,18 +54,13 @@ class Predicate(Rule):
     def to(self, device: torch.device) -> "Predicate":
         if all(tensor.device == device for tensor in self.tensors):
             return self
-        return self._mapped(lambda tensor: tensor.to(device, non_blocking=device.type != "cpu"), True)
+        return self._mapped(lambda tensor: transfer.moved(tensor, device), True)
 
     def select(self, entries: Array) -> Rule:
         if self.entries == 1:
             return self
-        count, repeats = self.entries, len(entries) // max(1, self.entries)
-        # What `expand` asks for needs no copy to the GPU, which a CUDA graph could not hold.
-        for dim, order in (1, np.arange(count).repeat(repeats)), (0, np.tile(np.arange(count), repeats)):
-            if np.array_equal(entries, order):
-                return self._mapped(functools.partial(_repeated, dim=dim, repeats=repeats), False)
-        index = torch.tensor(entries, device="cpu").to(self.tensors[0].device, non_blocking=True)
-        return self._mapped(lambda tensor: tensor if len(tensor) == 1 else tensor[index], False)
+        (index,) = transfer.uploaded([entries], self.tensors[0].device)
+        return self._mapped(lambda tensor: tensor if len(tensor) == 1 else tensor.index_select(0, index), False)
 
     def transposed(self) -> Rule:
         expression = self.expression.transposed
@@ -83,7 +83,3 @@ class Predicate(Rule):
     def covers(self, entry: Array, top: Array, bottom: Array, left: Array, right: Array) -> tuple[Array, Array]:
         some, every = self._on_host.covers(*np.broadcast_arrays(entry, top, bottom, left, right))
         return some, every
-
-
-def _repeated(tensor: Tensor, dim: int, repeats: int) -> Tensor:
-    return tensor if len(tensor) == 1 else tensor.unsqueeze(dim).repeat_interleave(repeats, dim).flatten(0, 1)
