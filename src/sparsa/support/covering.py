@@ -74,8 +74,9 @@ def unstacked(pattern: Pattern, shape: Sequence[int]) -> Pattern:
 def pattern_of(rule: Rule, explicit: Pattern | None, entries: int, rows: int, columns: int, block_size: int) -> Pattern:
     """`rule & explicit` as a stacked pattern of one entry, or all if they differ."""
     tiling = Tiling(Outline(rows, columns, Band(-rows, columns), None, rule), entries, block_size, block_size)
-    cover = None if explicit is None else cover_of(planning_copy(explicit), block_size, block_size)
-    count, (offsets, block_columns, kinds, bitmaps) = tiling.distinct_tiles(cover)
+    count, offsets, block_columns, kinds, bitmaps = tiling.listing(
+        None if explicit is None else planning_copy(explicit)
+    )
     tensors = [torch.from_numpy(array) for array in (offsets, block_columns, np.maximum(kinds, FULL), bitmaps)]
     pattern = Pattern._from_csr(tensors[0], tensors[1], (count, rows, columns), block_size, *tensors[2:])
     return pattern if explicit is None else pattern.to(explicit.device)
@@ -94,7 +95,7 @@ def tile_count(outline: Outline, explicit: Pattern | None, entries: int, height:
     if entries * outline.rows * outline.columns == 0:
         return 0
     if explicit is None:
-        return Tiling(outline, entries, height, width).count()
+        return Tiling(outline, entries, height, width).tile_count()
     pattern = planning_copy(explicit)
     own_entries, size = math.prod(pattern.shape[:-2]), pattern.block_size
     if pattern.device.type == "cpu" or pattern._bitmaps.shape[0] or size < 16:
@@ -108,7 +109,7 @@ def tile_count(outline: Outline, explicit: Pattern | None, entries: int, height:
         occupancy = 1 - (1 - density) ** (ceil_div(height, size) * ceil_div(width, size))
         count = round(occupancy * own_entries * ceil_div(outline.rows, height) * ceil_div(outline.columns, width))
     count *= entries // own_entries
-    return count if _keeps_everything(outline) else min(count, Tiling(outline, entries, height, width).count())
+    return count if _keeps_everything(outline) else min(count, Tiling(outline, entries, height, width).tile_count())
 
 
 def tiles_of(outline: Outline, explicit: Pattern | None, entries: int, height: int, width: int) -> Tiles:
@@ -116,10 +117,14 @@ def tiles_of(outline: Outline, explicit: Pattern | None, entries: int, height: i
     if explicit is None:
         return Tiling(outline, entries, height, width).tiles()
     pattern = planning_copy(explicit)
-    on_host = pattern.device.type == "cpu"
-    if _keeps_everything(outline) or (_is_band(outline) and not on_host and pattern._bitmaps.shape[0] == 0):
+    stays = pattern.device.type != "cpu"
+    if _keeps_everything(outline):
+        stays |= height == width == pattern.block_size
+    else:
+        stays &= _is_band(outline) and pattern._bitmaps.shape[0] == 0
+    if stays:
         return banded_tiles(pattern, outline.band, entries, height, width)
-    tiles = Tiling(outline, entries, height, width).tiles(cover_of(pattern, height, width))
+    tiles = Tiling(outline, entries, height, width).tiles(pattern)
     return Tiles(*(field.to(pattern.device) if isinstance(field, torch.Tensor) else field for field in tiles))  # type: ignore[arg-type]
 
 

@@ -5,10 +5,21 @@ from typing import NamedTuple
 from torch import Tensor
 
 from sparsa.pattern.bitmaps import FULL
+from sparsa.support.rules.base import Array
 
-__all__ = ["FULL", "SPANS", "Tiles"]
+__all__ = ["FULL", "SPANS", "Listing", "Tiles"]
 
 SPANS = -2
+
+
+class Listing(NamedTuple):
+    """What a planner on the host finds for that many leading entries: int32 arrays, as in `Tiles`."""
+
+    entries: int
+    row_offsets: Array
+    columns: Array
+    kinds: Array
+    bitmaps: Array
 
 
 class Tiles(NamedTuple):

@@ -24,11 +24,13 @@ from torch import Tensor
 
 from sparsa.support.rules.axis import Axis
 from sparsa.support.rules.base import Array, Rule
+from sparsa.support.rules.gathered import Gathered
 from sparsa.support.rules.leaves import Band, Box, Documents, Lines
 from sparsa.support.rules.logic import AllOf, AnyOf, Not
 from sparsa.support.rules.sequences import NO_LIMIT, Sequences
 
 BAND, DOCUMENTS, BOX, LINES, ALL_OF, ANY_OF, NOT, AXIS = range(1, 9)
+GATHERED = 24  # only ever written for the C++ planner
 HELD, SEQUENCES, PREDICATE = range(32, 35)
 _DTYPES = (
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -53,6 +55,13 @@ def encode(rule: Rule, held: list[Tensor] | None = None) -> list[Array | tuple[i
         return [(LINES, rule.direction, *rule.indices.shape), rule.indices.ravel()]
     if isinstance(rule, Axis):
         return [(AXIS, rule.stride, len(rule.starts)), rule.starts, rule.stops]
+    if isinstance(rule, Gathered):
+        return [
+            (GATHERED, rule.direction, *rule.indices.shape),
+            rule.firsts,
+            rule.indices.ravel(),
+            *encode(rule.source),
+        ]
     assert isinstance(rule, AllOf | AnyOf | Not)
     pieces = [piece for part in rule.parts for piece in encode(part, held)]
     return [(_COMBINATION_CODES[type(rule)], len(rule.parts)), *pieces]

@@ -144,3 +144,10 @@ def any_of(rules: Iterable[Rule]) -> Rule:
 def negation(rule: Rule) -> Rule:
     """The complement."""
     return rule.parts[0] if isinstance(rule, Not) else Not((rule,))
+
+
+def is_made_of(rule: Rule, leaves: tuple[type, ...]) -> bool:
+    """Whether the rule combines only leaves of exactly these types."""
+    if type(rule) in (AllOf, AnyOf, Not):
+        return all(is_made_of(part, leaves) for part in rule.parts)  # type: ignore[attr-defined]
+    return type(rule) in leaves
