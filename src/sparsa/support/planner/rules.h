@@ -20,7 +20,7 @@ inline int64_t floor_mod(int64_t value, int64_t period) { return (value % period
 
 struct Rows {
   int64_t entry;
-  int count;
+  int64_t count;  // An int might alias the words, and loops over them would then not be vectorised.
   int64_t index[kBatch];
 
   Rows(int64_t entry, int64_t first, int64_t stop) : entry(entry), count(std::min<int64_t>(stop - first, kBatch)) {
