@@ -28,6 +28,43 @@ def test_it_equals_a_documents_mask(setup, mask, kv_lengths):
         assert_accurate(result, expected[name], name=name)
 
 
+@pytest.mark.parametrize(
+    ("mask", "left", "right"),
+    [
+        (masks.sliding_window(76, 9, 3), 9, 3),
+        (masks.sliding_window(1, 20, 5, kv_len=4) & masks.causal(1, kv_len=4), 20, 0),
+        (masks.causal(2).mT, 0, 99),
+    ],
+    ids=["both sides", "built for other lengths", "no limit"],
+)
+def test_a_window_applies_to_each_sequence(setup, mask, left, right):
+    lengths, kv_lengths = [30, 0, 1, 45], [11, 7, 20, 50]
+    inputs = setup.inputs(sum(lengths), sum(kv_lengths), heads=1)
+    grad_out = torch.randn_like(inputs[0])
+    blocks = [torch.ones(m, n).tril(n - m + right).triu(n - m - left) for m, n in zip(lengths, kv_lengths, strict=True)]
+    expected = check(*inputs, masks.from_dense(torch.block_diag(*blocks).bool()), grad_out=grad_out)
+    q, k, v = (x.requires_grad_() for x in inputs)
+    out = attend(_jagged(q, lengths), _jagged(k, kv_lengths), _jagged(v, kv_lengths), mask)
+    out.values().backward(grad_out[0])
+    for name, result in zip(expected, (out.values()[None], q.grad, k.grad, v.grad), strict=True):
+        assert_accurate(result, expected[name], name=name)
+
+
+def test_a_compiled_call_takes_a_window(device):
+    def both(batch, mask):
+        q = batch.transpose(1, 2)
+        return sparsa.attention(q, q, q, mask).values() + sparsa.attention(q, q, q, masks.causal(3)).values()
+
+    compiled = torch.compile(both, fullgraph=True, dynamic=True, backend="aot_eager")
+    for left, lengths in (2, [5, 7]), (4, [9, 3]):
+        values = torch.randn(12, 3, 16, device=device, requires_grad=True)
+        out = compiled(jagged.from_lengths(values, lengths), masks.sliding_window(5, left))
+        x, packed = values.transpose(0, 1)[None], masks.documents(lengths, True)
+        expected = sum(sparsa.attention(x, x, x, packed & masks.sliding_window(12, reach))[0] for reach in (left, 12))
+        torch.testing.assert_close(out, expected)
+        torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), values)[0] for y in (out, expected)))
+
+
 def test_nothing_leaks_between_sequences(setup):
     def batch(first, second):
         parts = [torch.full((length, 1, setup.width), value) for length, value in ((2, first), (3, second))]
@@ -120,7 +157,9 @@ def test_bad_batches():
         ((falling, good, good), {}, ValueError, r"must rise.*\[0, 3, 2, 5\]"),
         ((good, good, other), {}, ValueError, "k and v must have the same offsets"),
         ((good, other, other), {"alibi_slopes": torch.ones(2)}, ValueError, "q and k must have the same offsets"),
-        ((good, good, good, masks.causal(5)), {}, ValueError, "None or 'causal', got Mask"),
+        ((good, good, good, masks.documents([5])), {}, ValueError, "must be a plain band"),
+        ((good, good, good, masks.dilated(1, 4, step=2)), {}, ValueError, "must be a plain band"),
+        ((good, good, good, masks.causal(5).to_dense()), {}, ValueError, "band as a Mask, got Tensor"),
         ((good.transpose(1, 2), good, good), {}, ValueError, "dimension 2 of q"),
         ((good, values[None], values[None]), {}, TypeError, "k must be a nested tensor"),
         ((values[None], good, good), {}, TypeError, "k must be a dense tensor"),

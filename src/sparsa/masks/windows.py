@@ -4,16 +4,19 @@ from sparsa.masks.arguments import Device, both_lengths, finished, integer, plai
 from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import builder
 from sparsa.pattern.validate import INDEX_LIMIT
+from sparsa.support.rules import Band
 from sparsa.support.support import Support
 
 
 def causal_support(q_len: int, kv_len: int) -> Support:
-    return Support.of_band(q_len, kv_len, -q_len, kv_len - q_len)
+    return window_support(q_len, kv_len, INDEX_LIMIT, 0)
 
 
 def window_support(q_len: int, kv_len: int, left: int, right: int, step: int = 1) -> Support:
+    """The band is not cut to the shape, because a jagged batch applies it to sequences of any length."""
     shift = kv_len - q_len
-    return Support.of_band(q_len, kv_len, shift - left // step * step, shift + right, step)
+    lo, hi = shift - min(left, INDEX_LIMIT) // step * step, shift + min(right, INDEX_LIMIT) // step * step
+    return Support((q_len, kv_len), Band(lo, hi, step if lo < hi else 1))
 
 
 @builder(plain_shape)

@@ -13,7 +13,6 @@ from sparsa.functional.attention.plain import try_plain
 from sparsa.functional.attention.relative import Relative, flatten_terms, relative_operands
 from sparsa.kernels.attention import op
 from sparsa.kernels.attention.call import Call, IntoCall
-from sparsa.kernels.attention.mask_source import MaskSource
 from sparsa.pattern import Pattern
 from sparsa.runtime.backend import forced_backend
 from sparsa.runtime.torch_private.nested import jagged_values
@@ -47,7 +46,8 @@ def attention(
         k: `(B, Hk, Lk, D)`, where `Hk` divides `H`.
         v: `(B, Hk, Lk, Dv)`.
         mask: A `Mask`, a `Pattern`, a sparse or dense tensor (bool: True takes part; float: added to the scores),
-            `"causal"` (the last query lines up with the last key) or None. Leading dimensions broadcast.
+            `"causal"` (the last query lines up with the last key) or None. Leading dimensions broadcast. A jagged
+            batch takes None, `"causal"` or a plain band such as `sliding_window`, and applies it to each sequence.
         scale: Multiplies `q . k`; `1 / sqrt(D)` by default.
         bias: Added to the scores. Dense and broadcastable, or sparse, with absent entries 0.
         dropout_p: The probability of dropping each weight.
@@ -118,7 +118,7 @@ def dense_attention(
     """Checks the arguments, and calls the operator."""
     q, k, v, sizes, key_heads = checked_inputs(q, k, v)
     if offsets is not None:
-        kept, lead = MaskSource("documents" if mask is None else "causal_documents", offsets, []), (1, 1)
+        kept, lead = jagged.source_of(mask, offsets, q), (1, 1)
     else:
         if is_float_mask(mask):
             mask, bias = split_float_mask(mask, bias, q, sizes, activation)

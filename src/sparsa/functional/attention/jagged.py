@@ -4,6 +4,9 @@ import torch
 from torch import Tensor
 
 from sparsa.functional.attention.masks import AnyMask
+from sparsa.kernels.attention.mask_source import MaskSource, window_of
+from sparsa.masks import Mask
+from sparsa.runtime.torch_private.interception import is_eager
 from sparsa.runtime.torch_private.nested import jagged_from, jagged_shape, ragged_dim
 
 
@@ -32,9 +35,18 @@ def check_batch(q: Tensor, k: Tensor, v: Tensor, mask: AnyMask) -> None:
             "jagged q, k and v must be (batch, heads, ragged, head size) with one batch size, "
             f"got shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
         )
-    if mask is not None and not (isinstance(mask, str) and mask == "causal"):
+    if mask is not None and not isinstance(mask, Mask) and not (isinstance(mask, str) and mask == "causal"):
         found = repr(mask) if isinstance(mask, str) else type(mask).__name__
-        raise ValueError(f"the mask of a jagged batch must be None or 'causal', got {found}")
+        raise ValueError(f"the mask of a jagged batch must be None, 'causal' or a band as a Mask, got {found}")
+
+
+def source_of(mask: AnyMask, offsets: list[Tensor], q: Tensor) -> MaskSource:
+    """What the operator takes for a checked mask, applied to each sequence."""
+    if not isinstance(mask, Mask):
+        return MaskSource("documents" if mask is None else "causal_documents", offsets, [])
+    if is_eager(q):
+        return MaskSource("windowed_documents", offsets, window_of(mask._support))
+    return MaskSource("masked_documents", [*offsets, *mask._tensors], list(mask.shape))
 
 
 def unpack(packed: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

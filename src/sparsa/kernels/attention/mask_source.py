@@ -13,9 +13,12 @@ from sparsa.pattern.pattern import as_blocks
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.env import is_capturing
 from sparsa.runtime.tables import tables_of
+from sparsa.support.rules import Sequences, factors
+from sparsa.support.rules.sequences import NO_LIMIT
 from sparsa.support.support import Support
 
-JAGGED = ("documents", "causal_documents")
+_WINDOWS = {"documents": (-NO_LIMIT, NO_LIMIT), "causal_documents": (-NO_LIMIT, 0)}
+JAGGED = (*_WINDOWS, "windowed_documents")
 _DENSE_BLOCK_SIZE = 64
 
 
@@ -29,6 +32,8 @@ class MaskSource(NamedTuple):
     - "dense": one bool tensor, whose last two dimensions may be 1.
     - "documents", "causal_documents": the offsets of the sequences of `q`, `k` and `v`, then those of `q` again if
       they must equal the keys'.
+    - "windowed_documents": the same offsets. `shape` is the `window_of` a band.
+    - "masked_documents": the same offsets, then the tensors of the band's `Support`, which a traced call cannot read.
     """
 
     kind: str
@@ -37,8 +42,13 @@ class MaskSource(NamedTuple):
     block_size: int = 0
     last_diagonal: int | None = None  # if given, only `j - i <= last_diagonal` is kept
 
+    @property
+    def offsets(self) -> list[Tensor]:
+        """A jagged batch's offsets, or none."""
+        return self.tensors if self.kind in JAGGED else self.tensors[:-5] if self.kind == "masked_documents" else []
+
     def support(self, q_len: int, kv_len: int) -> Support:
-        """The entries that take part. The last three kinds read their tensors, and so wait for a GPU."""
+        """The entries that take part. Bool values, and offsets that are new, are read, which waits for a GPU."""
         if self.kind == "none":
             return Support.up_to(q_len, kv_len, kv_len if self.last_diagonal is None else self.last_diagonal)
         if self.kind == "support":
@@ -46,18 +56,14 @@ class MaskSource(NamedTuple):
         elif self.kind == "dense":
             support = Support.of(_broadcast_entries(self.tensors[0], q_len, kv_len))
         elif self.kind in JAGGED:
-            support = _documents(self.tensors, q_len, kv_len, causal=self.kind == "causal_documents")
+            support = _sequences(self.tensors, q_len, kv_len, *_WINDOWS.get(self.kind, self.shape))
+        elif self.kind == "masked_documents":
+            window = window_of(Support.from_tensors(self.tensors[-5:], self.shape))
+            support = _sequences(self.tensors[:-5], q_len, kv_len, *window)
         else:
             pattern = Pattern._from_tensors(self.tensors[:4], self.shape, self.block_size)
             support = Support.of(pattern if self.kind == "pattern" else _true_entries(pattern, self.tensors[4]))
         return support if self.last_diagonal is None else up_to_diagonal(support, self.last_diagonal)
-
-    def checked(self, q_len: int, kv_len: int) -> "MaskSource":
-        """A jagged batch's source. Its offsets are read only when new: kernels read them afresh, and clamp them."""
-        if not is_capturing():
-            tables = tables_of(*{id(x): x for x in self.tensors}.values())
-            tables.get((q_len, kv_len, *map(id, self.tensors)), lambda: bool(self.support(q_len, kv_len)))
-        return self
 
 
 def source_of(mask: Support | MaskSource) -> MaskSource:
@@ -106,7 +112,38 @@ def _true_entries(pattern: Pattern, values: Tensor) -> Pattern:
     return Pattern._from_blocks(rows, columns, (*batch, *pattern.shape), size, lambda part: bitmaps.pack(blocks[part]))
 
 
-def _documents(offsets: Sequence[Tensor], q_len: int, kv_len: int, causal: bool) -> Support:
+def window_of(support: Support) -> list[int]:
+    """A plain band's first and last diagonal, counted from the one through its last query and key."""
+    if (band := support.diagonals()) is None or band[2] != 1:
+        raise ValueError(
+            "a Mask for a jagged batch must be a plain band, such as sliding_window or causal, "
+            f"got another kind with shape {tuple(support.shape)}"
+        )
+    if not factors(support.rule):
+        return [-NO_LIMIT, NO_LIMIT]
+    shift = support.shape[-1] - support.shape[-2]
+    return [min(max(diagonal - shift, -NO_LIMIT), NO_LIMIT) for diagonal in band[:2]]
+
+
+def _sequences(offsets: Sequence[Tensor], q_len: int, kv_len: int, lo: int, hi: int) -> Support:
+    """A jagged batch's support. It reads the offsets themselves, so it must not outlive the call."""
+    if offsets[0].is_cpu:
+        of_queries, of_keys = _checked_offsets(offsets, q_len, kv_len)
+        is_whole = (of_queries[0], of_queries[-1], of_keys[0], of_keys[-1]) == (0, q_len, 0, kv_len)
+        if is_whole and lo == -NO_LIMIT and hi in (0, NO_LIMIT):  # As numbers, it finds the tables of the last call.
+            return Support.of_documents(np.diff(of_queries), np.diff(of_keys), hi == 0)
+    elif not is_capturing():  # Checking waits for the GPU, so only new offsets are checked. Kernels clamp any others.
+        tables = tables_of(*{id(x): x for x in offsets}.values())
+        tables.get((q_len, kv_len, *map(id, offsets)), lambda: bool(_checked_offsets(offsets, q_len, kv_len)))
+    rows = _as_row(offsets[0])
+    return Support((q_len, kv_len), Sequences(rows, rows if offsets[1] is offsets[0] else _as_row(offsets[1]), lo, hi))
+
+
+def _as_row(offsets: Tensor) -> Tensor:
+    return (offsets.contiguous() if offsets.dtype in (torch.int32, torch.int64) else offsets.long())[None]
+
+
+def _checked_offsets(offsets: Sequence[Tensor], q_len: int, kv_len: int) -> tuple[list[int], list[int]]:
     distinct = {id(x): x for x in offsets}
     read = {key: x.tolist() for key, x in distinct.items()}
     of_queries, of_keys, of_values, *aligned = (read[id(x)] for x in offsets)
@@ -117,8 +154,4 @@ def _documents(offsets: Sequence[Tensor], q_len: int, kv_len: int, causal: bool)
         raise ValueError(f"k and v must have the same offsets, got {of_keys} and {of_values}")
     if aligned and (of_queries != of_keys or q_len != kv_len):
         raise ValueError(f"with alibi_slopes, q and k must have the same offsets, got {of_queries} and {of_keys}")
-    if (of_queries[0], of_queries[-1], of_keys[0], of_keys[-1]) != (0, q_len, 0, kv_len):
-        # Tokens outside every sequence become documents with nothing on the other side.
-        of_queries = [0, of_queries[0], *of_queries, q_len, q_len]
-        of_keys = [0, 0, *of_keys, of_keys[-1], kv_len]
-    return Support.of_documents(np.diff(of_queries), np.diff(of_keys), causal)
+    return of_queries, of_keys

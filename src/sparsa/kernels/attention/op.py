@@ -41,10 +41,7 @@ def _runner(planner: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
     def run(call: Any) -> Any:
         if type(call.mask) is MaskSource:
-            # Only the GPU kernels take a jagged batch's offsets as they are.
-            stays = call.mask.kind in JAGGED and call.table is None and (call.q.is_cuda or call.backend == "triton")
-            lengths = call.q.shape[2], call.k.shape[2]
-            call = call._replace(mask=call.mask.checked(*lengths) if stays else call.mask.support(*lengths))
+            call = call._replace(mask=call.mask.support(call.q.shape[2], call.k.shape[2]))
         return planned(call)
 
     return run
@@ -52,7 +49,7 @@ def _runner(planner: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def _save(ctx: Any, call: Call, results: tuple[Tensor, Tensor]) -> None:
     # The backward pass reads a jagged batch's offsets again, so autograd must see them written.
-    offsets = call.mask.tensors if isinstance(call.mask, MaskSource) and call.mask.kind in JAGGED else ()
+    offsets = call.mask.offsets if isinstance(call.mask, MaskSource) else ()
     ctx.save_for_backward(*results, *call[:_TENSORS], *[x for x in offsets if not x.is_inference()])
     ctx.options = call[_TENSORS:]
     ctx.set_materialize_grads(False)

@@ -76,7 +76,7 @@ class Problem(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    support: Any  # a `Support`; on a GPU, a jagged batch keeps its `MaskSource`
+    support: Any  # a `Support`
     # The support's leading entries as (B | 1, H | Hk | 1); head h uses entry h // (H // mask_lead[1]).
     mask_lead: tuple[int, int]
     scoring: Scoring

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.attention import weighting
-from sparsa.kernels.attention.mask_source import MaskSource
 from sparsa.kernels.attention.problem import Gradients, Problem, Results
 from sparsa.kernels.attention.routes.tiled import write_empty_rows
 from sparsa.kernels.attention.weighting import Index, stored_blocks
@@ -82,7 +81,7 @@ def _strips(problem: Problem) -> Iterator[Strip]:
     batch, heads, q_len, _ = problem.q.shape
     kv_len, device = problem.k.shape[2], problem.q.device
     group = heads // problem.k.shape[1]
-    support = problem.support.support(q_len, kv_len) if isinstance(problem.support, MaskSource) else problem.support
+    support = problem.support
     pattern = support.pattern(support.block_size or BLOCK_SIZE).to(device)
     size = pattern.block_size
     block_rows = ceil_div(q_len, size)
