@@ -25,7 +25,7 @@ from sparsa.runtime.gpu_launch import launch
 from sparsa.runtime.plan import Planned, empty, observed
 from sparsa.runtime.symbols import either, larger, smaller
 from sparsa.runtime.tables import derived
-#STUB from sparsa.scores.triton import emitted, kernel_inputs
+from sparsa.scores.triton import emitted, kernel_inputs
 from sparsa.support.lowering import Lowered, lowered
 from sparsa.support.support import Support
 
