@@ -20,6 +20,7 @@ ROOT = Path(sparsa.__file__).parent
 LAYERS = [
     "runtime",
     "pattern",
+    "scores",
     "support",
     "kernels",
     "tensor",
