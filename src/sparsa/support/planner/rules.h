@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 namespace sparsa::planner {
@@ -21,7 +22,7 @@ inline int64_t floor_mod(int64_t value, int64_t period) { return (value % period
 struct Rows {
   int64_t entry;
   int64_t count;  // An int might alias the words, and loops over them would then not be vectorised.
-  int64_t index[kBatch];
+  int64_t index[kBatch];  // They never go down.
 
   Rows(int64_t entry, int64_t first, int64_t stop) : entry(entry), count(std::min<int64_t>(stop - first, kBatch)) {
     for (int n = 0; n < kBatch; ++n) index[n] = first + n;
@@ -75,6 +76,7 @@ struct Rule {
   virtual Bounds bounds(const Rectangle& area, Verdicts& verdicts) const = 0;
   // Bit `t` of `words[n]` is the rule at `(rows.index[n], j + t)`.
   virtual void words(const Rows& rows, int64_t j, uint32_t* words) const = 0;
+  virtual bool is_leaf() const { return true; }
 
   int64_t own(int64_t entry) const { return entries > 1 ? entry : 0; }
 };
@@ -292,6 +294,9 @@ struct Gathered : Rule {
     // The source of a gathered rule is never gathered itself, so these rows are neighbours.
     uint32_t columns[32];
     copied_words(Rows(rows.entry, j, j + 32), rows.index[0], columns);
+    uint32_t all = ~0u, any = 0;
+    for (const uint32_t column : columns) all &= column, any |= column;
+    if (!any || !~all) return void(std::fill_n(words, rows.count, any));
     transpose(columns);
     std::copy_n(columns, rows.count, words);
   }
@@ -333,13 +338,24 @@ struct Combination : Rule {
 
   void words(const Rows& rows, int64_t j, uint32_t* words) const override {
     const uint32_t flip_parts = code == kAllOf ? ~0u : 0, flip_result = code == kAnyOf ? 0 : ~0u;
+    const Rectangle area{rows.entry, rows.index[0], rows.index[rows.count - 1], j, j + 31};
+    uint64_t skipped = 0;  // Bounds cost a tenth of what words do, and often settle a leaf.
+    for (size_t n = 0; n < std::min<size_t>(parts.size(), 64); ++n) {
+      Verdicts unused;
+      const Bounds bounds = parts[n]->is_leaf() ? parts[n]->bounds(area, unused) : Bounds{true, false};
+      if (code == kAllOf ? !bounds.some : bounds.every) return void(std::fill_n(words, rows.count, ~flip_result));
+      skipped |= uint64_t{bounds.some == bounds.every} << n;
+    }
     uint32_t any[kBatch] = {}, more[kBatch] = {};
     for (const RulePointer& part : parts) {
+      if (std::exchange(skipped, skipped >> 1) & 1) continue;
       part->words(rows, j, more);
       for (int n = 0; n < kBatch; ++n) any[n] |= more[n] ^ flip_parts;
     }
     for (int n = 0; n < rows.count; ++n) words[n] = any[n] ^ flip_result;
   }
+
+  bool is_leaf() const override { return false; }
 };
 
 inline RulePointer read_rule(Reader& list) {

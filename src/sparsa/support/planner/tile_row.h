@@ -186,9 +186,13 @@ class TileRow {
         const uint32_t in_shape = bits_below(tile_area.right + 1 - j);
         uint32_t* const column = words_ + row * pitch + word;
         for (int n = 0; first && n < rows.count; ++n) bits[n] &= column[n * pitch];
-        for (int n = 0; n < rows.count; ++n) {
-          const uint32_t visible = in_shape & bits_between(start_[row + n] - j, stop_[row + n] - j);
-          kept |= bits[n] & visible, dropped |= ~bits[n] & visible;
+        if (plain_kind(tile) == kFull) {
+          for (int n = 0; n < rows.count; ++n) kept |= bits[n] & in_shape, dropped |= ~bits[n] & in_shape;
+        } else {
+          for (int n = 0; n < rows.count; ++n) {
+            const uint32_t visible = in_shape & bits_between(start_[row + n] - j, stop_[row + n] - j);
+            kept |= bits[n] & visible, dropped |= ~bits[n] & visible;
+          }
         }
         for (int n = 0; n < rows.count; ++n) column[n * pitch] = bits[n] & in_shape;
       }
