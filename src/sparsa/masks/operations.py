@@ -126,6 +126,18 @@ def _equal(mask: Mask, other: Tensor) -> Any:
     return mask.shape == other.shape and mask._support.pattern(size) == other._support.pattern(size)
 
 
+def _refuse_to_densify(name: str, *_: Any, **__: Any) -> None:
+    """PyTorch's transformer modules start with these. The usual advice, `to_dense()`, would invert their mask."""
+    raise NotImplementedError(
+        f"{name} is not supported for sparsa's masks. For torch.nn.MultiheadAttention or a transformer module, call "
+        "sparsa.nn.accept_masks(model) or pass ~mask.to_dense(): they leave out the True entries of a dense mask"
+    )
+
+
+on_masks(torch.zeros_like)(functools.partial(_refuse_to_densify, "zeros_like"))
+on_masks(aten.eq.Tensor)(functools.partial(_refuse_to_densify, "=="))
+
+
 @on_masks(Tensor.detach, torch.detach, Tensor.clone, torch.clone, aten.detach.default, aten.clone.default)
 def _same(mask: Mask, *, memory_format: object = None) -> Mask:
     if "_support" in mask.__dict__:

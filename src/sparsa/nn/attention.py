@@ -95,6 +95,8 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         return out.squeeze(0) if rank == 2 else out if self.batch_first else out.transpose(0, 1)
 
     def _mask(self, mask: Any, batch: int) -> AnyMask:
+        if isinstance(mask, Mask) and mask.dim() == 3 and batch > 1 and mask.shape[0] == batch * self.num_heads:
+            return mask.unflatten(0, (batch, self.num_heads))
         if not isinstance(mask, Tensor) or isinstance(mask, (Mask, SparseTensor)):
             return mask
         if mask.dim() == 3:
@@ -113,6 +115,11 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
 
 
 def _padding_bias(padding: Tensor, k: Tensor, batched: bool) -> Tensor:
+    if isinstance(padding, (Mask, SparseTensor)):
+        raise TypeError(
+            f"key_padding_mask must be a dense tensor, True at keys to ignore, got a {type(padding).__name__}; "
+            "join sparsa.masks.padding to the attention mask with & instead"
+        )
     if k.is_nested:
         raise ValueError("a jagged batch has no padding, so it takes no key_padding_mask")
     expected = (k.shape[0], k.shape[2]) if batched else (k.shape[2],)
