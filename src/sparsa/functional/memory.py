@@ -52,8 +52,8 @@ def _pin_memory(tensor: Tensor) -> Any:
 
 
 @implements(Tensor.is_pinned)
-def _is_pinned(tensor: Tensor) -> bool:
-    return isinstance(tensor, SparseTensor) and tensor._contents.values.is_pinned()
+def _is_pinned(tensor: Any) -> bool:
+    return (tensor._program if isinstance(tensor, Mask) else tensor._contents.values).is_pinned()
 
 
 # In a worker, PyTorch's own function stacks into shared memory of the dense size.

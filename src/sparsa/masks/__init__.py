@@ -1,6 +1,6 @@
 """Attention masks: `Mask` and the functions that build one."""
 
-from sparsa.masks import leading, operations  # noqa: F401  (they register the torch spellings)
+from sparsa.masks import joining, leading, operations  # noqa: F401  (they register the torch spellings)
 from sparsa.masks.blocks import bigbird, random_blocks
 from sparsa.masks.deepspeed import fixed, variable
 from sparsa.masks.explicit import from_dense, from_function, from_layout

@@ -1,4 +1,4 @@
-"""Indexing and reshaping a mask's leading dimensions.
+"""Indexing and reshaping a mask's leading dimensions, and slicing and expanding its last two.
 
 An operation is applied to the flat indices of the leading entries, and its result says which entries to take.
 """
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sparsa.masks.mask import Mask
-from sparsa.masks.operations import on_masks, selected
+from sparsa.masks.operations import broadcast, on_masks, selected, sliced
 from sparsa.masks.tracing import CPU
 from sparsa.runtime.dispatch import unsupported
 
@@ -44,9 +44,33 @@ def _index(mask: Mask, index: Any) -> Mask:
         raise IndexError(f"too many indices for a mask of shape {tuple(mask.shape)}")
     at = next((place for place, part in enumerate(parts) if part is Ellipsis), len(parts))
     parts[at : at + 1] = [slice(None)] * spare
-    if not all(map(_is_whole, parts[-2:])):
-        raise _refusal("indexing")
-    return selected(mask, _entries(mask)[tuple(parts[:-2])])
+    if not all(isinstance(part, slice) for part in parts[-2:]):
+        raise _refusal("indexing by anything but slices")
+    if not all(map(_is_whole, parts[:-2])):
+        mask = selected(mask, _entries(mask)[tuple(parts[:-2])])
+    lines = (_lines(mask, dim)[parts[dim]] for dim in (-2, -1))
+    return sliced(mask, *map(_run, lines))
+
+
+def _lines(mask: Mask, dim: int) -> Tensor:
+    """A tensor with no memory, whose views say which rows or columns to take."""
+    return torch.empty(mask.shape[dim], dtype=torch.bool, device="meta")
+
+
+def _run(lines: Tensor) -> list[Any]:
+    return [lines.storage_offset(), lines.stride(0), lines.shape[0]]
+
+
+def _cut(function: Callable[..., Any], mask: Mask, *args: Any, **kwargs: Any) -> Any:
+    """For operations that give slices along one dimension."""
+    dim = kwargs.get("dim", (*args, 0, 0)[function.__name__ != "narrow"])
+    pieces = function(torch.empty(mask.shape, dtype=torch.bool, device="meta"), *args, **kwargs)
+
+    def same_part(piece: Tensor) -> Mask:
+        start = piece.storage_offset() // piece.stride(dim)
+        return _index(mask, (*[slice(None)] * (dim % mask.dim()), slice(start, start + piece.shape[dim])))
+
+    return same_part(pieces) if isinstance(pieces, Tensor) else tuple(map(same_part, pieces))
 
 
 @on_masks(Tensor.unbind, torch.unbind)
@@ -69,15 +93,17 @@ def _by_dimension(function: Callable[..., Tensor], mask: Mask, *args: Any, **kwa
 def _by_shape(function: Callable[..., Tensor], mask: Mask, *args: Any, **kwargs: Any) -> Mask:
     """For operations that name the new shape, which a tensor with no memory works out."""
     shape = function(torch.empty(mask.shape, dtype=torch.bool, device="meta"), *args, **kwargs).shape
+    entries, expands = _entries(mask), function.__name__ in ("expand", "broadcast_to")
     if shape[-2:] != mask.shape[-2:]:
-        raise _refusal(function.__name__)
-    entries = _entries(mask)
-    expands = function.__name__ in ("expand", "broadcast_to")
+        if not expands:
+            raise _refusal(function.__name__)
+        mask = broadcast(mask, *shape[-2:])
     return selected(mask, entries.expand(shape[:-2]) if expands else entries.reshape(shape[:-2]))
 
 
 for _handler, _names in (
-    (_by_dimension, ("unsqueeze", "squeeze", "select", "narrow", "transpose", "permute", "movedim")),
+    (_by_dimension, ("unsqueeze", "squeeze", "select", "transpose", "permute", "movedim")),
+    (_cut, ("narrow", "split", "chunk")),
     (_by_shape, ("expand", "broadcast_to", "view", "reshape", "flatten", "unflatten")),
 ):
     for _function in (getattr(owner, name) for owner in (torch, Tensor) for name in _names if hasattr(owner, name)):

@@ -35,8 +35,9 @@ def _field(position: int) -> Any:
 class Mask(Tensor):
     """A bool tensor `(*lead, q_len, kv_len)` for attention, stored as a description or as blocks.
 
-    Build one with the functions of `sparsa.masks` and combine them with `&`, `|` and `~`. Leading dimensions can be
-    indexed, reshaped and expanded. Any other operation needs `to_dense()` first.
+    Build one with the functions of `sparsa.masks` and combine them with `&`, `|` and `~`. Masks can be sliced, padded,
+    expanded, concatenated and stacked, and their leading dimensions indexed and reshaped. Any other operation needs
+    `to_dense()` first.
     """
 
     _block_size: int

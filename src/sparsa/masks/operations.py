@@ -1,7 +1,8 @@
 """What PyTorch's functions and methods do with a mask."""
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import CPU, builder
 from sparsa.runtime.dispatch import implements, unsupported
 from sparsa.runtime.torch_private.subclass import COPY_OPERATOR, in_fake_mode
+from sparsa.support import slicing
 from sparsa.support.support import Support, combined_shape
 from sparsa.tensor import SparseTensor
 from sparsa.tensor.tracing import untraced
@@ -35,21 +37,29 @@ def on_masks(*functions: Callable[..., Any]) -> Callable[[Callable[..., Any]], C
 
 
 def _combined_shape(first: Mask, second: Tensor) -> tuple[int, ...]:
-    return combined_shape(first.shape, second.shape)
+    pairs = list(zip(first.shape[-2:], second.shape[-2:], strict=True))
+    if any(a != b and a != 1 and b != 1 for a, b in pairs):
+        raise ValueError(f"masks must broadcast together, got shapes {tuple(first.shape)} and {tuple(second.shape)}")
+    lengths = [b if a == 1 else a for a, b in pairs]
+    return combined_shape((*first.shape[:-2], *lengths), (*second.shape[:-2], *lengths))
 
 
-def _support_of(operand: Tensor) -> Support:
-    return (operand if isinstance(operand, Mask) else from_dense(operand))._support
+def _supports(first: Mask, second: Tensor) -> list[Support]:
+    supports = [first._support, (second if isinstance(second, Mask) else from_dense(second))._support]
+    if supports[0].shape[-2:] == supports[1].shape[-2:]:
+        return supports
+    *_, rows, columns = _combined_shape(first, second)
+    return [slicing.broadcast(support, rows, columns) for support in supports]
 
 
 @builder(_combined_shape)
 def intersection(first: Mask, second: Tensor, *, device: Device = None) -> Mask:
-    return finished(first._support & _support_of(second), None, device)
+    return finished(operator.and_(*_supports(first, second)), None, device)
 
 
 @builder(_combined_shape)
 def union(first: Mask, second: Tensor, *, device: Device = None) -> Mask:
-    return finished(first._support | _support_of(second), None, device)
+    return finished(operator.or_(*_supports(first, second)), None, device)
 
 
 @builder(lambda mask: mask.shape)
@@ -72,6 +82,19 @@ def selected(mask: Mask, entries: Tensor, transpose: bool = False, *, device: De
     return finished(support.mT if transpose else support, None, device)
 
 
+@builder(lambda mask, rows, columns, fill=False: (*mask.shape[:-2], rows[2], columns[2]))
+def sliced(mask: Mask, rows: Sequence[int], columns: Sequence[int], fill: bool = False, *, device: Device = None) -> Mask:
+    """`rows` and `columns` are each a start, a step and a count."""
+    support = mask._support
+    sides = (slicing.Slice._make([*side, n]) for side, n in zip((rows, columns), support.shape[-2:], strict=True))
+    return finished(slicing.sliced(support, next(sides), next(sides), fill), None, device)
+
+
+@builder(lambda mask, rows, columns: (*mask.shape[:-2], rows, columns))
+def broadcast(mask: Mask, rows: int, columns: int, *, device: Device = None) -> Mask:
+    return finished(slicing.broadcast(mask._support, rows, columns), None, device)
+
+
 @builder(lambda mask: mask.shape)
 def moved(mask: Mask, *, device: Device = None) -> Mask:
     return finished(mask._support, None, device)
@@ -86,12 +109,12 @@ def _combine(operation: Callable[[Mask, Tensor], Mask], first: Any, second: Any,
         if not isinstance(second, Tensor) or second.dtype != torch.bool:
             got = getattr(second, "dtype", type(second).__name__)
             raise TypeError(f"a mask combines with masks and bool tensors, got {got}")
-        lengths = first.shape[-2:]
-        if any(size != 1 and size != full for size, full in zip(second.shape[::-1], lengths[::-1], strict=False)):
+        pairs = list(zip((1, 1, *second.shape)[-2:], first.shape[-2:], strict=True))
+        if any(size != 1 and own != 1 and size != own for size, own in pairs):
             raise ValueError(
                 f"a tensor of shape {tuple(second.shape)} does not broadcast to a {tuple(first.shape)} mask"
             )
-        second = second.expand(*second.shape[:-2], *lengths)
+        second = second.expand(*second.shape[:-2], *(own if size == 1 else size for size, own in pairs))
     return operation(first, second)
 
 
@@ -122,8 +145,13 @@ def _to_dense(mask: Mask, dtype: torch.dtype | None = None) -> Tensor:
 def _equal(mask: Mask, other: Tensor) -> Any:
     if not isinstance(other, Mask):
         return NotImplemented
-    size = max(mask.block_size, other.block_size)
-    return mask.shape == other.shape and mask._support.pattern(size) == other._support.pattern(size)
+    if mask.shape != other.shape:
+        return False
+    first, second = mask._support, other._support
+    if first._tables is second._tables:
+        return True
+    count = first._cached("count", first.count)
+    return count == second._cached("count", second.count) and count == (first & second).count()
 
 
 def _refuse_to_densify(name: str, *_: Any, **__: Any) -> None:
@@ -163,6 +191,15 @@ def _to_as_called(mask: Mask, *args: Any, **kwargs: Any) -> Mask:
 on_masks(Tensor.cpu)(lambda mask, **_: mask.to(CPU))
 on_masks(Tensor.cuda)(lambda mask, device=None, *_, **__: mask.to("cuda" if device is None else device))
 on_masks(Tensor.bool, Tensor.contiguous)(lambda mask, **_: mask)
+
+
+@on_masks(Tensor.pin_memory)
+@untraced
+def _pin_memory(mask: Mask, *_: Any, **__: Any) -> Mask:
+    if mask._program.is_pinned():
+        return mask
+    with torch.inference_mode(False):
+        return Mask._of_tensors([tensor.pin_memory() for tensor in mask._tensors], mask.shape, mask.block_size)
 
 
 @on_masks(Tensor.copy_)

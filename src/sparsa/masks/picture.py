@@ -1,4 +1,4 @@
-"""Pictures of a mask's first leading entry. Work follows the rows or the blocks, never rows times columns."""
+"""Pictures of a mask's first leading entry. Work follows the edges or the blocks, never rows times columns."""
 
 import math
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 
 from sparsa.pattern.bitmaps import chunks, unpack
 from sparsa.pattern.validate import ceil_div
+from sparsa.support.counting import cell_counts, cell_edges
 from sparsa.support.rules.base import Array
 from sparsa.support.support import Support
 
@@ -18,17 +19,14 @@ def shares(support: Support, most_cells: int) -> tuple[Array, int]:
     """The share of True entries in each square cell, and the cells' side, a power of two."""
     rows, columns = support.shape[-2:]
     side = 1 << (ceil_div(max(rows, columns, 1), most_cells) - 1).bit_length()
-    row_edges, column_edges = (np.append(np.arange(0, length, side), length) for length in (rows, columns))
+    row_edges, column_edges = cell_edges(rows, side), cell_edges(columns, side)
     counts = np.zeros((len(row_edges) - 1, len(column_edges) - 1))
     if math.prod(support.shape):
         first = support.select(np.zeros((), np.int64))
-        spans = first.rule.spans(rows, columns) if first.explicit is None else None
-        if spans is None:
-            _count_blocks(counts, first, side)
+        if first.explicit is None:
+            counts += cell_counts(first.rule, rows, columns, side)
         else:
-            for row, cells in enumerate(counts):
-                start, stop = (edge[0, row * side : (row + 1) * side, None] for edge in spans)
-                cells[:] = np.diff(column_edges.clip(start, stop).sum(axis=0))
+            _count_blocks(counts, first, side)
     return counts / np.outer(np.diff(row_edges), np.diff(column_edges)), side
 
 

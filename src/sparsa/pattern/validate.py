@@ -2,6 +2,7 @@
 
 import math
 import operator
+import os
 from collections.abc import Sequence
 
 import torch
@@ -27,6 +28,18 @@ def check_block_size(block_size: int) -> None:
 def check_block_count(count: int) -> None:
     if count > INDEX_LIMIT:
         raise ValueError(f"a pattern holds at most {INDEX_LIMIT} blocks, got {count}")
+
+
+def check_memory(what: str, nbytes: int, device: torch.device) -> None:
+    """Refuses what cannot fit, before the work that would lead up to allocating it."""
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+    elif device.type == "cpu" and hasattr(os, "sysconf"):
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        return
+    if nbytes > total:
+        raise ValueError(f"{what} needs {nbytes / 1e9:.0f} GB or more, but {device} has {total / 1e9:.0f} GB")
 
 
 def checked_shape(shape: Sequence[int], block_size: int) -> torch.Size:

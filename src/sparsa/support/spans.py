@@ -53,12 +53,6 @@ def banded_spans(outline: Outline) -> Spans:
     return band_spans if spans is None else common_spans(spans, band_spans)
 
 
-def count_kept(outline: Outline, entries: int) -> int:
-    """The number of entries in the band and the spans."""
-    start, stop = banded_spans(outline)
-    return int((stop - start).sum(dtype=np.int64)) * entries // len(start)
-
-
 def runs_of(outline: Outline, height: int, width: int) -> Runs:
     """Exactly the tiles that hold an entry of the band and the spans."""
     rows, columns, band, spans, _ = outline

@@ -15,18 +15,25 @@ from torch import Tensor
 from sparsa.pattern.algebra import complement, count_entries
 from sparsa.pattern.bitmaps import word_count
 from sparsa.pattern.pattern import Pattern
-from sparsa.pattern.validate import checked_shape
+from sparsa.pattern.validate import ceil_div, check_block_count, check_memory, checked_shape
 from sparsa.runtime.env import is_capturing
 from sparsa.runtime.tables import Tables, tables_of
-from sparsa.support import covering
-from sparsa.support.rules import EVERYTHING, Band, Box, Documents, Rule, all_of, any_of, factors, negation
+from sparsa.support import counting, covering
+from sparsa.support.rules import EVERYTHING, Band, Blocks, Box, Documents, Rule, all_of, any_of, factors, negation
 from sparsa.support.rules.base import Array
+from sparsa.support.rules.blocks import SMALLEST_BLOCK
 from sparsa.support.rules.encoding import HELD, Reader, encode, packed
-from sparsa.support.spans import Outline, count_kept, outline_of
+from sparsa.support.rules.logic import simplified
+from sparsa.support.spans import Outline, outline_of
 from sparsa.support.tiles import Tiles
 
 Derived = TypeVar("Derived")
 DEFAULT_BLOCK_SIZE = 64
+MOST_DEPTH, MOST_LEAVES = 32, 4096  # of a rule; a larger one is replaced by its blocks
+_MOST_REPLACING_BLOCKS = 1 << 24
+_MOST_LISTED_BLOCKS = 1 << 20  # A union or a complement with more stays a rule.
+_BYTES_PER_BLOCK = 16  # while a pattern is built
+_CPU = torch.device("cpu")
 
 
 def _table_registry(remembered: int) -> Callable[[bytes, tuple[int, ...]], Tables]:
@@ -253,21 +260,61 @@ class Support:
         explicit = second.explicit if first.explicit is None else first.explicit
         if first.explicit is not None and second.explicit is not None and first.explicit is not second.explicit:
             explicit = covering.stacked(first.explicit) & covering.stacked(second.explicit)
-        return Support(first.shape, all_of([first.rule, second.rule]), explicit, storage)
+        return Support(first.shape, all_of([first.rule, second.rule]), explicit, storage).bounded()
 
     def __or__(self, other: Support) -> Support:
         first, second, storage = self._aligned(other)
         size = min(filter(None, (first.block_size, second.block_size)), default=None)
-        if size is None:
-            return Support(first.shape, any_of([first.rule, second.rule]), storage=storage)
+        if size is None or not (first._is_worth_listing(size) and second._is_worth_listing(size)):
+            return Support(first.shape, any_of([first.as_rule(), second.as_rule()]), storage=storage).bounded()
         return Support(first.shape, EVERYTHING, first._distinct_pattern(size) | second._distinct_pattern(size), storage)
 
     def __invert__(self) -> Support:
-        if self.explicit is None:
-            return Support(self.shape, negation(self.rule), storage=self.storage)
         # The complement of a sparse pattern is nearly dense, which small blocks would store entry by entry.
-        pattern = self._distinct_pattern(max(self.explicit.block_size, DEFAULT_BLOCK_SIZE))
-        return Support(self.shape, explicit=complement(pattern), storage=self.storage or self.block_size)
+        size, storage = max(self.block_size or 0, DEFAULT_BLOCK_SIZE), self.storage or self.block_size
+        if self.explicit is None or self.rule.holds_tensors or self._grid_size(size) > _MOST_LISTED_BLOCKS:
+            return Support(self.shape, negation(self.as_rule()), storage=storage).bounded()
+        return Support(self.shape, explicit=complement(self._distinct_pattern(size)), storage=storage)
+
+    def as_rule(self) -> Rule:
+        """The rule and the explicit pattern in one. It waits for a GPU if the host has no copy of the pattern."""
+        if self.explicit is None:
+            return self.rule
+        pattern = covering.planning_copy(self.explicit).to(_CPU)
+        return all_of([self.rule, Blocks(covering.stacked(pattern.reblock(max(pattern.block_size, SMALLEST_BLOCK))))])
+
+    def bounded(self) -> Support:
+        """The same entries, by a rule that is small enough for code that walks it."""
+        if self.rule.depth <= MOST_DEPTH and self.rule.leaves <= MOST_LEAVES:
+            return self
+        rule = simplified(self.rule)
+        if rule.depth > MOST_DEPTH or rule.leaves > MOST_LEAVES:
+            alone = Support((rule.entries, *self.shape[-2:]), rule)
+            if (count := alone._estimated_blocks(128, _MOST_REPLACING_BLOCKS)) > _MOST_REPLACING_BLOCKS:
+                raise ValueError(
+                    f"a mask of more than {MOST_LEAVES} parts or {MOST_DEPTH} levels of &, | and ~ is stored as at most "
+                    f"{_MOST_REPLACING_BLOCKS} blocks of 128 x 128, got {rule.leaves} parts, {rule.depth} levels and "
+                    f"{count} blocks in the shape {tuple(self.shape)}"
+                )
+            rule = Blocks(alone._distinct_pattern(128))
+        return Support(self.shape, rule, self.explicit, self.storage)
+
+    def _grid_size(self, block_size: int) -> int:
+        return self.entries * ceil_div(self.shape[-2], block_size) * ceil_div(self.shape[-1], block_size)
+
+    def _estimated_blocks(self, block_size: int, most: int) -> int:
+        """For a bare rule, and only as exactly as it takes to compare with `most`."""
+        if (count := self._grid_size(block_size)) <= most:
+            return count
+        count = counting.surely_kept(self.rule, *self.shape[-2:]) * self.entries // self.rule.entries // block_size**2
+        return count if count > most else self.tile_count(block_size, block_size)
+
+    def _is_worth_listing(self, block_size: int) -> bool:
+        """Whether listing the blocks is quick, and reads no tensor of the rule."""
+        most = _MOST_LISTED_BLOCKS * self.entries // max(1, self.rule.entries)
+        return not self.rule.holds_tensors and (
+            self.explicit is not None or self._estimated_blocks(block_size, most) <= most
+        )
 
     def _distinct_pattern(self, block_size: int) -> Pattern:
         """The blocks, shaped `(1 or entries, M, N)`."""
@@ -281,12 +328,19 @@ class Support:
         checked_shape(self.shape, size)
         if self.explicit is not None and self.explicit.shape == self.shape and not factors(self.rule):
             return self.explicit.reblock(size)
-        return self._cached(("pattern", size), lambda: covering.unstacked(self._distinct_pattern(size), self.shape))
+        return self._cached(("pattern", size), self._whole_pattern, size)
+
+    def _whole_pattern(self, block_size: int) -> Pattern:
+        if self.explicit is None:
+            check_block_count(count := self._estimated_blocks(block_size, 1 << 26))
+            check_memory(f"the pattern of a {tuple(self.shape)} mask", count * _BYTES_PER_BLOCK, _CPU)
+        return covering.unstacked(self._distinct_pattern(block_size), self.shape)
 
     def to_dense(self, device: torch.device) -> Tensor:
         """A new bool tensor of the support's shape."""
         if math.prod(self.shape) == 0:
             return torch.zeros(self.shape, dtype=torch.bool, device=device)
+        check_memory(f"a dense {tuple(self.shape)} mask", math.prod(self.shape), device)
         distinct = self._distinct_pattern(self.block_size or DEFAULT_BLOCK_SIZE).to(device).to_dense()
         return distinct.expand(self.entries, -1, -1).contiguous().view(self.shape)
 
@@ -294,10 +348,10 @@ class Support:
         """The number of entries kept."""
         if math.prod(self.shape) == 0:
             return 0
-        outline = self._outline()
-        if self.explicit is None and not factors(outline.rest):
-            return count_kept(outline, self.entries)
-        pattern = self._distinct_pattern(self.block_size or 128)
+        if self.explicit is None:
+            counts = counting.cell_counts(self.rule, *self.shape[-2:], 1 << max(self.shape[-2:]).bit_length())
+            return counts.item() * self.entries // self.rule.entries
+        pattern = self._distinct_pattern(self.explicit.block_size)
         return count_entries(pattern) * self.entries // pattern.shape[0]
 
     def _outline(self) -> Outline:

@@ -11,6 +11,7 @@ from sparsa.functional.attention.checks import Sizes, broadcast_lead, check_dens
 from sparsa.kernels.attention.mask_source import MaskSource, up_to_diagonal
 from sparsa.kernels.attention.problem import Bias
 from sparsa.masks import Mask
+from sparsa.masks.operations import broadcast
 from sparsa.pattern import Pattern
 from sparsa.runtime.tables import tables_of
 from sparsa.runtime.torch_private.interception import is_eager
@@ -49,6 +50,9 @@ def resolve_mask(
     (q_len, kv_len), eager, lead = sizes[2:], is_eager(q), (1, 1)
     kept: Support | MaskSource
     if isinstance(mask, Mask):
+        rows, columns = (mask._support if eager else mask).shape[-2:]
+        if (rows != q_len or columns != kv_len) and (rows == 1 or rows == q_len) and (columns == 1 or columns == kv_len):
+            mask, merged = broadcast(mask, q_len, kv_len), merged and (*merged[:-2], q_len, kv_len)
         kept = mask._support if eager else MaskSource("support", list(mask._tensors), list(mask.shape))
         lead = broadcast_lead("the mask", merged or kept.shape, sizes, key_heads)
     elif mask is None or isinstance(mask, str):

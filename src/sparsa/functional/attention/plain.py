@@ -43,6 +43,8 @@ def _plan(q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float | None, may_g
         return None
     sizes, key_heads = checked_sizes(q, k, v)
     if isinstance(mask, Support):
+        if mask.shape[-2] != sizes[2] or mask.shape[-1] != sizes[3]:  # It may broadcast.
+            return None
         lead = broadcast_lead("the mask", mask.shape, sizes, key_heads)
     else:
         mask, lead = observed(Support.up_to)(*sizes[2:], sizes[3] - (0 if mask is None else sizes[2])), (1, 1)

@@ -2,14 +2,17 @@
 
 from sparsa.support.rules.axis import Axis
 from sparsa.support.rules.base import Rule
+from sparsa.support.rules.blocks import Blocks
 from sparsa.support.rules.leaves import Band, Box, Documents, Lines
-from sparsa.support.rules.logic import EVERYTHING, all_of, any_of, factors, negation
+from sparsa.support.rules.logic import EVERYTHING, NOTHING, all_of, any_of, factors, negation
 from sparsa.support.rules.sequences import Sequences
 
 __all__ = [
     "EVERYTHING",
+    "NOTHING",
     "Axis",
     "Band",
+    "Blocks",
     "Box",
     "Documents",
     "Lines",

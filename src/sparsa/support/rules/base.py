@@ -29,6 +29,7 @@ class Rule(ABC):
     """A predicate on (entry, i, j): the flattened leading index and the raw row and column."""
 
     holds_tensors = False  # Whether a leaf keeps its data in tensors, so that reading it may wait for a GPU.
+    leaves, depth = 1, 0  # of the tree
 
     @property
     def entries(self) -> int:

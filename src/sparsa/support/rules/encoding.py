@@ -8,6 +8,7 @@ A rule is its code, then its fields, then its parts::
     LINES direction entries count indices[entries * count]
     ALL_OF | ANY_OF | NOT count parts[count]
     AXIS stride size starts[size] stops[size]
+    BLOCKS size entries count partial row_offsets[...] columns[count] bitmap_ids[count] bitmaps[partial * size^2 / 32]
 
 A rule that holds tensors starts with `HELD words`. Its tensors follow one another in that many int32 words outside the
 list, each padded to 16 bytes. In the list, a tensor is `dtype dimensions sizes[dimensions]`::
@@ -22,13 +23,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsa.pattern.pattern import Pattern
 from sparsa.support.rules.axis import Axis
 from sparsa.support.rules.base import Array, Rule
+from sparsa.support.rules.blocks import SMALLEST_BLOCK, Blocks
 from sparsa.support.rules.leaves import Band, Box, Documents, Lines
 from sparsa.support.rules.logic import AllOf, AnyOf, Not
 from sparsa.support.rules.sequences import NO_LIMIT, Sequences
 
-BAND, DOCUMENTS, BOX, LINES, ALL_OF, ANY_OF, NOT, AXIS = range(1, 9)
+BAND, DOCUMENTS, BOX, LINES, ALL_OF, ANY_OF, NOT, AXIS, BLOCKS = range(1, 10)
 HELD, SEQUENCES, PREDICATE = range(32, 35)
 _DTYPES = (
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -53,6 +56,11 @@ def encode(rule: Rule, held: list[Tensor] | None = None) -> list[Array | tuple[i
         return [(LINES, rule.direction, *rule.indices.shape), rule.indices.ravel()]
     if isinstance(rule, Axis):
         return [(AXIS, rule.stride, len(rule.starts)), rule.starts, rule.stops]
+    if isinstance(rule, Blocks):
+        pattern = rule.pattern
+        tables = pattern.row_offsets, pattern.column_indices, pattern._ids(), pattern._bitmaps
+        head = BLOCKS, pattern.block_size, rule.entries, pattern.nnz, len(pattern._bitmaps)
+        return [head, *[table.numpy().ravel() for table in tables]]
     assert isinstance(rule, AllOf | AnyOf | Not)
     pieces = [piece for part in rule.parts for piece in encode(part, held)]
     return [(_COMBINATION_CODES[type(rule)], len(rule.parts)), *pieces]
@@ -91,7 +99,10 @@ class Reader:
 
     def last_rule(self) -> Rule:
         """The rule that makes up the rest of the list."""
-        rule = self._rule()
+        try:
+            rule = self._rule()
+        except RecursionError:
+            raise ValueError("invalid description of a mask: its rules are nested too deeply") from None
         self._require(len(self._rest) == 0, f"{len(self._rest)} numbers follow its end")
         return rule
 
@@ -104,6 +115,8 @@ class Reader:
         leaves = {BAND: self._band, DOCUMENTS: self._documents, BOX: self._box, LINES: self._lines, AXIS: self._axis}
         if code in leaves:
             return leaves[code]()
+        if code == BLOCKS:
+            return self._blocks()
         if code == SEQUENCES:
             return self._sequences()
         self._require(code in _COMBINATIONS, f"unknown rule {code}")
@@ -171,3 +184,12 @@ class Reader:
         starts, stops = edges = self._table(1, 2 * size, 0, size).reshape(2, size)
         self._require((np.diff(edges) >= 0).all() and (starts <= stops).all(), "an axis's intervals go down")
         return Axis(stride, starts, stops)
+
+    def _blocks(self) -> Rule:
+        size, entries, count, partial = self.take(4).tolist()
+        valid = size in (SMALLEST_BLOCK, 64, 128) and entries in (1, self._entries)
+        self._require(valid, f"blocks of size {size} for {entries} entries")
+        lengths = entries * -(-self._rows // size) + 1, count, count, partial * size * size // 32
+        offsets, columns, ids, words = (torch.from_numpy(self.take(length).copy()) for length in lengths)
+        shape, bitmaps = (entries, self._rows, self._columns), words.int().view(partial, size, size // 32)
+        return Blocks(Pattern._checked(offsets, columns, shape, size, *([ids, bitmaps] if partial else []))[0])

@@ -1,8 +1,8 @@
 """And, or and not."""
 
 import functools
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 import torch
@@ -22,9 +22,17 @@ class _Combination(Rule):
     parts: tuple[Rule, ...]
 
     def __post_init__(self) -> None:
+        self.leaves = 0
         for part in self.parts:
+            self.leaves += part.leaves
+            if part.depth >= self.depth:
+                self.depth = part.depth + 1
             if part.holds_tensors:
                 self.holds_tensors = True
+
+    @functools.cached_property
+    def _identity(self) -> Hashable:
+        return type(self), frozenset(map(identity, self.parts))
 
     def to(self, device: torch.device) -> Rule:
         parts = tuple(part.to(device) for part in self.parts) if self.holds_tensors else self.parts
@@ -112,6 +120,7 @@ class Not(_Combination):
 
 
 EVERYTHING: Rule = AllOf(())
+NOTHING: Rule = Band(0, -1)
 
 
 def factors(rule: Rule) -> tuple[Rule, ...]:
@@ -144,3 +153,37 @@ def any_of(rules: Iterable[Rule]) -> Rule:
 def negation(rule: Rule) -> Rule:
     """The complement."""
     return rule.parts[0] if isinstance(rule, Not) else Not((rule,))
+
+
+def identity(rule: Rule) -> Hashable:
+    """Equal only for rules that keep the same entries. It reads no tensor."""
+    if isinstance(rule, _Combination):
+        return rule._identity
+    values = [getattr(rule, field.name) for field in fields(rule)]  # type: ignore[arg-type]
+    if not all(isinstance(x, int | np.ndarray) for x in values):
+        return rule
+    return type(rule), *(x if isinstance(x, int) else (x.shape, x.dtype, x.tobytes()) for x in values)
+
+
+def simplified(rule: Rule) -> Rule:
+    """The rule without the parts that their surroundings decide: in `a & b`, any `a` inside `b` is true."""
+    result = _assuming(rule, {})
+    return result if isinstance(result, Rule) else EVERYTHING if result else NOTHING
+
+
+def _assuming(rule: Rule, known: dict[Hashable, bool]) -> Rule | bool:
+    if (value := known.get(identity(rule))) is not None:
+        return value
+    if not isinstance(rule, _Combination):
+        return rule
+    if isinstance(rule, Not):
+        part = _assuming(rule.parts[0], known)
+        return negation(part) if isinstance(part, Rule) else not part
+    known, neutral, parts = dict(known), isinstance(rule, AllOf), []
+    for part in sorted(rule.parts, key=lambda part: part.leaves):
+        if isinstance(result := _assuming(part, known), Rule):
+            parts.append(result)
+            known[identity(part.parts[0] if isinstance(part, Not) else part)] = neutral != isinstance(part, Not)
+        elif result != neutral:
+            return result
+    return (all_of if neutral else any_of)(parts) if parts else neutral
