@@ -27,11 +27,13 @@ from sparsa.pattern.pattern import Pattern
 from sparsa.support.rules.axis import Axis
 from sparsa.support.rules.base import Array, Rule
 from sparsa.support.rules.blocks import SMALLEST_BLOCK, Blocks
+from sparsa.support.rules.gathered import Gathered
 from sparsa.support.rules.leaves import Band, Box, Documents, Lines
 from sparsa.support.rules.logic import AllOf, AnyOf, Not
 from sparsa.support.rules.sequences import NO_LIMIT, Sequences
 
 BAND, DOCUMENTS, BOX, LINES, ALL_OF, ANY_OF, NOT, AXIS, BLOCKS = range(1, 10)
+GATHERED = 24  # only ever written for the C++ planner
 HELD, SEQUENCES, PREDICATE = range(32, 35)
 _DTYPES = (
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -61,6 +63,13 @@ def encode(rule: Rule, held: list[Tensor] | None = None) -> list[Array | tuple[i
         tables = pattern.row_offsets, pattern.column_indices, pattern._ids(), pattern._bitmaps
         head = BLOCKS, pattern.block_size, rule.entries, pattern.nnz, len(pattern._bitmaps)
         return [head, *[table.numpy().ravel() for table in tables]]
+    if isinstance(rule, Gathered):
+        return [
+            (GATHERED, rule.direction, *rule.indices.shape),
+            rule.firsts,
+            rule.indices.ravel(),
+            *encode(rule.source),
+        ]
     assert isinstance(rule, AllOf | AnyOf | Not)
     pieces = [piece for part in rule.parts for piece in encode(part, held)]
     return [(_COMBINATION_CODES[type(rule)], len(rule.parts)), *pieces]

@@ -187,3 +187,10 @@ def _assuming(rule: Rule, known: dict[Hashable, bool]) -> Rule | bool:
         elif result != neutral:
             return result
     return (all_of if neutral else any_of)(parts) if parts else neutral
+
+
+def is_made_of(rule: Rule, leaves: tuple[type, ...]) -> bool:
+    """Whether the rule combines only leaves of exactly these types."""
+    if type(rule) in (AllOf, AnyOf, Not):
+        return all(is_made_of(part, leaves) for part in rule.parts)  # type: ignore[attr-defined]
+    return type(rule) in leaves
