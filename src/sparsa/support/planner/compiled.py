@@ -17,7 +17,7 @@ from sparsa.pattern.pattern import Pattern
 from sparsa.pattern.validate import BLOCK_SIZES, check_block_count
 from sparsa.runtime.build import cpp
 from sparsa.runtime.build.sources import BuildError
-from sparsa.support.rules import Axis, Band, Box, Documents, Lines, Rule, factors
+from sparsa.support.rules import Axis, Band, Blocks, Box, Documents, Lines, Rule, factors
 from sparsa.support.rules.base import Array, Spans
 from sparsa.support.rules.encoding import encode
 from sparsa.support.rules.gathered import Gathered
@@ -25,7 +25,7 @@ from sparsa.support.rules.logic import AllOf, is_made_of
 from sparsa.support.spans import Outline
 from sparsa.support.tiles import Listing
 
-_LEAVES = (Axis, Band, Box, Documents, Gathered, Lines)
+_LEAVES = (Axis, Band, Blocks, Box, Documents, Gathered, Lines)
 _REQUEST = struct.Struct("21q")
 _NO_MEMORY = 1
 

@@ -9,7 +9,7 @@
 
 namespace sparsa::planner {
 
-enum Code { kBand = 1, kDocuments, kBox, kLines, kAllOf, kAnyOf, kNot, kAxis, kGathered = 24 };
+enum Code { kBand = 1, kDocuments, kBox, kLines, kAllOf, kAnyOf, kNot, kAxis, kBlocks, kGathered = 24 };
 enum Direction { kRows, kColumns, kDiagonals };
 
 constexpr int kBatch = 32;  // the most rows that a rule answers for at once
@@ -245,6 +245,58 @@ struct Axis : Rule {
   }
 };
 
+struct Blocks : Rule {
+  const int64_t size;
+  const int64_t *offsets, *columns, *ids, *bitmaps;
+  int64_t block_rows;
+  std::vector<int32_t> partial_before{0};
+
+  explicit Blocks(Reader& list) : size(list.next_positive()) {
+    entries = list.next_entries(), block_rows = list.next();
+    const int64_t count = list.next(), partial = list.next();
+    offsets = list.take(entries * block_rows + 1), columns = list.take(count), ids = list.take(count);
+    bitmaps = list.take(partial * size * size / 32);
+    const int64_t* const end = offsets + entries * block_rows;
+    require(size % 32 == 0 && *offsets == 0 && *end == count && std::is_sorted(offsets, end + 1));
+    for (int64_t n = 0; n < count; ++n)
+      require(ids[n] < partial), partial_before.push_back(partial_before.back() + (ids[n] >= 0));
+  }
+
+  // The blocks of a block row from column `first` to column `last`.
+  std::pair<int64_t, int64_t> find(int64_t entry, int64_t row, int64_t first, int64_t last) const {
+    if (row >= block_rows) return {0, 0};
+    const int64_t* const ends = offsets + own(entry) * block_rows + row;
+    const int64_t* const start = std::lower_bound(columns + ends[0], columns + ends[1], first);
+    return {start - columns, std::upper_bound(start, columns + ends[1], last) - columns};
+  }
+
+  Bounds bounds(const Rectangle& area, Verdicts& verdicts) const override {
+    const int64_t first = area.left / size, last = area.right / size;
+    Bounds found{false, true};
+    for (int64_t row = area.top / size; row <= area.bottom / size && (found.every || !found.some); ++row) {
+      const auto [start, stop] = find(area.entry, row, first, last);
+      found.some |= start < stop;
+      found.every &= stop - start > last - first && partial_before[start] == partial_before[stop];
+    }
+    return verdicts.note(found);
+  }
+
+  void words(const Rows& rows, int64_t j, uint32_t* words) const override {
+    std::fill_n(words, rows.count, 0);
+    for (int64_t left = j / 32 * 32; left < j + 32; left += 32) {
+      std::pair<int64_t, int64_t> block;
+      for (int64_t n = 0, top = -size; n < rows.count; ++n) {
+        const int64_t i = rows.index[n];
+        if (i < top || i >= top + size) top = i / size * size, block = find(rows.entry, i / size, left / size, left / size);
+        if (block.first == block.second) continue;
+        const int64_t id = ids[block.first];
+        const uint32_t word = id < 0 ? ~0u : bitmaps[((id * size + i - top) * size + (left & (size - 1))) / 32];
+        words[n] |= left <= j ? word >> (j - left) : word << (left - j);
+      }
+    }
+  }
+};
+
 // Swaps ever smaller corners of a 32 x 32 matrix of bits.
 inline void transpose(uint32_t* words) {
   uint32_t low = 0x0000FFFF;
@@ -349,6 +401,7 @@ inline RulePointer read_rule(Reader& list) {
     case kBox: return RulePointer(new Box(list));
     case kLines: return RulePointer(new Lines(list));
     case kAxis: return RulePointer(new Axis(list));
+    case kBlocks: return RulePointer(new Blocks(list));
     case kGathered: return RulePointer(new Gathered(list));
     default: return require(kAllOf <= code && code <= kNot), RulePointer(new Combination(code, list));
   }

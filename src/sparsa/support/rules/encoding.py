@@ -8,7 +8,7 @@ A rule is its code, then its fields, then its parts::
     LINES direction entries count indices[entries * count]
     ALL_OF | ANY_OF | NOT count parts[count]
     AXIS stride size starts[size] stops[size]
-    BLOCKS size entries count partial row_offsets[...] columns[count] bitmap_ids[count] bitmaps[partial * size^2 / 32]
+    BLOCKS size entries rows count partial offsets[entries * rows + 1] columns[count] ids[count] bitmaps[partial * words]
 
 A rule that holds tensors starts with `HELD words`. Its tensors follow one another in that many int32 words outside the
 list, each padded to 16 bytes. In the list, a tensor is `dtype dimensions sizes[dimensions]`::
@@ -61,7 +61,7 @@ def encode(rule: Rule, held: list[Tensor] | None = None) -> list[Array | tuple[i
     if isinstance(rule, Blocks):
         pattern = rule.pattern
         tables = pattern.row_offsets, pattern.column_indices, pattern._ids(), pattern._bitmaps
-        head = BLOCKS, pattern.block_size, rule.entries, pattern.nnz, len(pattern._bitmaps)
+        head = BLOCKS, pattern.block_size, rule.entries, pattern._grid[0], pattern.nnz, len(pattern._bitmaps)
         return [head, *[table.numpy().ravel() for table in tables]]
     if isinstance(rule, Gathered):
         return [
@@ -195,10 +195,10 @@ class Reader:
         return Axis(stride, starts, stops)
 
     def _blocks(self) -> Rule:
-        size, entries, count, partial = self.take(4).tolist()
-        valid = size in (SMALLEST_BLOCK, 64, 128) and entries in (1, self._entries)
-        self._require(valid, f"blocks of size {size} for {entries} entries")
-        lengths = entries * -(-self._rows // size) + 1, count, count, partial * size * size // 32
+        size, entries, rows, count, partial = self.take(5).tolist()
+        valid = size in (SMALLEST_BLOCK, 64, 128) and entries in (1, self._entries) and rows == -(-self._rows // size)
+        self._require(valid, f"{rows} rows of blocks of size {size} for {entries} entries")
+        lengths = entries * rows + 1, count, count, partial * size * size // 32
         offsets, columns, ids, words = (torch.from_numpy(self.take(length).copy()) for length in lengths)
         shape, bitmaps = (entries, self._rows, self._columns), words.int().view(partial, size, size // 32)
         return Blocks(Pattern._checked(offsets, columns, shape, size, *([ids, bitmaps] if partial else []))[0])
