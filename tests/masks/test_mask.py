@@ -96,7 +96,7 @@ def test_leading_dimensions(device, change):
 def test_other_operations_ask_for_a_dense_copy():
     mask, dense = masks.padding([3, 4], 4), torch.ones(2, 1, 4, 4)
     for operation in (
-        lambda: mask[..., :2],
+        lambda: mask[..., 2],
         lambda: mask[0, 0, 1],
         lambda: mask[0, 0][None, :, None],
         lambda: mask.unsqueeze(-1),

@@ -419,9 +419,15 @@ class Pattern:
             target = torch.empty(0, device=target).device
         if target == self.device:
             return self
-        return self._cached(
-            target, lambda: Pattern._adopt([t.to(target) for t in self._tensors], self.shape, self.block_size)
-        )
+
+        def build() -> Pattern:
+            # Indices are never written, so the copy of pinned ones need not be waited for.
+            pinned = target.type == "cuda" and _are_real(self._tensors) and self.row_offsets.is_pinned()
+            pinned = pinned and not is_capturing()
+            tensors = [x.to(target, non_blocking=pinned) for x in self._tensors]
+            return Pattern._adopt(tensors, self.shape, self.block_size)
+
+        return self._cached(target, build)
 
     @property
     @eager_after_breaks
