@@ -15,6 +15,7 @@ from sparsa.masks.mask import Mask
 from sparsa.masks.operations import on_masks, sliced
 from sparsa.masks.tracing import builder, placed
 from sparsa.runtime.dispatch import implements, unsupported
+from sparsa.runtime.torch_private.subclass import INNER_PAD
 from sparsa.support import joining
 from sparsa.support.rules import NOTHING
 from sparsa.support.support import Support, combined_block_size
@@ -81,7 +82,7 @@ def constant(shape: Sequence[int], value: bool, *, device: Device = None) -> Mas
     return finished(Support(shape) if value else Support(shape, NOTHING), None, device)
 
 
-@on_masks(F.pad)
+@on_masks(F.pad, INNER_PAD)
 def _pad(mask: Mask, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Mask:
     if mode != "constant":
         raise unsupported(f"padding with mode={mode!r}", "masks")

@@ -116,3 +116,4 @@ FUSED_UPDATES = (
     torch._amp_foreach_non_finite_check_and_unscale_,
 )
 COPY_OPERATOR = torch.ops.aten._to_copy
+INNER_PAD = torch._C._nn.pad  # what Dynamo records for `F.pad`
