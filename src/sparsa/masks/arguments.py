@@ -19,6 +19,8 @@ Integers = Any  # ints in a list, a range, an array or a tensor
 
 
 def integer(name: str, value: Any, lowest: int = 0, highest: int | None = None) -> int:
+    if type(value) is int and lowest <= value and (highest is None or value <= highest):
+        return value
     try:
         if isinstance(value, bool):
             raise TypeError
@@ -39,6 +41,10 @@ def flag(name: str, value: Any) -> bool:
 
 def integers(name: str, values: Integers, lowest: int, highest: int, dimensions: int | None = 1) -> Array:
     """A new int64 array. With `dimensions` None it may have any number but 0."""
+    # A decoding step passes a few ints, which Python checks in a fifth of NumPy's time.
+    is_short = type(values) in (list, tuple, range) and 0 < len(values) <= 64 and dimensions in (1, None)
+    if is_short and set(map(type, values)) == {int} and lowest <= min(values) and max(values) <= highest:
+        return np.array(values, np.int64)
     if isinstance(values, Tensor) and values.is_floating_point():
         raise TypeError(f"{name} must hold integers, got {values.dtype}")
     try:
@@ -84,7 +90,8 @@ def both_lengths(q_len: Any, kv_len: Any) -> tuple[int, int]:
 def finished(support: Support, block_size: int | None, device: Device) -> Mask:
     """The mask of a support, on the device that `builder` filled in."""
     assert isinstance(device, torch.device)
-    checked_shape(support.shape, DEFAULT_BLOCK_SIZE if block_size is None else block_size)
+    if block_size is not None or len(support.shape) != 2 or max(support.shape) > INDEX_LIMIT:
+        checked_shape(support.shape, DEFAULT_BLOCK_SIZE if block_size is None else block_size)
     if block_size is not None:
         support = Support(support.shape, support.rule, support.explicit, block_size)
     return Mask._of(support, device)

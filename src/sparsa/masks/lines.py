@@ -35,10 +35,10 @@ def lines_support(indices: Array, direction: int, q_len: int, kv_len: int) -> Su
 
 def _global_support(name: str, indices: Integers, q_len: int, kv_len: int) -> Support:
     columns = integers(name, indices, 0, kv_len - 1, None)
-    rows = columns - (kv_len - q_len)
     keys = lines_support(columns, Lines.COLUMNS, q_len, kv_len)
-    if not (rows >= 0).any():
+    if columns.size == 0 or columns.flat[columns.argmax()] < kv_len - q_len:  # `max` takes five times as long.
         return keys
+    rows = columns - (kv_len - q_len)
     # Tokens before the first query are moved past the last one, where they match nothing.
     return keys | lines_support(np.where(rows < 0, q_len, rows), Lines.ROWS, q_len, kv_len)
 

@@ -54,7 +54,7 @@ class Mask(Tensor):
             # A mask built for evaluation may be kept, and used in training.
             with torch.inference_mode(False):
                 return Mask._blank(shape, device)
-        return make_wrapper(Mask, shape, torch.empty(0, dtype=torch.bool, device=device))
+        return make_wrapper(Mask, shape, torch.bool, device)
 
     @staticmethod
     def _of(support: Support, device: torch.device) -> Mask:

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from sparsa.masks.mask import Mask
-from sparsa.runtime.torch_private.subclass import in_fake_mode, unknown_size
+from sparsa.runtime.torch_private.streams import current_device
+from sparsa.runtime.torch_private.subclass import in_fake_mode, plain_calls, unknown_size
 from sparsa.support.support import DEFAULT_BLOCK_SIZE, combined_block_size
 from sparsa.tensor.tracing import traced, untraced
 
@@ -63,7 +64,18 @@ def _block_size(call: inspect.BoundArguments) -> int:
 def placed(device: Any, *arguments: object) -> torch.device:
     """The device asked for, or else that of the first tensor argument off the CPU."""
     if device is None:
-        return next((x.device for x in arguments if isinstance(x, Tensor) and not x.is_cpu), CPU)
+        with plain_calls():  # A mask's properties would each go through `__torch_function__`.
+            for x in arguments:
+                if isinstance(x, Tensor) and not x.is_cpu:
+                    return x.device
+        return CPU
+    if in_fake_mode():
+        return torch.empty(0, device=device).device
+    return _with_index(device, torch.cuda.is_initialized() and current_device())
+
+
+@functools.lru_cache(64, typed=True)
+def _with_index(device: Any, current: int | bool) -> torch.device:
     return torch.empty(0, device=device).device
 
 

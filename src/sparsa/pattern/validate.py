@@ -33,7 +33,7 @@ def checked_shape(shape: Sequence[int], block_size: int) -> torch.Size:
     """`shape` as a `torch.Size`, if it is `(*lead, M, N)` within the limits."""
     check_block_size(block_size)
     try:
-        sizes = tuple(operator.index(size) for size in shape)
+        sizes = tuple(map(operator.index, shape))
     except TypeError:
         raise TypeError(f"shape must be a sequence of ints, got {shape!r}") from None
     if len(sizes) < 2 or min(sizes) < 0:

@@ -258,7 +258,8 @@ def assemble(contents: Contents, transposed: bool = False, shape: Sequence[int] 
         shape = values.shape[: -1 if is_csr else -3] + pattern.shape
         if transposed:
             shape = (*shape[:-2], shape[-1], shape[-2])
-    sparse = make_wrapper(SparseTensor._csr_class if is_csr else SparseTensor._block_class, shape, values)
+    kind = SparseTensor._csr_class if is_csr else SparseTensor._block_class
+    sparse = make_wrapper(kind, shape, values.dtype, values.device)
     sparse._contents, sparse._is_transposed = contents, transposed
     return sparse
 

@@ -21,9 +21,9 @@ overridable_calls = torch._C._EnableTorchFunction
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 
 
-def make_wrapper(cls: type[Subclass], shape: Sequence[int], like: Tensor) -> Subclass:
-    """A tensor with no memory of its own, and the dtype and device of ``like``."""
-    wrapper = Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+def make_wrapper(cls: type[Subclass], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Subclass:
+    """A tensor with no memory of its own."""
+    wrapper = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
     torch._C._set_throw_on_mutable_data_ptr(wrapper)  # C++ code, as in `to_dlpack`, would follow a null pointer.
     return wrapper  # type: ignore[return-value]
 

@@ -1,6 +1,6 @@
 """What every rule can answer. Rules work in numpy, whose calls cost a tenth of PyTorch's on small arrays."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ def clamped_spans(start: Any, stop: Any, rows: int, columns: int) -> Spans:
     return start.astype(np.int32), np.clip(stop, start, columns).astype(np.int32)
 
 
-class Rule(ABC):
+class Rule:  # Not an ABC, whose `isinstance` takes five times as long.
     """A predicate on (entry, i, j): the flattened leading index and the raw row and column."""
 
     holds_tensors = False  # Whether a leaf keeps its data in tensors, so that reading it may wait for a GPU.
