@@ -11,6 +11,7 @@ from sparsa.masks.mask import Mask
 from sparsa.masks.packing import documents, padding
 from sparsa.masks.prefixes import prefix_lm
 from sparsa.masks.selection import top_blocks
+from sparsa.masks.tokenwise import ranges, segments
 from sparsa.masks.windows import causal, dilated, sliding_window
 
 __all__ = [
@@ -31,6 +32,8 @@ __all__ = [
     "padding",
     "prefix_lm",
     "random_blocks",
+    "ranges",
+    "segments",
     "sliding_window",
     "swin",
     "top_blocks",

@@ -97,7 +97,7 @@ def _gpu_tensors(x: Any) -> Iterator[Tensor]:
     elif isinstance(x, tuple | list):
         for item in x:
             yield from _gpu_tensors(item)
-    elif hasattr(x, "__dict__") and not (isinstance(x, Tables) or callable(x)):
+    elif hasattr(x, "__dict__") and getattr(x, "holds_tensors", True) and not (isinstance(x, Tables) or callable(x)):
         yield from _gpu_tensors(list(vars(x).values()))
 
 

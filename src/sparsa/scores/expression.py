@@ -38,6 +38,8 @@ class Node(NamedTuple):
 class Expression:
     """The last node is the result. Get one from `interned`, so that equal shapes are one object."""
 
+    holds_tensors = False
+
     def __init__(self, nodes: Sequence[tuple[Any, ...]]) -> None:
         self.nodes = tuple(Node(*node) for node in nodes)
 

@@ -1,14 +1,21 @@
 """A support in the form that a GPU plans by itself: a band, and either sequences or one predicate."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from sparsa.support import transfer
-from sparsa.support.rules import Band, Box, Documents, Rule, Sequences, factors
+from sparsa.scores.expression import MOST_NODES, MOST_TENSORS
+from sparsa.support import formulas, transfer
+from sparsa.support.rules import Band, Box, Documents, Predicate, Rule, Sequences, factors
+from sparsa.support.rules.logic import AllOf, AnyOf, Not
 from sparsa.support.rules.sequences import NO_LIMIT
 from sparsa.support.support import Support
+
+# Kernels gather smaller blocks, and are then quicker with the host's list than with a lookup for each entry.
+SMALLEST_PLANNED_BLOCK = 64
+_MOST_DECODED = 16  # queries
+_INTERVALS = Sequences, Documents, Box
 
 
 class Lowered(NamedTuple):
@@ -16,21 +23,74 @@ class Lowered(NamedTuple):
 
     band: tuple[int, int]  # lo <= j - i <= hi, within [-M, N]; empty if lo > hi
     sequences: Sequences | None
-    predicate: Any
+    predicate: Predicate | None
 
 
 def plans_on_device(support: Support) -> bool:
     """Whether the support is likely to be new at every step, and `lowered` takes it. A plain band needs no plan."""
-    rest = _split(support)[1]
-    return support.explicit is None and len(rest) == 1 and isinstance(rest[0], Sequences | Documents | Box)
+    return planned_grain(support) > 0
+
+
+def planned_grain(support: Support) -> int:
+    """The side of the tiles that suit a support that `plans_on_device`, and 0 for any other."""
+    if (grain := support._planned_grain) is None:
+        grain = support._planned_grain = _grain(support)
+    return grain
+
+
+def _grain(support: Support) -> int:
+    rule, explicit = support.rule, support.explicit
+    if (explicit is None and type(rule) is Band) or 0 in support.shape:
+        return 0
+    if explicit is None:
+        rest, is_decoding = _split(support)[1], support.shape[-2] <= _MOST_DECODED
+        if not rest or (len(rest) == 1 and type(rest[0]) in _INTERVALS):
+            return 128 if rest else 0
+        is_new = is_decoding or _changes(rule)
+    else:
+        is_decoding, is_coarse = False, explicit.block_size >= SMALLEST_PLANNED_BLOCK
+        is_new = rule.holds_tensors or (is_coarse and (explicit._never_waits or _changes(rule)))
+    if not is_new:
+        return 0
+    nodes, tensors, grain = formulas.size_of(rule)
+    if explicit is not None:
+        more_nodes, more_tensors, side = formulas.size_of_pattern(explicit)
+        nodes, tensors, grain = nodes + more_nodes, tensors + more_tensors, min(grain, side)
+    if nodes > MOST_NODES or tensors > MOST_TENSORS:
+        return 0
+    if is_decoding:  # Its length will not recur, and looking for an equal support costs nearly as much as planning.
+        support.own_tables()
+    return grain
+
+
+def _changes(rule: Rule) -> bool:
+    """Whether it describes a batch, or is a user's function. Other rules follow from the model, and are planned once."""
+    if isinstance(rule, AllOf | AnyOf | Not):
+        return any(map(_changes, rule.parts))
+    return type(rule) in (Predicate, Sequences, Documents) or (type(rule) is Box and rule.entries > 1)
 
 
 def lowered(support: Support, device: torch.device) -> Lowered:
     """With its tensors on `device`. It never waits for a GPU."""
-    band, (rule,) = _split(support)
-    if isinstance(rule, Sequences) and rule.row_offsets.device == device:
-        return Lowered(band, rule, None)
-    return support._cached((Lowered, device), lambda: Lowered(band, _sequences(rule, device), None))
+    band, rest = _split(support)
+    if support.explicit is None and len(rest) == 1:
+        (rule,) = rest
+        if isinstance(rule, Sequences) and rule.row_offsets.device == device:
+            return Lowered(band, rule, None)
+        if isinstance(rule, Predicate) and all(x.device == device for x in rule.tensors):
+            return Lowered(band, None, rule)
+    if support.shape[-2] <= _MOST_DECODED:  # It is planned once.
+        return _lowered(support, band, rest, device)
+    return support._cached((Lowered, device), _lowered, support, band, rest, device)
+
+
+def _lowered(support: Support, band: tuple[int, int], rest: list[Rule], device: torch.device) -> Lowered:
+    if support.explicit is not None:
+        rest = [*rest, formulas.pattern_predicate(support.explicit.to(device))]
+    if len(rest) == 1 and type(rest[0]) in _INTERVALS:
+        return Lowered(band, _sequences(rest[0], device), None)
+    rule = rest[0] if len(rest) == 1 else AllOf(tuple(rest))
+    return Lowered(band, None, formulas.predicate_of(rule, *support.shape[-2:], device))
 
 
 def _split(support: Support) -> tuple[tuple[int, int], list[Rule]]:

@@ -50,6 +50,8 @@ class Support:
     So reshaping the leading dimensions, or expanding a single entry, changes `shape` alone.
     """
 
+    _planned_grain: int | None = None  # kept for `lowering`, which every call asks
+
     def __init__(
         self, shape: Sequence[int], rule: Rule = EVERYTHING, explicit: Pattern | None = None, storage: int | None = None
     ) -> None:
@@ -156,6 +158,10 @@ class Support:
     def _tables(self) -> Tables:
         return _tables_for(self.explicit, self.program, tuple(self.shape))
 
+    def own_tables(self) -> None:
+        """Stops the support from looking for an equal one's tables, unless it has them already."""
+        self.__dict__.setdefault("_tables", Tables())
+
     def _cached(self, key: Hashable, build: Callable[..., Derived], *arguments: Any) -> Derived:
         """A derived table, built once for all equal supports."""
         return self._tables.get(key, build, *arguments)
@@ -210,13 +216,6 @@ class Support:
             if rule is self.rule and explicit is self.explicit
             else Support(self.shape, rule, explicit, self.storage)
         )
-
-    def without_tensors(self) -> Support:
-        """The same entries, as an explicit pattern if the rule holds tensors."""
-        if not self.rule.holds_tensors:
-            return self
-        pattern = self._distinct_pattern(self.block_size or max(self.storage_block_size, DEFAULT_BLOCK_SIZE))
-        return Support(self.shape, explicit=pattern, storage=self.storage_block_size)
 
     def rows(self, start: int, stop: int) -> Support:
         """The same shape, with the rows outside `start..stop` emptied."""

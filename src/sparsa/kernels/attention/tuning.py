@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from sparsa.kernels.attention.mask_source import MaskSource
 from sparsa.kernels.attention.problem import Problem
 from sparsa.runtime.symbols import larger, smaller
 from sparsa.runtime.tables import derived
@@ -13,8 +12,8 @@ from sparsa.support.support import Support
 def describe_problem(problem: Problem, *_: Any) -> str:
     q, k, v, support, mask_lead, scoring = problem
     (batch, heads, q_len, size), kv_len = q.shape, k.shape[2]
-    if isinstance(support, MaskSource):
-        mask = f"{support.kind}={bucket(support.tensors[0].shape[0])}"
+    if support.rule.holds_tensors:  # Counting its tiles would wait for the GPU.
+        mask = "unread"
     elif (band := support.diagonals()) is not None and band[2] == 1:
         mask = f"band={bucket(smaller(band[1], kv_len) - larger(band[0], -q_len) + 1)}"
     else:

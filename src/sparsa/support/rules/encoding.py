@@ -13,6 +13,9 @@ A rule that holds tensors starts with `HELD words`. Its tensors follow one anoth
 list, each padded to 16 bytes. In the list, a tensor is `dtype dimensions sizes[dimensions]`::
 
     SEQUENCES lo hi count offsets[count]      (one tensor for both sides, or the rows' and the columns')
+    PREDICATE grain expression count of_queries[count] count of_keys[count] count tables[count]
+
+`scores/encoding.py` lists an expression. A tensor that occurs again is `-1 n`, where it was the `n`th.
 """
 
 import math
@@ -22,16 +25,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsa.scores import encoding as expressions
 from sparsa.support.rules.axis import Axis
 from sparsa.support.rules.base import Array, Rule
 from sparsa.support.rules.gathered import Gathered
 from sparsa.support.rules.leaves import Band, Box, Documents, Lines
 from sparsa.support.rules.logic import AllOf, AnyOf, Not
+from sparsa.support.rules.predicate import Predicate
 from sparsa.support.rules.sequences import NO_LIMIT, Sequences
 
 BAND, DOCUMENTS, BOX, LINES, ALL_OF, ANY_OF, NOT, AXIS = range(1, 9)
 GATHERED = 24  # only ever written for the C++ planner
 HELD, SEQUENCES, PREDICATE = range(32, 35)
+_REPEAT = -1
 _DTYPES = (
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
@@ -45,6 +51,9 @@ def encode(rule: Rule, held: list[Tensor] | None = None) -> list[Array | tuple[i
     if isinstance(rule, Sequences):
         sides = [rule.row_offsets, rule.column_offsets][: 1 + (rule.row_offsets is not rule.column_offsets)]
         return [(SEQUENCES, rule.lo, rule.hi), *_described(sides, held)]
+    if isinstance(rule, Predicate):
+        groups = (piece for tensors in rule.traced[1:4] for piece in _described(tensors, held))  # type: ignore[arg-type]
+        return [(PREDICATE, rule.grain), expressions.encode(rule.expression, rule.numbers), *groups]
     if isinstance(rule, Band):
         return [(BAND, rule.lo, rule.hi, rule.step)]
     if isinstance(rule, Documents):
@@ -68,9 +77,13 @@ def encode(rule: Rule, held: list[Tensor] | None = None) -> list[Array | tuple[i
 
 
 def _described(tensors: Sequence[Tensor], held: list[Tensor] | None) -> list[tuple[int, ...]]:
-    assert held is not None
-    held += tensors
-    return [(len(tensors),), *[(_DTYPES.index(x.dtype), x.dim(), *x.shape) for x in tensors]]
+    pieces: list[tuple[int, ...]] = [(len(tensors),)]
+    for x in tensors:
+        assert held is not None
+        if (place := next((n for n, other in enumerate(held) if other is x), None)) is None:
+            held.append(x)
+        pieces.append((_DTYPES.index(x.dtype), x.dim(), *x.shape) if place is None else (_REPEAT, place))
+    return pieces
 
 
 def packed(held: Sequence[Tensor], device: torch.device) -> Tensor:
@@ -88,8 +101,8 @@ class Reader:
     """Reads a list that may come from a file: whatever does not describe a mask of the given size is a ValueError."""
 
     def __init__(self, numbers: Array, entries: int, rows: int, columns: int, words: Tensor | None = None) -> None:
-        """`words` hold the rule's tensors. They are never read here, so rules must be safe whatever they hold."""
-        self._words = words
+        """`words` hold the rule's tensors. Only those on the CPU are checked, so rules must be safe whatever they hold."""
+        self._words, self._held = words, list[Tensor]()
         self._rest, self._entries, self._rows, self._columns = numbers, entries, rows, columns
 
     def take(self, count: int) -> Array:
@@ -113,8 +126,8 @@ class Reader:
         leaves = {BAND: self._band, DOCUMENTS: self._documents, BOX: self._box, LINES: self._lines, AXIS: self._axis}
         if code in leaves:
             return leaves[code]()
-        if code == SEQUENCES:
-            return self._sequences()
+        if code in (SEQUENCES, PREDICATE):
+            return self._sequences() if code == SEQUENCES else self._predicate()
         self._require(code in _COMBINATIONS, f"unknown rule {code}")
         count = int(self.take(1)[0])
         self._require(count == 1 if code == NOT else count >= 0, f"a combination of {count} rules")
@@ -122,6 +135,9 @@ class Reader:
 
     def _tensor(self) -> Tensor:
         code, dimensions = self.take(2).tolist()
+        if code == _REPEAT:
+            self._require(0 <= dimensions < len(self._held), f"it repeats tensor {dimensions} of {len(self._held)}")
+            return self._held[dimensions]
         shape = self.take(dimensions).tolist()
         self._require(0 <= code < len(_DTYPES) and min(shape, default=0) >= 0, f"a tensor {shape} of type {code}")
         dtype, count = _DTYPES[code], math.prod(shape)
@@ -129,7 +145,10 @@ class Reader:
         self._require(self._words is not None and size <= self._words.shape[0], f"a tensor {shape} has no data")
         assert self._words is not None
         words, self._words = self._words[:size], self._words[size:]
-        return words.view(dtype)[:count].view(shape)
+        if dtype is torch.bool and words.is_cpu:
+            self._require((words.view(torch.uint8)[:count] <= 1).all(), "a bool is neither 0 nor 1")
+        self._held.append(words.view(dtype)[:count].view(shape))
+        return self._held[-1]
 
     def _tensors(self) -> tuple[Tensor, ...]:
         return tuple(self._tensor() for _ in range(int(self.take(1)[0])))
@@ -141,7 +160,15 @@ class Reader:
         for x in sides:
             valid = x.dim() == 2 and x.shape[0] in (1, self._entries) and 0 < x.shape[1] == sides[0].shape[1]
             self._require(valid and x.dtype in (torch.int32, torch.int64), f"offsets {tuple(x.shape)} of {x.dtype}")
+            self._require(not x.is_cpu or (x[:, 1:] >= x[:, :-1]).all(), "the offsets of sequences go down")
         return Sequences(sides[0], sides[-1], lo, hi)
+
+    def _predicate(self) -> Rule:
+        (grain,), (expression, numbers) = self.take(1).tolist(), expressions.decode(self.take)
+        self._require(grain in (16, 32, 64, 128), f"a predicate for tiles of {grain}")
+        rule = Predicate(expression, self._tensors(), self._tensors(), self._tensors(), numbers, grain)
+        expressions.check_inputs(rule.traced, self._entries, self._rows, self._columns)
+        return rule
 
     def _band(self) -> Rule:
         lo, hi, step = self.take(3).tolist()

@@ -12,7 +12,7 @@ from sparsa.support import transfer
 from sparsa.support.rules.base import Array, Rule, Spans, bits_below, clamped_spans
 
 NO_LIMIT = 2**30
-_FARTHEST = 2**33  # past every index
+FARTHEST = 2**33  # past every index
 
 
 @dataclass(eq=False)
@@ -56,15 +56,15 @@ class Sequences(Rule):
         """Both offsets with a row for each entry, and those of the rows laid end to end, for one search in all."""
         read = self.to(torch.device("cpu"))
         rows, columns = np.broadcast_arrays(*(
-            np.maximum.accumulate(x.numpy().astype(np.int64).clip(-_FARTHEST, _FARTHEST), axis=1)
+            np.maximum.accumulate(x.numpy().astype(np.int64).clip(-FARTHEST, FARTHEST), axis=1)
             for x in (read.row_offsets, read.column_offsets)
         ))  # fmt: skip
-        return rows, columns, (rows + np.arange(len(rows))[:, None] * 4 * _FARTHEST).ravel()
+        return rows, columns, (rows + np.arange(len(rows))[:, None] * 4 * FARTHEST).ravel()
 
     def _span_of(self, entry: Array, i: Array) -> Spans:
         rows, columns, ladder = self._host
         entry, count = entry.astype(np.int64) * (len(rows) > 1), rows.shape[1]
-        passed = ladder.searchsorted(i + entry * 4 * _FARTHEST, side="right") - entry * count
+        passed = ladder.searchsorted(i + entry * 4 * FARTHEST, side="right") - entry * count
         following = np.minimum(passed, count - 1)
         start, stop = columns[entry, np.maximum(passed - 1, 0)], columns[entry, following]
         diagonal = i + stop - rows[entry, following]

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from sparsa.kernels.attention.mask_source import MaskSource
 from sparsa.runtime.env import is_hopper
+from sparsa.runtime.plan import observed
 from sparsa.runtime.tables import derived
+from sparsa.support.lowering import planned_grain
 from sparsa.support.support import Support
 
 MOST_PACKED_QUERIES = 16
@@ -40,9 +41,11 @@ def head_shape(size: int, align: int) -> HeadShape:
     return HeadShape(int(size), max(16, 1 << (int(size) - 1).bit_length()), align)
 
 
-def grain_of(support: Support | MaskSource) -> int:
+def grain_of(support: Support) -> int:
     """The side of the tiles that cover the mask most cheaply, whatever blocks it is stored in."""
-    return 128 if isinstance(support, MaskSource) or support.explicit is None else int(_cheapest_grain(support))
+    if grain := int(observed(planned_grain)(support)):
+        return grain
+    return 128 if support.explicit is None else int(_cheapest_grain(support))
 
 
 @derived
