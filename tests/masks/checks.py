@@ -2,10 +2,14 @@
 
 import math
 
+import numpy as np
 import torch
 
 from sparsa.masks import Mask
 from sparsa.pattern.bitmaps import unpack
+from sparsa.scores.encoding import check_inputs, decode, encode
+from sparsa.support.rules.encoding import Reader
+from sparsa.support.lowering import lowered, plans_on_device
 from sparsa.support.tiles import FULL
 
 
@@ -47,3 +51,15 @@ def assert_mask(mask, expected):
     if expected.numel():
         assert torch.equal(read_tiles(mask._support.tiles(32, 64), mask.shape)[0], expected)
         assert torch.equal(read_tiles(mask._support.mT.tiles(16, 16), expected.mT.shape)[0], expected.mT)
+
+
+def assert_lowered(mask, expected=None):
+    """The mask is planned on the device, as a predicate with the same entries."""
+    support, expected = mask._support, (mask.to_dense() if expected is None else expected).cpu()
+    assert plans_on_device(support)
+    (lo, hi), _, predicate = lowered(support, mask.device)
+    check_inputs(predicate.traced, support.entries, *mask.shape[-2:])
+    assert decode(Reader(np.array(encode(predicate.expression, predicate.numbers)), 1, 1, 1).take)[0] is predicate.expression
+    entry, i, j = (torch.arange(count, device=mask.device) for count in (support.entries, *mask.shape[-2:]))
+    kept = predicate.keeps(entry[:, None, None], i[:, None], j).cpu().expand(len(entry), len(i), len(j))
+    assert torch.equal(kept.triu(lo).tril(hi).view(mask.shape), expected)

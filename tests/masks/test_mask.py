@@ -209,7 +209,7 @@ def test_format_1_still_loads():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        ({"version": 2}, "format 1, got 2"),
+        ({"version": 3}, "formats 1 and 2, got 3"),
         ({"shape": (8, 9)}, "offsets"),
         ({"block_size": 3}, "power of two"),
         ({"rule": torch.tensor([99])}, "unknown rule 99"),

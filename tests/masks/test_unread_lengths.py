@@ -9,7 +9,7 @@ import torch
 from sparsa import masks
 from sparsa.support.lowering import lowered, plans_on_device
 from tests.attention.checking import Setup, check
-from tests.masks.checks import assert_mask
+from tests.masks.checks import assert_lowered, assert_mask
 
 
 def dense_documents(lengths, kv_lengths, causal, q_len, kv_len):
@@ -40,6 +40,8 @@ def test_unread_lengths_are_clamped(device, seed):
     assert_mask(one, expected[1])
     assert_mask(~mask[[2, 0]].mT, ~expected[[2, 0], None].mT)
     assert_mask(pickle.loads(pickle.dumps(mask)), expected[:, None])
+    assert_lowered(mask | masks.sliding_window(q_len, 3, kv_len=kv_len))
+    assert_lowered(~one.mT)
 
 
 def test_each_item_has_its_own_documents(device):

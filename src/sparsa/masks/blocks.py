@@ -15,7 +15,9 @@ from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import builder
 from sparsa.masks.windows import causal_support, window_support
 from sparsa.pattern import Pattern
-from sparsa.pattern.validate import ceil_div, check_block_count, checked_shape
+from sparsa.pattern.validate import ceil_div, check_block_count, checked_shape, layout_shape
+from sparsa.support.formulas import MOST_BLOCKS, layout_predicate
+from sparsa.support.lowering import SMALLEST_PLANNED_BLOCK
 from sparsa.support.rules import Lines
 from sparsa.support.rules.base import Array
 from sparsa.support.support import Support
@@ -74,6 +76,17 @@ class BlockGrid:
         """The mask of a pattern, cut at the diagonal if it is causal."""
         support = Support.of(pattern).expand(self.lead) if self.lead else Support.of(pattern)
         return finished(support & causal_support(*self.shape[-2:]) if self.causal else support, None, device)
+
+
+def unread_layout(layout: torch.Tensor, block_size: int, shape: Any) -> Support | None:
+    """A copy of the layout as a table that kernels look blocks up in. None if they are better off with a list."""
+    shape = layout_shape(layout.shape, block_size, shape)
+    if layout.dtype != torch.bool or layout.layout != torch.strided or block_size < SMALLEST_PLANNED_BLOCK:
+        return None
+    if not 0 < layout.numel() <= MOST_BLOCKS:
+        return None
+    table = layout.clone(memory_format=torch.contiguous_format).view(-1, *layout.shape[-2:])
+    return Support(shape, layout_predicate(table, block_size))
 
 
 @builder(plain_shape)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sparsa.masks.arguments import Device, finished, shape_of_integers
+from sparsa.masks.blocks import unread_layout
 from sparsa.masks.lines import lines_support
 from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import builder, placed
@@ -32,7 +33,12 @@ def _layout_shape(layout: Any, block_size: Any, *, shape: Any = None) -> tuple[A
 
 @builder(_layout_shape)
 def from_layout(layout: Tensor, block_size: int, *, shape: Sequence[int] | None = None, device: Device = None) -> Mask:
-    """Keeps the blocks where a 0/1 `layout` `(*lead, R, C)` is 1. `shape` gives lengths that blocks do not divide."""
+    """Keeps the blocks where a 0/1 `layout` `(*lead, R, C)` is 1. `shape` gives lengths that blocks do not divide.
+
+    The host does not read a bool layout on a GPU, if its blocks are 64 or 128.
+    """
+    if type(layout) is Tensor and layout.is_cuda and (unread := unread_layout(layout, block_size, shape)):
+        return finished(unread, block_size, device)
     return finished(Support.of(covering.plannable(Pattern.from_layout(layout, block_size, shape))), None, device)
 
 

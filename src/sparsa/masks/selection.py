@@ -18,6 +18,7 @@ from sparsa.pattern.bitmaps import chunks
 from sparsa.pattern.pattern import rows_of
 from sparsa.pattern.validate import check_block_count, checked_shape
 from sparsa.support.covering import never_waiting
+from sparsa.support.support import Support
 
 
 def _check_inputs(q: Tensor, k: Tensor) -> None:
@@ -52,7 +53,20 @@ def _best_columns(q: Tensor, k: Tensor, visible: Tensor, keep: int, size: int) -
         # Every visible block must outrank the hidden ones, whatever the inputs hold.
         scores = scores.nan_to_num_(lowest).masked_fill_(columns >= visible[rows, None], -math.inf)
         best.append(scores.topk(keep, sorted=False).indices.int().sort().values)
-    return torch.cat(best, 3).flatten(0, 2)
+    return (best[0] if len(best) == 1 else torch.cat(best, 3)).flatten(0, 2)
+
+
+def _row_tables(grid: BlockGrid, entries: int, keep: int, count: int, device: torch.device) -> tuple[Any, ...]:
+    """The blocks that each row sees, the pattern's offsets, and which of an entry's `R * keep` columns it has."""
+    # `visible_counts` again, on the device: copying it there would wait, and could not be captured in a CUDA graph.
+    (q_len, kv_len), ends = grid.shape, torch.arange(1, grid.rows + 1, device=device) * grid.block_size
+    seen = ends.clamp(max=q_len) + (kv_len - q_len) if grid.causal else torch.full_like(ends, kv_len)
+    visible = (seen.clamp(min=0) + grid.block_size - 1) // grid.block_size
+    offsets = F.pad(visible.clamp(max=keep).repeat(entries).cumsum(0), (1, 0)).int()
+    if count == grid.rows * keep or count * entries == 0:
+        return visible, offsets, None
+    rows = rows_of(offsets[: grid.rows + 1], count)
+    return visible, offsets, rows * keep + torch.arange(count, device=device) - offsets[rows]
 
 
 def _shape(q: Any, k: Any, *_: Any, block_size: Any, causal: Any = False, **__: Any) -> tuple[Any, ...]:
@@ -93,17 +107,13 @@ def top_blocks(
     count = int(np.minimum(grid.visible_counts(), keep).sum())
     check_block_count(count * entries)
 
-    # `visible_counts` again, on the device: copying it there would wait, and could not be captured in a CUDA graph.
-    ends = torch.arange(1, grid.rows + 1, device=q.device) * block_size
-    seen = ends.clamp(max=shape[2]) + (shape[3] - shape[2]) if grid.causal else torch.full_like(ends, shape[3])
-    visible = (seen.clamp(min=0) + block_size - 1) // block_size
-    offsets = F.pad(visible.clamp(max=keep).repeat(entries).cumsum(0), (1, 0))
+    # What follows from the shapes alone takes as many launches as the choice does.
+    key = _row_tables, entries, keep, block_size, grid.causal, q.device
+    visible, offsets, places = Support(shape[2:])._cached(key, _row_tables, grid, entries, keep, count, q.device)
     columns = offsets[:0]
     if count * entries:
         with torch.autocast(q.device.type, enabled=False):
-            columns = _best_columns(q.detach(), k.detach(), visible, keep, block_size)
-        if count < grid.rows * keep:
-            rows = rows_of(offsets[: grid.rows + 1], count)
-            columns = columns[:, rows, torch.arange(count, device=q.device) - offsets[rows]]
+            columns = _best_columns(q.detach(), k.detach(), visible, keep, block_size).flatten(1)
+        columns = columns if places is None else columns.index_select(1, places)
     pattern = Pattern._from_csr(offsets, columns.flatten(), shape, block_size)
     return grid.mask(pattern if q.is_cpu else never_waiting(pattern), device)

@@ -217,17 +217,8 @@ class Pattern:
 
         `shape` is `(M, N)` or `(*lead, M, N)`, for sizes that the block size does not divide.
         """
-        validate.check_block_size(block_size)
         layout = torch.as_tensor(layout)
-        if layout.dim() < 2:
-            raise ValueError(f"a layout needs at least two dimensions, got shape {tuple(layout.shape)}")
-        lead, grid = layout.shape[:-2], layout.shape[-2:]
-        given = validate.checked_shape([size * block_size for size in grid] if shape is None else shape, block_size)
-        if _grid(given, block_size) != grid or given[:-2] not in ((), lead):
-            raise ValueError(
-                f"a layout of shape {tuple(layout.shape)} with blocks of {block_size} does not fit shape {tuple(given)}"
-            )
-        shape = validate.checked_shape((*lead, *given[-2:]), block_size)
+        shape = validate.layout_shape(layout.shape, block_size, shape)
         if layout.dtype != torch.bool:
             others = layout[(layout != 0) & (layout != 1)]
             if others.numel():

@@ -43,6 +43,20 @@ def checked_shape(shape: Sequence[int], block_size: int) -> torch.Size:
     return torch.Size(sizes)
 
 
+def layout_shape(layout: torch.Size, block_size: int, shape: Sequence[int] | None) -> torch.Size:
+    """The shape that a layout of blocks covers: `shape`, if that is given and fits."""
+    check_block_size(block_size)
+    if len(layout) < 2:
+        raise ValueError(f"a layout needs at least two dimensions, got shape {tuple(layout)}")
+    lead, grid = layout[:-2], layout[-2:]
+    given = checked_shape([size * block_size for size in grid] if shape is None else shape, block_size)
+    if tuple(ceil_div(size, block_size) for size in given[-2:]) != grid or given[:-2] not in ((), lead):
+        raise ValueError(
+            f"a layout of shape {tuple(layout)} with blocks of {block_size} does not fit shape {tuple(given)}"
+        )
+    return checked_shape((*lead, *given[-2:]), block_size)
+
+
 def check_index_tensor(name: str, indices: Tensor, dimensions: int = 1) -> None:
     if not isinstance(indices, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(indices).__name__}")

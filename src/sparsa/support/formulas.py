@@ -30,7 +30,7 @@ ROW, COLUMN = ("i", torch.int32, 0), ("j", torch.int32, 0)
 _DIAGONAL = "sub", COLUMN, ROW
 _GROUPS = {"query": 0, "key": 1, "scalar": 2, "lookup": 2, "number": 3}
 _ABSENT = FULL - 1
-_MOST_BLOCKS = 1 << 28  # in the table of a pattern, present or not
+MOST_BLOCKS = 1 << 28  # in the table of a pattern, present or not
 
 
 class Inputs:
@@ -226,7 +226,7 @@ _LEAVES: dict[type, tuple[Callable[[Any, Inputs], Formula], int, int]] = {
 
 def size_of_pattern(pattern: Pattern) -> tuple[float, int, int]:
     """`size_of`, for `pattern_predicate`."""
-    fits = 0 < math.prod(pattern.shape[:-2]) * math.prod(pattern._grid) <= _MOST_BLOCKS
+    fits = 0 < math.prod(pattern.shape[:-2]) * math.prod(pattern._grid) <= MOST_BLOCKS
     return 32 if fits else math.inf, 3, _grain(pattern.block_size)
 
 
