@@ -46,7 +46,7 @@ def checked_shape(shape: Sequence[int], block_size: int) -> torch.Size:
     """`shape` as a `torch.Size`, if it is `(*lead, M, N)` within the limits."""
     check_block_size(block_size)
     try:
-        sizes = tuple(operator.index(size) for size in shape)
+        sizes = tuple(map(operator.index, shape))
     except TypeError:
         raise TypeError(f"shape must be a sequence of ints, got {shape!r}") from None
     if len(sizes) < 2 or min(sizes) < 0:
@@ -54,6 +54,20 @@ def checked_shape(shape: Sequence[int], block_size: int) -> torch.Size:
     if max(sizes) > INDEX_LIMIT or math.prod(sizes[:-2]) * ceil_div(sizes[-2], block_size) > INDEX_LIMIT:
         raise ValueError(f"a pattern has at most {INDEX_LIMIT} rows and columns, got shape {sizes}")
     return torch.Size(sizes)
+
+
+def layout_shape(layout: torch.Size, block_size: int, shape: Sequence[int] | None) -> torch.Size:
+    """The shape that a layout of blocks covers: `shape`, if that is given and fits."""
+    check_block_size(block_size)
+    if len(layout) < 2:
+        raise ValueError(f"a layout needs at least two dimensions, got shape {tuple(layout)}")
+    lead, grid = layout[:-2], layout[-2:]
+    given = checked_shape([size * block_size for size in grid] if shape is None else shape, block_size)
+    if tuple(ceil_div(size, block_size) for size in given[-2:]) != grid or given[:-2] not in ((), lead):
+        raise ValueError(
+            f"a layout of shape {tuple(layout)} with blocks of {block_size} does not fit shape {tuple(given)}"
+        )
+    return checked_shape((*lead, *given[-2:]), block_size)
 
 
 def check_index_tensor(name: str, indices: Tensor, dimensions: int = 1) -> None:
