@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -239,10 +240,12 @@ def test_from_function_works_in_pieces(device, monkeypatch, shape):
     pieces = []
 
     def fn(b, h, i, j):
-        pieces.append(i.numel() * j.numel())
+        pieces.append(i.shape[0] * j.shape[1])
         return ((i * 7 + j * (h + 1)) % 11 < b + 2) & (j < i + 30) | (j < 20)
 
-    mask = masks.from_function(fn, shape, block_size=16, device=device)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "sparsa cannot trace")
+        mask = masks.from_function(fn, shape, block_size=16, device=device)
     assert max(pieces, default=0) <= 4096
     assert_mask(mask, fn(*torch.meshgrid(*map(torch.arange, (1, 1, *shape)[-4:]), indexing="ij")).view(shape))
 

@@ -5,11 +5,18 @@ import random
 import torch
 from torch.nn.attention.flex_attention import create_mask
 
+from sparsa.scores.tracer import Trace
+
 SHAPE = 2, 2, 45, 70
 
 
 def flex_dense(fn, shape, device="cpu"):
     return create_mask(fn, *(1, 1, *shape)[-4:], device=device).reshape(shape)
+
+
+def traced(fn, device="cpu", shape=SHAPE):
+    trace = Trace(shape, torch.device(device))
+    return trace.finish(trace.follow(fn))
 
 
 def random_function(seed, device="cpu", halves=True):

@@ -9,19 +9,20 @@ import triton
 import triton.language as tl
 
 from sparsa.scores.operations import OPERATIONS
-from sparsa.scores.tracer import trace
 from sparsa.scores.triton import emitted, kernel_inputs
 from sparsa.support.rules.predicate import Predicate
-from tests.scores.functions import SHAPE, flex_dense, random_function
+from tests.scores.functions import SHAPE, flex_dense, random_function, traced
 from tests.support.offline import compile_kernel, run_uninterpreted
 
 HAS_GPU = torch.cuda.is_available()
 CASES = int(os.environ.get("SPARSA_TEST_CASES", 0))
+ROWS = 1 if HAS_GPU else 64  # Small blocks compile quickly, and few programs are interpreted quickly.
 
 
 def tiled(dense, height, width):
     """`(entries, tile rows, tile columns, height * width)`, where the last row and column fill the edges."""
-    rows, columns = (torch.arange(n + -n % side).clamp(max=n - 1) for n, side in zip(dense.shape[-2:], (height, width)))
+    sides = (dense.shape[-2], height), (dense.shape[-1], width)
+    rows, columns = (torch.arange(n + -n % side).clamp(max=n - 1) for n, side in sides)
     dense = dense.cpu().reshape(-1, *dense.shape[-2:])[:, rows][:, :, columns]
     return dense.unfold(1, height, height).unfold(2, width, width).flatten(3)
 
@@ -43,7 +44,7 @@ def test_random_functions_on_the_host():
     decided = 0
     for seed in range(count := CASES or 100):
         fn = random_function(seed)
-        rule, dense = Predicate(*trace(fn, SHAPE, torch.device("cpu"))), flex_dense(fn, SHAPE)
+        rule, dense = Predicate(*traced(fn)), flex_dense(fn, SHAPE)
         kept = rule.keeps(torch.arange(4)[:, None, None], torch.arange(SHAPE[2])[:, None], torch.arange(SHAPE[3]))
         assert torch.equal(kept.expand(4, *SHAPE[2:]), dense.flatten(0, 1)), seed
         for height, width in (1, 1), (3, 5), (16, 16):
@@ -64,11 +65,11 @@ def _pairs(extremes, at):
 
 
 @triton.jit
-def _value_and_bounds(results, inputs, of_queries, of_keys, VALUE: tl.constexpr, BOUNDS: tl.constexpr):
-    """For one entry of `SHAPE`, padded to 64 x 128, in tiles of 4 x 4."""
-    entry, i, j = tl.program_id(0), tl.arange(0, 64)[:, None], tl.arange(0, 128)[None, :]
+def _value_and_bounds(results, inputs, of_queries, of_keys, VALUE: tl.constexpr, BOUNDS: tl.constexpr, ROWS: tl.constexpr):
+    """For `SHAPE`, padded to 64 x 128, in tiles of 4 x 4. A program takes `ROWS` rows of one entry."""
+    entry, i, j = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, 128)[None, :]
     tl.store(results[0] + (entry * 64 + i) * 128 + j, VALUE(inputs, entry, tl.minimum(i, 44), tl.minimum(j, 69)))
-    down, across = tl.minimum(tl.arange(0, 16)[:, None], 11), tl.minimum(tl.arange(0, 32)[None, :], 17)
+    down, across = tl.minimum(i, 11), tl.minimum(tl.arange(0, 32)[None, :], 17)
     rows, columns = (down * 4, tl.minimum(down * 4 + 3, 44)), (across * 4, tl.minimum(across * 4 + 3, 69))
     terms = _pairs(of_queries, entry * 12 + down), _pairs(of_keys, entry * 18 + across)
     some, every = BOUNDS(inputs, entry, rows, columns, terms[0], terms[1])
@@ -76,16 +77,16 @@ def _value_and_bounds(results, inputs, of_queries, of_keys, VALUE: tl.constexpr,
     tl.store(results[2] + (entry * 12 + down) * 18 + across, every)
 
 
-def kernel_arguments(fn, device):
-    traced = trace(fn, SHAPE, torch.device(device))
+def kernel_arguments(fn, device, rows=ROWS):
+    found = traced(fn, device)
     results = tuple(torch.zeros(4, *x, dtype=torch.bool, device=device) for x in ((64, 128), (12, 18), (12, 18)))
 
     def extremes(term):
         tiles = tiled(term.expand(4, -1)[:, None], 1, 4)
         return tiles.amin(-1).to(device), tiles.amax(-1).to(device)
 
-    terms = (tuple(map(extremes, side)) or None for side in (traced.of_queries, traced.of_keys))
-    return results, kernel_inputs(traced), *terms, *emitted(traced.expression)
+    terms = (tuple(map(extremes, side)) or None for side in (found.of_queries, found.of_keys))
+    return results, kernel_inputs(found), *terms, *emitted(found.expression), rows
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's NumPy reports overflow.
@@ -94,7 +95,7 @@ def test_random_functions_in_triton():
     for seed in range(CASES or (40 if HAS_GPU else 8)):
         # The interpreter truncates to bfloat16, where a GPU rounds.
         arguments = kernel_arguments(random_function(seed, device, halves=HAS_GPU), device)
-        _value_and_bounds[4,](*arguments)
+        _value_and_bounds[4, 64 // ROWS](*arguments)
         dense = flex_dense(random_function(seed, halves=HAS_GPU), SHAPE)
         kept, some, every = (x.cpu() for x in arguments[0])
         assert torch.equal(kept[:, :45, :70], dense.flatten(0, 1)), seed
@@ -123,8 +124,8 @@ def every_operation(device):
 def test_every_operation_in_triton():
     device = "cuda" if HAS_GPU else "cpu"
     fn, dense = every_operation(device), flex_dense(every_operation("cpu"), SHAPE)
-    assert {node.op for node in trace(fn, SHAPE, torch.device(device)).expression.nodes} >= OPERATIONS.keys()
-    _value_and_bounds[4,](*(arguments := kernel_arguments(fn, device)))
+    assert {node.op for node in traced(fn, device).expression.nodes} >= OPERATIONS.keys()
+    _value_and_bounds[4, 64 // ROWS](*(arguments := kernel_arguments(fn, device)))
     kept, some, every = (x.cpu() for x in arguments[0])
     assert torch.equal(kept[:, :45, :70], dense.flatten(0, 1))
     assert_bounded(dense, 4, 4, some, every)
@@ -133,7 +134,7 @@ def test_every_operation_in_triton():
 def compile_every_operation():
     from tests.scores.gluon_kernel import value_in_gluon
 
-    results, inputs, *_, value, _ = arguments = kernel_arguments(every_operation("cpu"), "cpu")
+    results, inputs, *_, value, _, _ = arguments = kernel_arguments(every_operation("cpu"), "cpu", 1)
     for kernel, given in (_value_and_bounds, arguments), (value_in_gluon, (results[0], inputs, value)):
         ptx = compile_kernel("sm_90", kernel, dict(zip(kernel.arg_names, given, strict=True)), {}).asm["ptx"]
         assert "div.rn.f32" in ptx

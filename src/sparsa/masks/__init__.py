@@ -3,8 +3,9 @@
 from sparsa.masks import leading, operations  # noqa: F401  (they register the torch spellings)
 from sparsa.masks.blocks import bigbird, random_blocks
 from sparsa.masks.deepspeed import fixed, variable
-from sparsa.masks.explicit import from_dense, from_function, from_layout
+from sparsa.masks.explicit import from_dense, from_layout
 from sparsa.masks.flex import from_flex
+from sparsa.masks.function import from_function
 from sparsa.masks.grids import axial, neighborhood, swin
 from sparsa.masks.lines import global_tokens, longformer, vertical_slash
 from sparsa.masks.mask import Mask

@@ -12,7 +12,7 @@ from torch import Tensor
 from sparsa.masks.arguments import Device, finished, shape_of_integers
 from sparsa.masks.lines import lines_support
 from sparsa.masks.mask import Mask
-from sparsa.masks.tracing import builder, placed
+from sparsa.masks.tracing import builder
 from sparsa.pattern import Pattern, bitmaps
 from sparsa.pattern.bitmaps import BitmapPool
 from sparsa.pattern.pattern import as_blocks, offsets_of
@@ -20,7 +20,6 @@ from sparsa.pattern.validate import ceil_div, checked_shape
 from sparsa.support import covering
 from sparsa.support.rules import Lines
 from sparsa.support.support import DEFAULT_BLOCK_SIZE, Support
-from sparsa.tensor.tracing import untraced
 
 _ENTRIES_AT_ONCE = 1 << 22
 
@@ -49,7 +48,7 @@ def from_dense(mask: Tensor, *, block_size: int | None = None, device: Device = 
     if mask.numel() and shape[-2] > 1 and mask.stride(-2) == 0:
         support = _key_support(distinct[..., 0, :], shape[-2])
     else:
-        support = _scanned(lambda entry, rows, columns: distinct[(*entry, rows, columns)], distinct.shape, size)  # type: ignore[index]
+        support = scanned(lambda entry, rows, columns: distinct[(*entry, rows, columns)], distinct.shape, size)  # type: ignore[index]
     return finished(support.expand(shape[:-2]), size, device)
 
 
@@ -61,41 +60,7 @@ def _key_support(kept: Tensor, q_len: int) -> Support:
     return lines_support(np.where(keys, np.arange(kv_len), spare), Lines.COLUMNS, q_len, kv_len)
 
 
-@untraced
-def from_function(
-    fn: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor],
-    shape: Sequence[int],
-    *,
-    block_size: int | None = None,
-    device: Device = None,
-) -> Mask:
-    """Keeps the entries where `fn(b, h, i, j)` is True, evaluating a few million at a time.
-
-    `shape` is `(M, N)`, `(H, M, N)` or `(B, H, M, N)`. `fn` gets int64 tensors of raw indices on `device`, which
-    broadcast together, and returns a bool tensor.
-    """
-    shape = checked_shape(shape, size := DEFAULT_BLOCK_SIZE if block_size is None else block_size)
-    if len(shape) > 4:
-        raise ValueError(f"shape must have two to four dimensions, got {tuple(shape)}")
-    if not callable(fn):
-        raise TypeError(f"fn must be callable, got {type(fn).__name__}")
-    place = placed(device)
-
-    def evaluate(entry: tuple[int, ...], rows: slice, columns: slice) -> Tensor:
-        b, h = (torch.full((1, 1), index, device=place) for index in (0, 0, *entry)[-2:])
-        i, j = (torch.arange(part.start, part.stop, device=place) for part in (rows, columns))
-        kept = fn(b, h, i[:, None], j[None, :])
-        if not isinstance(kept, Tensor) or kept.dtype != torch.bool:
-            raise TypeError(f"fn must return a bool tensor, got {getattr(kept, 'dtype', type(kept).__name__)}")
-        try:
-            return kept.expand(len(i), len(j))
-        except RuntimeError:
-            raise ValueError(f"fn returned shape {tuple(kept.shape)} for {len(i)} x {len(j)} indices") from None
-
-    return finished(_scanned(evaluate, shape, size), size, place)
-
-
-def _scanned(read: Callable[[tuple[int, ...], slice, slice], Tensor], shape: Sequence[int], size: int) -> Support:
+def scanned(read: Callable[[tuple[int, ...], slice, slice], Tensor], shape: Sequence[int], size: int) -> Support:
     """Reads a mask in rectangles, in the order of its blocks, keeping only their coordinates and distinct bitmaps."""
     if math.prod(shape) == 0:
         return Support(shape)

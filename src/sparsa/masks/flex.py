@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from sparsa.masks.arguments import Device, finished
+from sparsa.masks.function import reason_of, rule_of, warn_untraced
 from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import placed
 from sparsa.pattern import Pattern, bitmaps
 from sparsa.pattern.validate import ceil_div, check_range, checked_shape
+from sparsa.scores.tracer import Trace
 from sparsa.support import covering
+from sparsa.support.rules import EVERYTHING, Rule
 from sparsa.support.support import Support
 from sparsa.tensor.tracing import untraced
 
@@ -27,7 +30,7 @@ _PARTIAL, _FULL = 1, 2
 def from_flex(block_mask: BlockMask, *, block_size: int | None = None, device: Device = None) -> Mask:
     """Keeps a `BlockMask`'s full blocks and, in its other blocks, the entries where its `mask_mod` is True.
 
-    `mask_mod` is evaluated once, for the block mask's own batch and head counts.
+    `mask_mod` is traced as in `from_function`, for the block mask's own batch and head counts.
     """
     from torch.nn.attention.flex_attention import BlockMask
 
@@ -37,6 +40,14 @@ def from_flex(block_mask: BlockMask, *, block_size: int | None = None, device: D
     shape = checked_shape(block_mask.shape, size)
     kinds = _kinds(block_mask, size)
     rows, columns = kinds.nonzero(as_tuple=True)
+    place = placed(device, kinds)
+    try:
+        rule = _traced(block_mask, size, kinds, place)
+    except Exception as error:
+        reason = reason_of(error)
+    else:
+        listed = Pattern._from_blocks(rows, columns, shape, size)
+        return finished(Support(shape, rule, covering.plannable(listed)), block_size, place)
 
     def words(part: slice) -> Tensor:
         partial = kinds[rows[part], columns[part]] == _PARTIAL
@@ -46,7 +57,19 @@ def from_flex(block_mask: BlockMask, *, block_size: int | None = None, device: D
         return result
 
     pattern = covering.plannable(Pattern._from_blocks(rows, columns, shape, size, words))
-    return finished(Support.of(pattern), block_size, placed(device, kinds))
+    warn_untraced(reason, "the partial blocks", 3)
+    return finished(Support.of(pattern), block_size, place)
+
+
+def _traced(block_mask: BlockMask, size: int, kinds: Tensor, device: torch.device) -> Rule:
+    """What is kept of the listed blocks."""
+    if not (kinds == _PARTIAL).any():
+        return EVERYTHING
+    trace, full, mask_mod = Trace(block_mask.shape, device), kinds == _FULL, block_mask.mask_mod
+    if not full.any():
+        return rule_of(trace, trace.follow(mask_mod))
+    full = full.view(*trace.counts[:2], -1, kinds.shape[-1])
+    return rule_of(trace, trace.follow(lambda b, h, i, j: full[b, h, i // size, j // size] | mask_mod(b, h, i, j)))
 
 
 def _kinds(block_mask: BlockMask, size: int) -> Tensor:

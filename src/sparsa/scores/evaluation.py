@@ -1,4 +1,4 @@
-"""Expressions as plain PyTorch code, which runs on tensors and which the tracer can follow again."""
+"""Expressions as plain PyTorch code."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

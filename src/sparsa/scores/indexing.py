@@ -22,8 +22,8 @@ def is_simple(index: tuple[Any, ...]) -> bool:
     )
 
 
-def indexed(trace: Any, container: Any, index: tuple[Any, ...], clamps: bool) -> Value:
-    """Unless it `clamps`, an index out of range is an error where that can be seen without waiting for a GPU."""
+def indexed(trace: Any, container: Any, index: tuple[Any, ...]) -> Value:
+    """An index out of range is an error where that can be seen without waiting for a GPU."""
     if type(container) is Value:
         table, leading = trace.tensor_of(container), (*trace.indices[:2], trace.indices[1 + max(container.side, 1)])
         index = *(0 if size == 1 else x for x, size in zip(leading, table.shape, strict=False)), *index
@@ -36,13 +36,13 @@ def indexed(trace: Any, container: Any, index: tuple[Any, ...], clamps: bool) ->
         side |= x.side
     axes = [x.axis for x in indices]
     for axis, size in zip(axes, table.shape, strict=False):
-        if size == 0 or (axis is not None and size < trace.counts[axis] and not clamps):
+        if size == 0 or (axis is not None and size < trace.counts[axis]):
             raise IndexError(f"index {size} is out of bounds for a dimension with size {size}")
     shape = tuple(table.shape[len(indices) :])
     if side == BOTH:
-        return Value(trace, table.dtype, shape, side, _lookups(trace, table, indices, shape, clamps))
+        return Value(trace, table.dtype, shape, side, _lookups(trace, table, indices, shape))
     if None in axes or len(set(axes)) < len(axes) or any(map(int.__lt__, table.shape, (trace.counts[x] for x in axes))):
-        gathered = table[tuple(_safe(trace, x, size, clamps) for x, size in zip(indices, table.shape, strict=False))]
+        gathered = table[tuple(_safe(trace, x, size) for x, size in zip(indices, table.shape, strict=False))]
         return Value(trace, table.dtype, shape, side, None, gathered)
     sizes, strides = [1, 1, 1], [0, 0, 0]
     for axis, stride in zip(axes, table.stride(), strict=False):
@@ -68,21 +68,20 @@ def _fits(x: Scalar | None, size: int) -> bool:
     return x is not None and -size <= x.lo and x.hi < size
 
 
-def _safe(trace: Any, index: Value, size: int, clamps: bool) -> Tensor:
+def _safe(trace: Any, index: Value, size: int) -> Tensor:
     tensor = trace.tensor_of(index)
-    if (tensor.is_cpu and not clamps) or _fits(index.scalars, size) or trace.counts_of(index) <= size:
+    if tensor.is_cpu or _fits(index.scalars, size) or trace.counts_of(index) <= size:
         return tensor
     return tensor.clamp(-size, size - 1)
 
 
-def _lookups(trace: Any, table: Tensor, indices: list[Any], shape: tuple[int, ...], clamps: bool) -> Any:
+def _lookups(trace: Any, table: Tensor, indices: list[Any], shape: tuple[int, ...]) -> Any:
     if math.prod(shape) > MOST_NODES:
         raise Untraceable(f"a lookup of {math.prod(shape)} elements")
     if [x.axis for x in indices[:2]] == [0, 1] and table.shape[:2] == trace.counts[:2]:
         table, indices = table.flatten(0, 1), [trace.entry(), *indices[2:]]  # One small table then serves for both.
     args = [x.scalars or trace.leaves_of(x) for x in indices]
-    if not clamps:
-        trace.doubts += [(x, size) for x, size in zip(args, table.shape, strict=False) if not _fits(x, size)]
+    trace.doubts += [(x, size) for x, size in zip(args, table.shape, strict=False) if not _fits(x, size)]
     # What an expanded tensor repeats is stored once. Clamping then finds it.
     table = table[tuple(slice(1) if stride == 0 else slice(None) for stride in table.stride())]
     scalars = np.empty(shape, object)

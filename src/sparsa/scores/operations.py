@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import handle_torch_function, has_torch_function
 
 INTEGERS = (torch.int32, torch.int64)
 FLOATS = (torch.float32, torch.float64)
@@ -42,8 +41,6 @@ def _division(divide: Callable[[Any, Any], Any], by_minus_one: Callable[[Any], A
 
 def look_up(table: Any, indices: tuple[Any, ...]) -> Any:
     """`table[indices]`, where an index that is out of range names the nearest end."""
-    if has_torch_function(indices):
-        return handle_torch_function(look_up, indices, table, indices)
     return table[tuple(index.clamp(-size, size - 1) for index, size in zip(indices, table.shape, strict=True))]
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsa.runtime.tables import keep_if_capturing
 from sparsa.scores.encoding import float_bits
 from sparsa.scores.evaluation import evaluate
 from sparsa.scores.expression import BOTH, KEYS, MOST_NODES, MOST_TENSORS, QUERIES, Traced, interned
@@ -19,45 +20,50 @@ from sparsa.scores.functions import ELEMENTWISE, FUNCTIONS, MOVES, moved
 from sparsa.scores.indexing import indexed, is_simple
 from sparsa.scores.operations import DTYPES
 from sparsa.scores.scalars import BOOL, FLOAT64, INT32, INT64, Scalar, Untraceable, number, widened
-from sparsa.scores.values import Value, replaced, values_in
-
-__all__ = ["Trace", "Untraceable", "trace"]
+from sparsa.scores.values import NeedsBroadcasting, Value, replaced, values_in
 
 _CPU = torch.device("cpu")
 _FILLS = {"new_ones": 1, "new_zeros": 0, "new_full": None, "ones_like": 1, "zeros_like": 0, "full_like": None}
 _INPUT_OF = {"query": 0, "key": 1, "scalar": 2, "lookup": 2}
 
 
-def trace(fn: Callable[..., Any], shape: Sequence[int], device: torch.device, *, copy: bool = True) -> Traced:
-    """Traces `fn(b, h, i, j)` for a mask of `shape`, which has entries. `h` indexes the last leading dimension, and `b`
-    all others, flattened. Without `copy`, the result may hold the function's tensors, which must then never change.
-
-    Raises `Untraceable`, or what the function raises.
-    """
-    tracing = Trace(shape, device, copy)
-    return tracing.finish(tracing.follow(fn))
+class _Moved(BaseException):
+    """A function has shown its device, and must start again there. It cannot catch this by accident."""
 
 
 class Trace:
-    """One run of a function. With `device` None, it is on that of the function's first tensor off the CPU."""
+    """A function's run for a mask of `shape`, which has entries. With `device` None, the trace is on the device of the
+    function's first tensor off the CPU."""
 
-    def __init__(self, shape: Sequence[int], device: torch.device | None, copy: bool = True) -> None:
+    def __init__(self, shape: Sequence[int], device: torch.device | None) -> None:
         self.counts = math.prod(shape[:-3]), shape[-3] if len(shape) > 2 else 1, shape[-2], shape[-1]
-        self.device, self._is_placed, self._copies = device or _CPU, device is not None, copy
+        self.device, self._is_placed = device or _CPU, device is not None
+        self._start()
+
+    def _start(self) -> None:
         # Indices that may be out of range, each with its table's size, and divisors that may be 0, each with None.
         self.doubts: list[tuple[Scalar, int | None]] = []
         self._borrowed: dict[int, Tensor] = {}  # the function's own tensors, by their storage's address
         self._owned: dict[Any, tuple[Tensor, Tensor]] = {}
         self._ranges: dict[int, Tensor] = {}
-        i, j = Scalar("i", INT32, (), None, (0, shape[-2] - 1)), Scalar("j", INT32, (), None, (0, shape[-1] - 1))
+        i, j = (Scalar(op, INT32, (), None, (0, count - 1)) for op, count in zip("ij", self.counts[2:], strict=True))
         self.indices = tuple(Value(self, INT64, (), *x) for x in ((0, None), (0, None), (QUERIES, i), (KEYS, j)))
         for axis, index in enumerate(self.indices):
             index.axis, index.recipe = axis, () if axis > 1 else None
 
     def follow(self, fn: Callable[..., Any]) -> Scalar:
-        result = fn(*self.indices)
+        """The result of `fn(b, h, i, j)`. Raises `Untraceable`, or what the function raises."""
+        try:
+            return self._result(fn(*self.indices))
+        except _Moved:
+            self._start()
+            return self._result(fn(*self.indices))
+
+    def _result(self, result: Any) -> Scalar:
         if not isinstance(result, Value | Tensor) or result.dtype is not BOOL or result.numel() != 1:
             raise Untraceable("a result that is not one bool")
+        if result.ndim == 2:  # Its sizes may have come from those of the indices.
+            raise NeedsBroadcasting("its indices as a column and a row")
         result = result if type(result) is Value else self.wrapped(result)
         if result.stale:
             raise Untraceable("a tensor that was written through another name")
@@ -76,10 +82,10 @@ class Trace:
             side |= x.side
             any_lazy = any_lazy or x.recipe is not None
             all_lazy = all_lazy and not x.shape and (x.recipe is not None or not x.side)
-        if name in ("getitem", "look_up"):
+        if name == "getitem":
             index = args[1] if type(args[1]) is tuple else (args[1],)
             if is_simple(index) and getattr(args[0], "side", 0) != BOTH:
-                return indexed(self, args[0], index, name == "look_up")
+                return indexed(self, args[0], index)
             if side == BOTH and not all(x is None or x is ... or type(x) in (int, slice, list) for x in index):
                 raise Untraceable("indexing by a tensor with dimensions, or of what depends on both i and j")
         elif name in _FILLS and (filled := self._filled(name, function, args, kwargs)) is not None:
@@ -149,6 +155,7 @@ class Trace:
         """One of the function's own tensors, on the trace's device. A scalar that `may_stay` on the CPU does."""
         if not self._is_placed and not tensor.is_cpu:
             self.device, self._is_placed = tensor.device, True
+            raise _Moved
         self._borrowed[tensor.untyped_storage().data_ptr()] = tensor
         tensor = tensor.detach() if tensor.requires_grad else tensor
         return tensor if may_stay and not tensor.ndim and tensor.is_cpu else self._placed(tensor)
@@ -156,8 +163,12 @@ class Trace:
     def _placed(self, tensor: Tensor) -> Tensor:
         if tensor.device == self.device:
             return tensor
-        # The copy is not done when this returns if the tensor is pinned, and its owner might write it.
-        return (tensor.clone() if tensor.is_cpu else tensor).to(self.device, non_blocking=self.device != _CPU)
+        if not tensor.is_cpu or self.device.type != "cuda":
+            return tensor.to(self.device)
+        # The copy is not done when this returns, and the tensor's owner might write it.
+        staging = torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU, pin_memory=True).copy_(tensor)
+        keep_if_capturing(staging)
+        return staging.to(self.device, non_blocking=True)
 
     def wrapped(self, tensor: Tensor) -> Value:
         tensor = tensor.detach() if tensor.is_cpu else self.captured(tensor)
@@ -216,7 +227,7 @@ class Trace:
             tensor = self._placed(source)
             if not is_table:
                 tensor = tensor.expand(*((1, 1) if tensor.shape[:2] == (1, 1) else self.counts[:2]), length)
-            if not tensor.is_contiguous() or (self._copies and tensor.untyped_storage().data_ptr() in self._borrowed):
+            if not tensor.is_contiguous() or tensor.untyped_storage().data_ptr() in self._borrowed:
                 tensor = tensor.clone(memory_format=torch.contiguous_format)
             self._owned[key] = (
                 source,

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from sparsa.scores.scalars import Untraceable
 
-_BINARY = "add sub mul truediv floordiv mod pow lshift rshift and or xor matmul".split()  # noqa: SIM905
-_OTHERS = "eq ne lt le gt ge neg pos abs invert getitem".split()  # noqa: SIM905
-_IN_PLACE = {f"__i{name}__" for name in _BINARY} | {"__setitem__"}
+BINARY = "add sub mul truediv floordiv mod pow lshift rshift and or xor matmul".split()  # noqa: SIM905
+OTHERS = "eq ne lt le gt ge neg pos abs invert getitem".split()  # noqa: SIM905
+_IN_PLACE = {f"__i{name}__" for name in BINARY} | {"__setitem__"}
 
 
 class NeedsBroadcasting(Untraceable):
@@ -128,10 +128,10 @@ def _define(name: str) -> None:
         return self.trace.apply(name, function, (other, self), {})
 
     setattr(Value, f"__{name}__", forward)
-    if name in _BINARY:
+    if name in BINARY:
         setattr(Value, f"__r{name}__", reflected)
         setattr(Value, f"__i{name}__", lambda self, other: self._replaced_by(forward(self, other)))
 
 
-for _name in _BINARY + _OTHERS:
+for _name in BINARY + OTHERS:
     _define(_name)

@@ -27,6 +27,8 @@ class Predicate(Rule):
     numbers: tuple[int | float, ...]
     grain: int = 128  # the side of the tiles that suit it, if it is a block layout
 
+    holds_tensors = True
+
     @property
     def traced(self) -> Traced:
         return Traced(self.expression, self.of_queries, self.of_keys, self.tables, self.numbers)
@@ -34,10 +36,6 @@ class Predicate(Rule):
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         return *self.of_queries, *self.of_keys, *self.tables
-
-    @property
-    def holds_tensors(self) -> bool:  # type: ignore[override]
-        return bool(self.of_queries or self.of_keys or self.tables)
 
     @property
     def entries(self) -> int:
