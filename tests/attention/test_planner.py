@@ -55,7 +55,9 @@ def check_table(support, height, width, transposed, repeats=2, processors=8):
     slots = sorted(item[3] for item in items if item[3] != -1)
     assert slots == list(range(len(slots))) and len(slots) <= walk.slots
     for tile_row, parts in found.items():
-        strip = dense[tile_row // walk.tile_rows, tile_row % walk.tile_rows * height :][:height].unflatten(1, (-1, width))
+        strip = dense[tile_row // walk.tile_rows, tile_row % walk.tile_rows * height :][:height].unflatten(
+            1, (-1, width)
+        )
         needed, tiles = strip.any(2).any(0).nonzero()[:, 0].tolist(), [tile for _, part in parts for tile in part]
         columns = [column for column, _ in tiles]
         if walk.tiles_at is None and needed:

@@ -8,8 +8,8 @@ import torch
 from sparsa.masks import Mask
 from sparsa.pattern.bitmaps import unpack
 from sparsa.scores.encoding import check_inputs, decode, encode
-from sparsa.support.rules.encoding import Reader
 from sparsa.support.lowering import lowered, plans_on_device
+from sparsa.support.rules.encoding import Reader
 from sparsa.support.tiles import FULL
 
 
@@ -59,7 +59,10 @@ def assert_lowered(mask, expected=None):
     assert plans_on_device(support)
     (lo, hi), _, predicate = lowered(support, mask.device)
     check_inputs(predicate.traced, support.entries, *mask.shape[-2:])
-    assert decode(Reader(np.array(encode(predicate.expression, predicate.numbers)), 1, 1, 1).take)[0] is predicate.expression
+    assert (
+        decode(Reader(np.array(encode(predicate.expression, predicate.numbers)), 1, 1, 1).take)[0]
+        is predicate.expression
+    )
     entry, i, j = (torch.arange(count, device=mask.device) for count in (support.entries, *mask.shape[-2:]))
     kept = predicate.keeps(entry[:, None, None], i[:, None], j).cpu().expand(len(entry), len(i), len(j))
     assert torch.equal(kept.triu(lo).tril(hi).view(mask.shape), expected)

@@ -33,7 +33,10 @@ def _leaf(rng, lead, rows, columns, device):
         return mask.view(*lead, rows, columns), mask.to_dense().cpu().view(*lead, rows, columns)
     if kind == 1:
         i, j = grid(rows, columns)
-        groups, shift = torch.tensor([rng.randrange(3) for _ in range(batch * columns)]).view(batch, -1), rng.randrange(2)
+        groups, shift = (
+            torch.tensor([rng.randrange(3) for _ in range(batch * columns)]).view(batch, -1),
+            rng.randrange(2),
+        )
         table = groups.to(device)
         mask = masks.from_function(
             lambda b, h, i, j: (table[h, j] == (i + shift) % 3) | (i == j), (batch, rows, columns), device=device
@@ -82,7 +85,9 @@ def _random_mask(rng, shape, depth, device):
     if kind == "stack":
         dim, seed = rng.randrange(len(lead)), rng.random()
         part = (*shape[:dim], *shape[dim + 1 :])
-        parts = [_random_mask(rng.choice([rng, random.Random(seed)]), part, depth - 1, device) for _ in range(shape[dim])]
+        parts = [
+            _random_mask(rng.choice([rng, random.Random(seed)]), part, depth - 1, device) for _ in range(shape[dim])
+        ]
         return both(lambda *x: torch.stack(x, dim), *parts)
     thin = [rng.choice([1, size]) for size in shape]
     if kind == "expand":
@@ -214,7 +219,11 @@ def test_in_one_graph(device):
     torch.compiler.reset()
     compiled = torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=True)
     for lengths, mask in ([9, 11], masks.causal(30)), ([20, 6], masks.bigbird(40, block_size=4)):
-        arguments = torch.tensor(lengths, device=device), mask.to(device), torch.randn(1, 2, sum(lengths), 16).to(device)
+        arguments = (
+            torch.tensor(lengths, device=device),
+            mask.to(device),
+            torch.randn(1, 2, sum(lengths), 16).to(device),
+        )
         torch.testing.assert_close(compiled(*arguments), step(*arguments))
 
 

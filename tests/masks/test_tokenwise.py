@@ -127,7 +127,10 @@ def test_any_description_is_a_predicate(device, seed):
 def test_layouts(device, lead):
     layout = (torch.rand(*lead, 4, 3, device=device) < 0.5).mT
     expected = layout.repeat_interleave(64, -1).repeat_interleave(64, -2)[..., :130, :200]
-    built = Mask._of(unread_layout(layout, 64, (130, 200)), layout.device), masks.from_layout(layout, 64, shape=(130, 200))
+    built = (
+        Mask._of(unread_layout(layout, 64, (130, 200)), layout.device),
+        masks.from_layout(layout, 64, shape=(130, 200)),
+    )
     listed = Mask._of(Support.of(covering.never_waiting(built[0].pattern)), layout.device)
     layout.fill_(True)
     assert_mask(built[1], expected)
@@ -172,7 +175,10 @@ def held_samples(device="cpu"):
     documents = masks.documents(lengths, True, q_len=6, check=False, device=device)
     return [
         (masks.segments(ids, causal=True, device=device), dense_segments(ids, causal=True)),
-        (masks.ranges(starts, starts + 1, 6, device=device) & ~documents, dense_ranges(starts, starts + 1, 6) & ~packed),
+        (
+            masks.ranges(starts, starts + 1, 6, device=device) & ~documents,
+            dense_ranges(starts, starts + 1, 6) & ~packed,
+        ),
         (documents & masks.from_dense(j[:, None] != j + 1, block_size=4), packed & (j[:, None] != j + 1)),
     ]
 

@@ -65,7 +65,9 @@ def _pairs(extremes, at):
 
 
 @triton.jit
-def _value_and_bounds(results, inputs, of_queries, of_keys, VALUE: tl.constexpr, BOUNDS: tl.constexpr, ROWS: tl.constexpr):
+def _value_and_bounds(
+    results, inputs, of_queries, of_keys, VALUE: tl.constexpr, BOUNDS: tl.constexpr, ROWS: tl.constexpr
+):
     """For `SHAPE`, padded to 64 x 128, in tiles of 4 x 4. A program takes `ROWS` rows of one entry."""
     entry, i, j = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, 128)[None, :]
     tl.store(results[0] + (entry * 64 + i) * 128 + j, VALUE(inputs, entry, tl.minimum(i, 44), tl.minimum(j, 69)))

@@ -83,7 +83,9 @@ def selected(mask: Mask, entries: Tensor, transpose: bool = False, *, device: De
 
 
 @builder(lambda mask, rows, columns, fill=False: (*mask.shape[:-2], rows[2], columns[2]))
-def sliced(mask: Mask, rows: Sequence[int], columns: Sequence[int], fill: bool = False, *, device: Device = None) -> Mask:
+def sliced(
+    mask: Mask, rows: Sequence[int], columns: Sequence[int], fill: bool = False, *, device: Device = None
+) -> Mask:
     """`rows` and `columns` are each a start, a step and a count."""
     support = mask._support
     sides = (slicing.Slice._make([*side, n]) for side, n in zip((rows, columns), support.shape[-2:], strict=True))

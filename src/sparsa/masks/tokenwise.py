@@ -52,7 +52,10 @@ def segments(
         return finished(Support(shape), block_size, device)
     dtype = rows.dtype if rows.dtype is columns.dtype else torch.int64
     inputs, of_queries = Inputs(*shape[-2:], device), _term(rows, dtype)
-    query, key = inputs.read("query", of_queries), inputs.read("key", of_queries if columns is rows else _term(columns, dtype))
+    query, key = (
+        inputs.read("query", of_queries),
+        inputs.read("key", of_queries if columns is rows else _term(columns, dtype)),
+    )
     rule: Rule = inputs.predicate(("and", ("eq", query, key), ("le", inputs.number(0, dtype), query)))
     if causal:
         rule = AllOf((Band(-shape[-2], shape[-1] - shape[-2]), rule))
@@ -92,7 +95,9 @@ def _compared(starts: Tensor, stops: Tensor, inputs: Inputs) -> Formula:
     size, dtype = math.prod(rows), torch.promote_types(starts.dtype, stops.dtype)
     stride, ends = size + -size % 4, []  # Kernels are compiled for each term's alignment.
     for edges in starts, stops:
-        terms = edges.new_empty_strided((count, size // inputs.rows, inputs.rows), (stride, inputs.rows, 1), dtype=dtype)
+        terms = edges.new_empty_strided(
+            (count, size // inputs.rows, inputs.rows), (stride, inputs.rows, 1), dtype=dtype
+        )
         terms.view(count, *rows).copy_(edges.movedim(-1, 0))
         ends.append([inputs.read("query", term) for term in terms.unbind()])
     return joined("or", [within(start, cast(COLUMN, dtype), stop) for start, stop in zip(*ends, strict=True)])

@@ -126,7 +126,9 @@ def played(record: Sequence[Any], tensors: Sequence[Tensor], *indices: Any) -> A
             found = getattr(args.pop(0), name.rpartition(".")[2])
         else:
             found = getattr(operator, name) if kind == "operator" else _in_torch(name)
-        results.append(found if kind == "property" else found(*args, **dict(zip(keywords, map(value, values), strict=True))))
+        results.append(
+            found if kind == "property" else found(*args, **dict(zip(keywords, map(value, values), strict=True)))
+        )
     return value(record[1])
 
 

@@ -117,7 +117,9 @@ def _tables(tables: Sequence[Tensor], counts: Sequence[int]) -> Tensor:
     """A row for each entry. Short rows repeat their last number, which adds no line and only empty sequences."""
     if tables[0].dim() == 2:
         width = max(x.shape[1] for x in tables)
-        tables = [x if x.shape[1] == width else torch.cat([x, x[:, -1:].expand(-1, width - x.shape[1])], 1) for x in tables]
+        tables = [
+            x if x.shape[1] == width else torch.cat([x, x[:, -1:].expand(-1, width - x.shape[1])], 1) for x in tables
+        ]
     return torch.cat([x.expand(count, *x.shape[1:]) for x, count in zip(tables, counts, strict=True)]).contiguous()
 
 

@@ -159,7 +159,9 @@ def _band(band: Band, rows: Slice, columns: Slice) -> Rule | None:
     if rows.step != columns.step or rows.step == 0:
         return None
     if band.step == 1:  # An end that cut nothing stays open, so that causal masks of any length are one rule.
-        band = Band(-_FAR if band.lo <= 1 - rows.length else band.lo, _FAR if band.hi >= columns.length - 1 else band.hi)
+        band = Band(
+            -_FAR if band.lo <= 1 - rows.length else band.lo, _FAR if band.hi >= columns.length - 1 else band.hi
+        )
     # The new diagonal `d` is the old `d * scale + shift`.
     scale, shift = rows.step, columns.start - rows.start
     common = math.gcd(scale, band.step)

@@ -51,7 +51,11 @@ def resolve_mask(
     kept: Support | MaskSource
     if isinstance(mask, Mask):
         rows, columns = (mask._support if eager else mask).shape[-2:]
-        if (rows != q_len or columns != kv_len) and (rows == 1 or rows == q_len) and (columns == 1 or columns == kv_len):
+        if (
+            (rows != q_len or columns != kv_len)
+            and (rows == 1 or rows == q_len)
+            and (columns == 1 or columns == kv_len)
+        ):
             mask, merged = broadcast(mask, q_len, kv_len), merged and (*merged[:-2], q_len, kv_len)
         kept = mask._support if eager else MaskSource("support", list(mask._tensors), list(mask.shape))
         lead = broadcast_lead("the mask", merged or kept.shape, sizes, key_heads)

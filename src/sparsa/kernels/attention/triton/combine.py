@@ -125,7 +125,9 @@ def attn_combine(
     """Combines each row's splits: by their `lse` if that is given, else as a sum."""
     split_rows = walk.split_rows if walk.counted is None else tl.load(walk.table + 2)
     for row in range(tl.program_id(0), split_rows * (walk.programs // walk.items) * LANES, tl.num_programs(0)):
-        _combine_row(row // LANES, row % LANES, split_rows, out, scratch, lse, remainders, sinks, walk, LANES, PACKED, H)
+        _combine_row(
+            row // LANES, row % LANES, split_rows, out, scratch, lse, remainders, sinks, walk, LANES, PACKED, H
+        )
 
 
 def combine(

@@ -21,7 +21,9 @@ def band_schedule(demand: Demand, shape: tuple[int, int], lo: int, hi: int) -> S
     if longest > limit:
         # All are split alike, as suits one of middling length.
         spare = limit - smaller(first, last)
-        splits = either(spare > 0, larger(ceil_div(longest, 2 * limit), 2), ceil_div(longest + limit - spare, 2 * limit))
+        splits = either(
+            spare > 0, larger(ceil_div(longest, 2 * limit), 2), ceil_div(longest + limit - spare, 2 * limit)
+        )
         # From the short end, rows grow by at most their height.
         split_rows = larger(tile_rows - either(spare < 0, 0, spare * width // height + 1), 1)
     section, _ = section_of(demand, tiles, ceil_div(longest, splits))

@@ -56,7 +56,9 @@ def _plan(mask: Lowered, demand: Demand, shape: Pair, device: torch.device) -> S
 _planned = Planned(_plan, lambda mask, demand, *_: (demand[:4], mask.predicate and mask.predicate.expression))
 
 
-def sequence_schedule(demand: Demand, shape: Pair, band: Pair, offsets: tuple[Tensor, Tensor], window: Pair) -> Schedule:
+def sequence_schedule(
+    demand: Demand, shape: Pair, band: Pair, offsets: tuple[Tensor, Tensor], window: Pair
+) -> Schedule:
     """For `Sequences`. Its `offsets` and `window` are not transposed, though `shape` and `band` are."""
     if demand.transposed:
         offsets, window = (offsets[1], offsets[0]), (-window[1], -window[0])

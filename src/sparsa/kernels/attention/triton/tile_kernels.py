@@ -142,7 +142,10 @@ def attn_plan_tiles(
         lanes = first + tl.arange(0, TOGETHER)
         tiles = tl.minimum(lanes, stop - 1)
         left, right = tiles * WIDTH, tiles * WIDTH + (WIDTH - 1)
-        of_columns, columns = _load_extremes(extremes, entry * beyond + tiles), (left, tl.minimum(right, walk.columns - 1))
+        of_columns, columns = (
+            _load_extremes(extremes, entry * beyond + tiles),
+            (left, tl.minimum(right, walk.columns - 1)),
+        )
         if walk.masking.transposed is None:
             some, every = BOUNDS(walk.masking.inputs, entry, (top, bottom), columns, of_rows, of_columns)
         else:
