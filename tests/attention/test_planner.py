@@ -1,6 +1,7 @@
 """Schedules that the GPU makes for itself: their tables against the dense mask, and attention under them."""
 
 import collections
+import itertools
 import random
 
 import pytest
@@ -67,7 +68,7 @@ def check_table(support, height, width, transposed, repeats=2, processors=8):
             assert kind != FULL or strip[:, column].all()
             if kind is not None and kind >= 0:
                 assert torch.equal(_bitmap(walk, words, kind, height, width)[: len(strip)], strip[:, column])
-    for before, after in zip(items, items[1:], strict=False):
+    for before, after in itertools.pairwise(items):
         assert after[2] <= 2 * before[2] + 2 or after[0] // walk.tile_rows > before[0] // walk.tile_rows
     return items
 

@@ -48,8 +48,8 @@ def _index(mask: Mask, index: Any) -> Mask:
         raise _refusal("indexing by anything but slices")
     if not all(map(_is_whole, parts[:-2])):
         mask = selected(mask, _entries(mask)[tuple(parts[:-2])])
-    lines = (_lines(mask, dim)[parts[dim]] for dim in (-2, -1))
-    return sliced(mask, *map(_run, lines))
+    rows, columns = (_run(_lines(mask, dim)[parts[dim]]) for dim in (-2, -1))
+    return sliced(mask, rows, columns)
 
 
 def _lines(mask: Mask, dim: int) -> Tensor:

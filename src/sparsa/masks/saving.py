@@ -47,7 +47,7 @@ def restored(state: dict[str, Any]) -> tuple[Support, torch.device]:
     if version == _WITH_TENSORS:
         check_index_tensor("a saved mask's tensors", state["tensors"])
         words = state["tensors"].to("cpu", torch.int32, copy=True, memory_format=torch.contiguous_format)
-    rule = Reader(state["rule"].cpu().long().numpy().copy(), entries, *shape[-2:], words).last_rule()
+    rule = Reader(state["rule"].cpu().long().numpy().copy(), entries, shape[-2], shape[-1], words).last_rule()
     if pattern is not None:
         fits = isinstance(pattern, Pattern) and pattern.shape[-2:] == shape[-2:]
         if not fits or math.prod(pattern.shape[:-2]) not in (1, entries):

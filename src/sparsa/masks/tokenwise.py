@@ -51,7 +51,7 @@ def segments(
     if 0 in shape:
         return finished(Support(shape), block_size, device)
     dtype = rows.dtype if rows.dtype is columns.dtype else torch.int64
-    inputs, of_queries = Inputs(*shape[-2:], device), _term(rows, dtype)
+    inputs, of_queries = Inputs(shape[-2], shape[-1], device), _term(rows, dtype)
     query, key = (
         inputs.read("query", of_queries),
         inputs.read("key", of_queries if columns is rows else _term(columns, dtype)),
@@ -85,7 +85,7 @@ def ranges(
     shape, count = (*first.shape[:-1], integer("kv_len", kv_len, 0, INDEX_LIMIT)), first.shape[-1]
     if count == 0 or 0 in shape:
         return finished(Support(shape, Band(0, -1)), block_size, device)
-    inputs = Inputs(*shape[-2:], device)
+    inputs = Inputs(shape[-2], shape[-1], device)
     formula = (_compared if count <= _MOST_COMPARED else _searched)(first, last, inputs)
     return finished(Support(shape, inputs.predicate(formula)), block_size, device)
 

@@ -159,7 +159,7 @@ class Draft(Source):
         """
         used = [set(VARIABLE.findall(code)) for code in codes]
         before: list[list[str]] = [[] for _ in codes]
-        allocations, bare = [], []
+        allocations, bare = list[str](), list[str]()
         for buffer in self.buffers:
             if not (users := [at for at, names in enumerate(used) if buffer.name in names or buffer.pointer in names]):
                 continue
@@ -250,7 +250,7 @@ class Planned(Generic[Result]):
     Calls with the same `hint` try the same plan first. A poor hint costs time, but never changes a result.
     """
 
-    def __init__(self, planner: Callable[..., Result], hint: Callable[..., Hashable] | None = None) -> None:
+    def __init__(self, planner: Callable[..., Result], hint: Callable[..., Any] | None = None) -> None:
         self.planner, self.plans, self._hint = planner, list[Plan](), hint
         self._likely: dict[Hashable, Callable[..., Any]] = {}
         _everything_planned.add(self)

@@ -194,5 +194,6 @@ def fixed(x: Value) -> Value:
         changed = {name: field for name, old in vars(x).items() if (field := fixed(old)) is not old}
         return dataclasses.replace(given, **changed) if changed else x
     if type(x) is tuple or hasattr(type(x), "_make"):
-        return getattr(type(x), "_make", tuple)(map(fixed, given))
+        make: Any = getattr(type(x), "_make", tuple)
+        return make(map(fixed, given))
     return x

@@ -30,7 +30,7 @@ _of_tensors = WeakIdKeyDictionary()
 
 class _Entry(NamedTuple):
     table: Any
-    index: int  # of the GPU that holds it, or -1
+    gpu: int  # the index of the one that holds it, or -1
     built: torch.cuda.Event | None
     streams: set[int]  # that have waited for it, and that the allocator knows to read it
 
@@ -67,7 +67,7 @@ class Tables:
             entry = _Entry(table, index, None, set())
             # What a graph computes is empty until it is replayed, so it may be kept only if the owner is too.
             if table is None or (index >= 0 and not self._is_captured):
-                return entry._replace(index=-1)
+                return entry._replace(gpu=-1)
         elif index < 0:
             entry = _Entry(table, index, None, set())
         else:
@@ -105,7 +105,7 @@ def _share(entry: _Entry, stream: int) -> None:
     if is_capturing():
         _captured[id(entry.table)] = entry.table
     elif stream not in entry.streams:
-        current = torch.cuda.current_stream(entry.index)
+        current = torch.cuda.current_stream(entry.gpu)
         if entry.built is not None:
             current.wait_event(entry.built)
         for tensor in _gpu_tensors(entry.table):
@@ -136,4 +136,4 @@ def derived(build: Callable[Parameters, Table]) -> Callable[Parameters, Table]:
         return owner._cached((build, key), build, owner, *key)
 
     get.__name__, get.__doc__ = build.__name__, build.__doc__
-    return observed(get)  # type: ignore[return-value]
+    return observed(get)  # type: ignore[return-value, arg-type]

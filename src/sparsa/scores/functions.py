@@ -126,7 +126,8 @@ def _in_one_rounding(function: Callable[[Any], Any]) -> Callable[[Value], Value]
 def _power(input: Any, exponent: Any) -> Value:
     dtype = _common(input, exponent)
     if type(input) is not Value and input == 2:
-        return _to(exponent, dtype).exp2() if dtype.is_floating_point else 1 << _to(exponent, dtype)  # type: ignore[operator]
+        power: Any = _to(exponent, dtype)
+        return power.exp2() if dtype.is_floating_point else 1 << power
     if type(exponent) is not Value and dtype not in HALVES:
         base: Any = _to(input, dtype)
         if exponent in (1, 2, 3):

@@ -54,13 +54,13 @@ class OnHost:
     def values(self, entry: Integers, i: Integers, j: Integers) -> NDArray[np.bool_]:
         """The result, which broadcasts to the indices. An index past the end of the terms repeats the last."""
         nodes = self._traced.expression.nodes
-        indices = (torch.tensor(x, device="cpu") for x in (entry, self._within(QUERIES, i), self._within(KEYS, j)))
-        return run(nodes, [len(nodes) - 1], self._traced, *indices)[0].numpy()
+        at = [torch.tensor(x, device="cpu") for x in (entry, self._within(QUERIES, i), self._within(KEYS, j))]
+        return run(nodes, [len(nodes) - 1], self._traced, at[0], at[1], at[2])[0].numpy()
 
     def covers(self, entry: Integers, *corners: Integers) -> list[NDArray[np.bool_]]:
         """See `Rule.covers`."""
         expression, ends = self._traced.expression, {}
-        for side, first, last in (QUERIES, *corners[:2]), (KEYS, *corners[2:]):
+        for side, (first, last) in (QUERIES, corners[:2]), (KEYS, corners[2:]):
             first = self._within(side, first)
             last = np.maximum(first, self._within(side, last))  # The caller drops rectangles that are empty.
             extremes = self._extremes_of(side, int(last.max(initial=0)) + 1)

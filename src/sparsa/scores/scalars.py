@@ -33,6 +33,8 @@ class Scalar:
     """
 
     __slots__ = ("args", "dtype", "hi", "lo", "op", "source", "wraps")
+    lo: int
+    hi: int
 
     def __init__(self, op: str, dtype: torch.dtype, args: Any = (), source: Any = None, span: Any = None) -> None:
         self.op, self.dtype, self.args, self.source, self.wraps = op, dtype, args, source, span is None

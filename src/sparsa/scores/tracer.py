@@ -64,7 +64,7 @@ class Trace:
             raise Untraceable("a result that is not one bool")
         if result.ndim == 2:  # Its sizes may have come from those of the indices.
             raise NeedsBroadcasting("its indices as a column and a row")
-        result = result if type(result) is Value else self.wrapped(result)
+        result = self.wrapped(result) if isinstance(result, Tensor) else result
         if result.stale:
             raise Untraceable("a tensor that was written through another name")
         scalars = self.leaves_of(result) if result.scalars is None else result.scalars
@@ -240,7 +240,7 @@ class Trace:
         nodes: dict[tuple[Any, ...], int] = {}
         places: dict[Scalar, int] = {}
         inputs: tuple[dict[Tensor, int], ...] = {}, {}, {}
-        numbers, pending = [], [result]
+        numbers, pending = list[Any](), [result]
         while pending:
             x = pending.pop()
             if x in places:

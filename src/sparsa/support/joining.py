@@ -32,7 +32,7 @@ def concatenated(parts: Sequence[Support], dim: int) -> Support:
         placed = []
         for part, start in zip(parts, starts, strict=False):
             sides = [Slice(-start * (side == dim), 1, shape[side], part.shape[side]) for side in (-2, -1)]
-            placed.append(sliced(part, *sides))
+            placed.append(sliced(part, sides[0], sides[1]))
         while len(placed) > 1:  # In pairs, so that no pattern is copied once for each part.
             placed = [functools.reduce(operator.or_, placed[n : n + 2]) for n in range(0, len(placed), 2)]
         joined = placed[0]
@@ -66,7 +66,7 @@ def _end_to_end(parts: Sequence[Support]) -> Support:
     return Support((len(owners), rows, columns), any_of(alternatives), explicit)
 
 
-def _form(rule: Rule) -> Hashable:
+def _form(rule: Rule) -> Any:
     """Equal for rules that can be merged."""
     if isinstance(rule, AllOf | AnyOf | Not):
         return type(rule), *map(_form, rule.parts)

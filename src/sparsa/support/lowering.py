@@ -64,7 +64,7 @@ def _grain(support: Support) -> int:
 
 
 def _changes(rule: Rule) -> bool:
-    """Whether it describes a batch, or is a user's function. Other rules follow from the model, and are planned once."""
+    """Whether it describes a batch, or is a user's function. Others follow from the model, and are planned once."""
     if isinstance(rule, AllOf | AnyOf | Not):
         return any(map(_changes, rule.parts))
     return type(rule) in (Predicate, Sequences, Documents) or (type(rule) is Box and rule.entries > 1)
@@ -90,7 +90,7 @@ def _lowered(support: Support, band: tuple[int, int], rest: list[Rule], device: 
     if len(rest) == 1 and type(rest[0]) in _INTERVALS:
         return Lowered(band, _sequences(rest[0], device), None)
     rule = rest[0] if len(rest) == 1 else AllOf(tuple(rest))
-    return Lowered(band, None, formulas.predicate_of(rule, *support.shape[-2:], device))
+    return Lowered(band, None, formulas.predicate_of(rule, support.shape[-2], support.shape[-1], device))
 
 
 def _split(support: Support) -> tuple[tuple[int, int], list[Rule]]:

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from sparsa.pattern import Pattern, bitmaps
 from sparsa.pattern.validate import checked_shape
-from sparsa.scores.tracer import Untraceable, trace
-from sparsa.support import covering, transfer
+from sparsa.scores.scalars import Untraceable
+from sparsa.scores.tracer import Trace
+from sparsa.support import covering, formulas, transfer
 from sparsa.support.rules import Axis, Band, Blocks, Box, Documents, Lines, Rule, Sequences, all_of, any_of, negation
 from sparsa.support.rules.base import Array
 from sparsa.support.rules.logic import NOTHING, AllOf, AnyOf, Not
@@ -35,7 +36,7 @@ class Slice(NamedTuple):
 
     start: int
     step: int
-    count: int
+    count: int  # type: ignore[assignment]
     length: int
 
     @staticmethod
@@ -125,12 +126,14 @@ def _blocks_of(rule: Rule, rows: Slice, columns: Slice) -> Pattern:
 
 def _traced(rule: Rule, rows: Slice, columns: Slice) -> Rule:
     tensors = rule.tensors if isinstance(rule, Predicate) else [rule.row_offsets] if isinstance(rule, Sequences) else []
-    shape, device = (rule.entries, rows.count, columns.count), tensors[0].device if tensors else _CPU
+    device = tensors[0].device if tensors else _CPU
+    whole = formulas.predicate_of(rule, rows.length, columns.length, device)
+    trace = Trace((rule.entries, rows.count, columns.count), device)
     try:
-        traced = trace(lambda b, h, i, j: rule.keeps(h, rows.source(i), columns.source(j)), shape, device, copy=False)
+        result = trace.follow(lambda b, h, i, j: whole.keeps(h, rows.source(i), columns.source(j)))
+        return Predicate(*trace.finish(result))
     except Untraceable:  # The expression has grown past its limit.
         return _rule(Blocks(_blocks_of(rule, rows, columns)), rows, columns)
-    return Predicate(*traced)
 
 
 def _repeated(kept: Tensor, rows: Slice, columns: Slice) -> Rule:
@@ -212,7 +215,7 @@ def _documents(documents: Documents, rows: Slice, columns: Slice) -> Rule | None
 def as_sequences(documents: Documents) -> Sequences:
     """The same rule, on the CPU."""
     sides = [documents.row_offsets, documents.column_offsets]
-    offsets = transfer.uploaded([side[None] for side in sides[: 2 - np.array_equal(*sides)]], _CPU)
+    offsets = transfer.uploaded([side[None] for side in sides[: 2 - np.array_equal(sides[0], sides[1])]], _CPU)
     lo = 0 if documents.side == Documents.ABOVE else -NO_LIMIT
     return Sequences(offsets[0], offsets[-1], lo, 0 if documents.side == Documents.BELOW else NO_LIMIT)
 

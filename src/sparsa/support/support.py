@@ -151,12 +151,12 @@ class Support:
             if explicit._versions is None and explicit.device.type != "cpu":  # It was computed in a graph.
                 covering.never_waiting(explicit)
         if words is not None:
-            rule = Reader(listed[2:].copy(), math.prod(shape[:-2]), *shape[-2:], words).last_rule()
+            rule = Reader(listed[2:].copy(), math.prod(shape[:-2]), shape[-2], shape[-1], words).last_rule()
             return Support(shape, rule, explicit, storage or None)
         program = numbers.tobytes()
         tables = _tables_for(explicit, program, shape)
         listed = np.frombuffer(program, np.int64)[3 + lead_count :]
-        rule = tables.get(Rule, lambda: Reader(listed, math.prod(shape[:-2]), *shape[-2:]).last_rule())
+        rule = tables.get(Rule, lambda: Reader(listed, math.prod(shape[:-2]), shape[-2], shape[-1]).last_rule())
         support = Support(shape, rule, explicit, storage or None)
         support.__dict__.update(program=program, _tables=tables)
         return support
@@ -291,9 +291,9 @@ class Support:
             alone = Support((rule.entries, *self.shape[-2:]), rule)
             if (count := alone._estimated_blocks(128, _MOST_REPLACING_BLOCKS)) > _MOST_REPLACING_BLOCKS:
                 raise ValueError(
-                    f"a mask of more than {MOST_LEAVES} parts or {MOST_DEPTH} levels of &, | and ~ is stored as at most "
-                    f"{_MOST_REPLACING_BLOCKS} blocks of 128 x 128, got {rule.leaves} parts, {rule.depth} levels and "
-                    f"{count} blocks in the shape {tuple(self.shape)}"
+                    f"a mask of more than {MOST_LEAVES} parts or {MOST_DEPTH} levels of &, | and ~ is stored as at "
+                    f"most {_MOST_REPLACING_BLOCKS} blocks of 128 x 128, got {rule.leaves} parts, {rule.depth} levels "
+                    f"and {count} blocks in the shape {tuple(self.shape)}"
                 )
             rule = Blocks(alone._distinct_pattern(128))
         return Support(self.shape, rule, self.explicit, self.storage)
@@ -348,7 +348,8 @@ class Support:
         if math.prod(self.shape) == 0:
             return 0
         if self.explicit is None:
-            counts = counting.cell_counts(self.rule, *self.shape[-2:], 1 << max(self.shape[-2:]).bit_length())
+            *_, rows, columns = self.shape
+            counts = counting.cell_counts(self.rule, rows, columns, 1 << max(rows, columns).bit_length())
             return counts.item() * self.entries // self.rule.entries
         pattern = self._distinct_pattern(self.explicit.block_size)
         return count_entries(pattern) * self.entries // pattern.shape[0]

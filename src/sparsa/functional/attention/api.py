@@ -63,8 +63,9 @@ def attention(
         The output `(B, H, Lq, Dv)`, in `q`'s memory order; with `return_lse`, also `lse` `(B, H, Lq)`, in float32
         (float64 for float64 inputs).
     """
-    is_plain = bias is softcap is alibi_slopes is sinks is relative is out_scale is None and activation == "softmax"
-    if is_plain and dropout_p == 0 and not return_lse and (out := try_plain(q, k, v, mask, scale)) is not None:
+    is_plain = bias is softcap is alibi_slopes is sinks is relative is out_scale is None  # type: ignore[comparison-overlap]
+    is_plain = is_plain and activation == "softmax" and dropout_p == 0 and not return_lse
+    if is_plain and (out := try_plain(q, k, v, mask, scale)) is not None:
         return out
     return run_attention(
         q, k, v, mask, backend=forced_backend(), scale=scale, bias=bias, dropout_p=dropout_p, softcap=softcap,

@@ -31,8 +31,8 @@ def _flattened(pattern: Pattern | None) -> tuple[list[Tensor], list[int], int]:
 _WIRES = {
     "mask": Wire(len(MaskSource._fields), source_of, MaskSource),
     "bias_pattern": Wire(
-        3, _flattened, lambda tensors, shape, size: pattern_from(*tensors, shape, size) if tensors else None
-    ),  # type: ignore[call-arg]
+        3, _flattened, lambda tensors, *shape_and_size: pattern_from(*tensors, *shape_and_size) if tensors else None
+    ),
 }
 
 

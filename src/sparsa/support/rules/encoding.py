@@ -8,7 +8,7 @@ A rule is its code, then its fields, then its parts::
     LINES direction entries count indices[entries * count]
     ALL_OF | ANY_OF | NOT count parts[count]
     AXIS stride size starts[size] stops[size]
-    BLOCKS size entries rows count partial offsets[entries * rows + 1] columns[count] ids[count] bitmaps[partial * words]
+    BLOCKS size entries rows n partial offsets[entries * rows + 1] columns[n] ids[n] bitmaps[partial * words]
 
 A rule that holds tensors starts with `HELD words`. Its tensors follow one another in that many int32 words outside the
 list, each padded to 16 bytes. In the list, a tensor is `dtype dimensions sizes[dimensions]`::
@@ -109,7 +109,7 @@ class Reader:
     """Reads a list that may come from a file: whatever does not describe a mask of the given size is a ValueError."""
 
     def __init__(self, numbers: Array, entries: int, rows: int, columns: int, words: Tensor | None = None) -> None:
-        """`words` hold the rule's tensors. Only those on the CPU are checked, so rules must be safe whatever they hold."""
+        """`words` hold the rule's tensors. On a GPU they are not checked, so rules must be safe whatever they hold."""
         self._words, self._held = words, list[Tensor]()
         self._rest, self._entries, self._rows, self._columns = numbers, entries, rows, columns
 

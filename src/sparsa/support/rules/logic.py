@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,7 +32,7 @@ class _Combination(Rule):
                 self.holds_tensors = True
 
     @functools.cached_property
-    def _identity(self) -> Hashable:
+    def _identity(self) -> Any:
         return type(self), frozenset(map(identity, self.parts))
 
     def to(self, device: torch.device) -> Rule:
@@ -155,7 +156,7 @@ def negation(rule: Rule) -> Rule:
     return rule.parts[0] if isinstance(rule, Not) else Not((rule,))
 
 
-def identity(rule: Rule) -> Hashable:
+def identity(rule: Rule) -> Any:
     """Equal only for rules that keep the same entries. It reads no tensor."""
     if isinstance(rule, _Combination):
         return rule._identity

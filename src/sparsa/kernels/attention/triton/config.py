@@ -110,10 +110,10 @@ def stepping_down(config: Config) -> Iterator[Config]:
             config = replace(config, packed=config.packed // 2)
         elif config.height > max(16, config.width * config.gather):
             config = replace(config, height=config.height // 2, warps=min(config.warps, 4))
-        elif config.width * config.gather > 16:
-            config = replace(
-                config, **{"gather": config.gather // 2} if config.gather > 1 else {"width": config.width // 2}
-            )
+        elif config.width * config.gather > 16 and config.gather > 1:
+            config = replace(config, gather=config.gather // 2)
+        elif config.width > 16:
+            config = replace(config, width=config.width // 2)
         else:
             return
 

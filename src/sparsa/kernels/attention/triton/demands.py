@@ -7,16 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsa.kernels.attention.mask_source import MaskSource
 from sparsa.kernels.attention.problem import Gradients, Problem
 from sparsa.kernels.attention.triton.computed import band_schedule
 from sparsa.kernels.attention.triton.listed import listed_schedule
-from sparsa.kernels.attention.triton.planner import device_schedule, sequence_schedule
+from sparsa.kernels.attention.triton.planner import device_schedule
 from sparsa.kernels.attention.triton.schedule import Demand, Schedule, packable_heads
 from sparsa.runtime.plan import observed, step
 from sparsa.runtime.symbols import larger
 from sparsa.support.lowering import plans_on_device
-from sparsa.support.rules.sequences import NO_LIMIT
 
 
 def by_queries(problem: Problem, packed_heads: int = 1, **tiling: int) -> Schedule:
@@ -40,9 +38,6 @@ def _schedule(problem: Problem, transposed: bool, packed_heads: int, head_bytes:
         group=q.shape[1] // k.shape[1], mask_lead=(1, 1), head_bytes=head_bytes,
     )  # fmt: skip
     shape = (k.shape[2], q.shape[2]) if transposed else (q.shape[2], k.shape[2])
-    if isinstance(support, MaskSource):  # Its offsets are read afresh, because they may have been rewritten.
-        window = -NO_LIMIT, 0 if support.kind == "causal_documents" else NO_LIMIT
-        return sequence_schedule(demand, shape, (-shape[0], shape[1]), support.tensors[:2], window)
     if (band := support.diagonals()) is not None and band[2] == 1:
         return band_schedule(demand, shape, *((-band[1], -band[0]) if transposed else band[:2]))
     demand = demand._replace(mask_lead=mask_lead)

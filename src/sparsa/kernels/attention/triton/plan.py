@@ -104,7 +104,7 @@ def backward_with(
             combine(schedule, scratch, d_queries, shapes[0])
 
         def plan_keys(config: Config) -> None:
-            schedule = demands.by_keys(problem, **_tiling(config, q))
+            schedule = demands.by_keys(problem, False, **_tiling(config, q))
             scratches = [scratch_for(schedule, config.height, shape, deltas) for shape in shapes]
             _launch(
                 attn_bwd_dkdv, schedule, config, problem, align, *inputs, incoming, d_keys, d_values, lse[0], lse[1],

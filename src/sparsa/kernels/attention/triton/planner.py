@@ -50,13 +50,13 @@ def _plan(mask: Lowered, demand: Demand, shape: Pair, device: torch.device) -> S
     if sequences is None:
         return _predicate_schedule(demand, shape, band, mask.predicate, device)
     offsets, window = (sequences.row_offsets, sequences.column_offsets), (sequences.lo, sequences.hi)
-    return sequence_schedule(demand, shape, band, offsets, window)
+    return _sequence_schedule(demand, shape, band, offsets, window)
 
 
 _planned = Planned(_plan, lambda mask, demand, *_: (demand[:4], mask.predicate and mask.predicate.expression))
 
 
-def sequence_schedule(
+def _sequence_schedule(
     demand: Demand, shape: Pair, band: Pair, offsets: tuple[Tensor, Tensor], window: Pair
 ) -> Schedule:
     """For `Sequences`. Its `offsets` and `window` are not transposed, though `shape` and `band` are."""
