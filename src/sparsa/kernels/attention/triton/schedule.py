@@ -78,7 +78,7 @@ class Walk(NamedTuple):
     span_stride: int | None = None
     counted: int | None = None  # The table has a header, and the counts above are only its capacity.
     column_bits: int | None = None  # A tile is one word, with its kind above these.
-    masking: Masking | None = None
+    masking: Masking | None = None  # It comes with `column_bits`, which kernels test: Triton cannot compare it to None.
     splits: int | None = None  # of each split row
     descending: int | None = None  # whether the last tile row comes first
 

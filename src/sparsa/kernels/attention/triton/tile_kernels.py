@@ -129,9 +129,9 @@ def attn_plan_tiles(
     tile_row, beyond = tl.program_id(0), tl.cdiv(walk.columns, WIDTH)
     entry, top = tile_row // walk.tile_rows, tile_row % walk.tile_rows * HEIGHT
     bottom = tl.minimum(top + HEIGHT, walk.rows) - 1
-    of_rows = None
+    of_rows = ()
     if row_terms is not None:
-        rows, of_rows = tl.minimum(top + tl.arange(0, HEIGHT), bottom), ()
+        rows = tl.minimum(top + tl.arange(0, HEIGHT), bottom)
         for term in tl.static_range(len(row_terms)):
             of_rows += (_extremes(tl.load(row_terms[term][0] + entry.to(tl.int64) * row_terms[term][1] + rows), 0),)
     listed, count, used = walk.table + walk.tiles_at + tile_row * capacity, 0, 0
@@ -169,9 +169,8 @@ def attn_plan_tiles(
 
 @triton.jit
 def _load_extremes(extremes: tl.tuple, tiles: tl.tensor) -> tl.tuple:
-    pairs = None
+    pairs = ()
     if extremes is not None:
-        pairs = ()
         for term in tl.static_range(len(extremes)):
             pairs += ((tl.load(extremes[term] + 2 * tiles), tl.load(extremes[term] + 2 * tiles + 1)),)
     return pairs

@@ -154,7 +154,7 @@ def hide_in_tile(
     WORDS: tl.constexpr = (across.shape[0] + 31) // 32
     entry, top, left, kind = tile
     start, stop, columns = bounds[0] - left, bounds[1] - left, across[None, :]
-    if walk.masking is not None:  # noqa: SIM102
+    if walk.column_bits is not None:  # noqa: SIM102
         if kind == EVALUATED:
             scores = tl.where(evaluate(walk, entry, (top + down)[:, None], left + columns), scores, HIDDEN)
     for word in tl.static_range(WORDS):
@@ -220,7 +220,7 @@ def hide(
         seen = exist[None, :]
         if not C.plain:
             seen &= (columns[None, :] >= start[:, None]) & (columns[None, :] < stop[:, None])
-            if walk.masking is not None:
+            if walk.column_bits is not None:
                 seen &= evaluate(walk, item.entry, (item.row * C.height + down)[:, None], columns[None, :])
             elif walk.bitmaps_at is not None:
                 bitmaps = walk.table + walk.bitmaps_at + kind.to(tl.int64) * C.height
