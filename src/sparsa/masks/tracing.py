@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from sparsa.masks.mask import Mask
+from sparsa.runtime.torch_private.interception import dispatch_is_intercepted
 from sparsa.runtime.torch_private.streams import current_device
-from sparsa.runtime.torch_private.subclass import in_fake_mode, plain_calls, unknown_size
+from sparsa.runtime.torch_private.subclass import eager_after_breaks, in_fake_mode, plain_calls, unknown_size
 from sparsa.support.support import DEFAULT_BLOCK_SIZE, combined_block_size
 from sparsa.tensor.tracing import traced, untraced
 
@@ -47,7 +48,17 @@ def builder(
             return Mask._of_tensors(tensors, shape, _block_size(inspect.signature(build).bind(*args, **kwargs)))
 
         # Dynamo reaches the body only after a graph break at the call.
-        return traced(untraced(build_or_record))
+        general = traced(untraced(build_or_record))
+
+        @functools.wraps(build)
+        @eager_after_breaks
+        def call(*args: Any, **kwargs: Any) -> Mask:
+            if torch.compiler.is_dynamo_compiling() or dispatch_is_intercepted():
+                return general(*args, **kwargs)
+            kwargs["device"] = placed(kwargs.get("device"), *args, *kwargs.values())
+            return build(*args, **kwargs)
+
+        return call
 
     return decorate
 

@@ -6,7 +6,7 @@ One that a CUDA graph reads stays for good, because a graph cannot tell when it 
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from sparsa.runtime.env import is_capturing
 from sparsa.runtime.plan import observed
-from sparsa.runtime.torch_private.interception import outside_transforms
+from sparsa.runtime.torch_private.interception import outside_transforms, transforms_are_active
 from sparsa.runtime.torch_private.streams import outside_graph_pool, raw_stream
 from sparsa.runtime.torch_private.versions import versions
 
@@ -23,6 +23,7 @@ Parameters = ParamSpec("Parameters")
 Table = TypeVar("Table")
 
 _MOST_TABLES = 64  # A program can vary some keys, such as slices, without end.
+_PLAIN = frozenset((int, float, bool, str, type(None)))
 _lock = threading.Lock()
 _captured: dict[int, object] = {}
 _of_tensors = WeakIdKeyDictionary()
@@ -31,7 +32,7 @@ _of_tensors = WeakIdKeyDictionary()
 class _Entry(NamedTuple):
     table: Any
     gpu: int  # the index of the one that holds it, or -1
-    built: torch.cuda.Event | None
+    built: torch.Event | None
     streams: set[int]  # that have waited for it, and that the allocator knows to read it
 
 
@@ -61,8 +62,8 @@ class Tables:
         return table
 
     def _add(self, key: Hashable, build: Callable[..., Any], arguments: tuple[Any, ...]) -> _Entry:
-        table = outside_graph_pool(lambda: _lasting(build, arguments))
-        index = next((x.get_device() for x in _gpu_tensors(table)), -1)
+        table = outside_graph_pool(_lasting, build, arguments)
+        index = found[0].get_device() if (found := _gpu_tensors((table,), 1)) else -1
         if is_capturing():
             entry = _Entry(table, index, None, set())
             # What a graph computes is empty until it is replayed, so it may be kept only if the owner is too.
@@ -71,7 +72,7 @@ class Tables:
         elif index < 0:
             entry = _Entry(table, index, None, set())
         else:
-            entry = _Entry(table, index, torch.cuda.current_stream(index).record_event(), {raw_stream(index)})
+            entry = _Entry(table, index, torch.accelerator.current_stream(index).record_event(), {raw_stream(index)})
         with _lock:
             if len(self._entries) >= _MOST_TABLES:
                 del self._entries[next(iter(self._entries))]
@@ -87,18 +88,26 @@ class Tables:
 
 def _lasting(build: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     """The table outlives the mode that its first user happens to be in."""
+    if not (torch.is_inference_mode_enabled() or transforms_are_active()):
+        return build(*arguments)
     with torch.inference_mode(False), outside_transforms():
         return build(*arguments)
 
 
-def _gpu_tensors(x: Any) -> Iterator[Tensor]:
-    if isinstance(x, Tensor):
-        yield from [x] * x.is_cuda
-    elif isinstance(x, tuple | list):
-        for item in x:
-            yield from _gpu_tensors(item)
-    elif hasattr(x, "__dict__") and getattr(x, "holds_tensors", True) and not (isinstance(x, Tables) or callable(x)):
-        yield from _gpu_tensors(list(vars(x).values()))
+def _gpu_tensors(items: Iterable[Any], enough: int = -1) -> list[Tensor]:
+    found: list[Tensor] = []
+    for x in items:
+        if type(x) in _PLAIN:
+            continue
+        if isinstance(x, (tuple, list)):
+            found += _gpu_tensors(x, enough)
+        elif isinstance(x, Tensor):
+            found += [x] * x.is_cuda
+        elif hasattr(x, "__dict__") and getattr(x, "holds_tensors", True) and not (type(x) is Tables or callable(x)):
+            found += _gpu_tensors(list(vars(x).values()), enough)
+        if len(found) == enough:
+            break
+    return found
 
 
 def _share(entry: _Entry, stream: int) -> None:
@@ -107,8 +116,8 @@ def _share(entry: _Entry, stream: int) -> None:
     elif stream not in entry.streams:
         current = torch.cuda.current_stream(entry.gpu)
         if entry.built is not None:
-            current.wait_event(entry.built)
-        for tensor in _gpu_tensors(entry.table):
+            entry.built.wait(current)
+        for tensor in _gpu_tensors((entry.table,)):
             tensor.record_stream(current)
         entry.streams.add(stream)
 

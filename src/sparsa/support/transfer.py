@@ -13,6 +13,10 @@ from sparsa.runtime.tables import keep_if_capturing
 
 def uploaded(arrays: Sequence[NDArray[Any]], device: torch.device, dtype: torch.dtype = torch.int32) -> list[Tensor]:
     """New contiguous tensors, made by one copy. Each starts at a multiple of 16 bytes."""
+    if len(arrays) == 1:
+        staging = torch.empty(arrays[0].shape, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+        staging.numpy()[...] = arrays[0]
+        return [_sent(staging, device)]
     step = 16 // dtype.itemsize
     starts = [0, *itertools.accumulate(array.size + -array.size % step for array in arrays)]
     staging = torch.empty(starts[-1], dtype=dtype, device="cpu", pin_memory=device.type == "cuda")

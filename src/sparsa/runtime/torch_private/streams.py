@@ -32,19 +32,19 @@ def _is_warming_up() -> bool:
     )
 
 
-def outside_graph_pool(build: Callable[[], Result]) -> Result:
-    """`build()`, in memory that may outlive the call.
+def outside_graph_pool(build: Callable[..., Result], *arguments: Any) -> Result:
+    """`build(*arguments)`, in memory that may outlive the call.
 
     While Inductor warms a CUDA graph up, all that this thread allocates comes from the graph's pool, which reuses it.
     """
     if not (torch.cuda.is_initialized() and _is_warming_up()):
-        return build()
+        return build(*arguments)
 
     stream = torch.cuda.current_stream()
 
     def on_same_stream() -> Result:
         with torch.cuda.stream(stream):
-            return build()
+            return build(*arguments)
 
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(on_same_stream).result()
