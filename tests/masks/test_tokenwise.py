@@ -16,7 +16,7 @@ from sparsa.support.lowering import lowered, planned_grain, plans_on_device
 from sparsa.support.support import Support
 from tests.attention.checking import Setup, check
 from tests.masks.checks import assert_lowered, assert_mask
-from tests.masks.random_supports import random_support
+from tests.masks.random_supports import random_case
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "masks_v2.pt"
 
@@ -116,7 +116,7 @@ def test_attention(target):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_any_description_is_a_predicate(device, seed):
-    support, dense = random_support(random.Random(seed))
+    support, dense = random_case(random.Random(seed))
     if dense.numel() and formulas.size_of(support.rule)[0] < 400:
         ids = torch.zeros(max(dense.shape[-2:]), dtype=torch.int32, device=device)
         everything = masks.segments(ids[: dense.shape[-2]], kv_ids=ids[: dense.shape[-1]])
