@@ -23,12 +23,23 @@ def _options(name, q):
     return {None: {}, "computed": computed, "bias": looked_up, "all": computed | looked_up | {"relative": terms}}[name]
 
 
+def _predicate(q_len):
+    """Terms of both sides, a float, a lookup and a value for each entry."""
+    ids, table = torch.zeros(LENGTH, dtype=torch.int64), torch.ones(8, 5)
+    function = masks.from_function(lambda b, h, i, j: table[h, (i - j) % 5] > ids[j] / 2, (8, q_len, LENGTH))
+    return masks.segments(ids[:q_len], kv_ids=ids, causal=True) | function
+
+
 def _call(dtype, size, mask, features=None, q_len=LENGTH):
     """Forward, and with many queries backward too."""
     q = torch.zeros(1, 8, q_len, size, dtype=getattr(torch, dtype), requires_grad=q_len > 16)
     k = q.new_zeros(1, 1, LENGTH, size)
     if mask == "jagged":
         q = k = jagged.from_lengths(q[0].transpose(0, 1), [48, LENGTH - 48]).transpose(1, 2)
+    if mask == "predicate":
+        mask = _predicate(q_len)
+    if mask == "sinks":
+        mask = masks.sliding_window(q_len, 99, kv_len=LENGTH) | masks.global_tokens(q_len, [0], kv_len=LENGTH)
     if isinstance(mask, int):
         mask = masks.random_blocks(q_len, 0.1, block_size=mask, kv_len=LENGTH)
     out = sparsa.attention(q, k, k, "causal" if mask == "jagged" else mask, **_options(features, q))
@@ -42,6 +53,7 @@ def build(card, name, cases):
         with compiling_for(card, name) as kernels:
             _call(*case)
         assert any(kernel.name.startswith("attn_fwd") for kernel in kernels)
+        assert any(kernel.name == "attn_plan_tiles" for kernel in kernels) == (case[2] in ("predicate", "sinks"))
         for kernel in kernels if name == "hopper" else ():
             assert not barriers_reused_as_memory(kernel), kernel.name
         assert name != "hopper" or any("setmaxnreg" in kernel.asm["ptx"] for kernel in kernels)
@@ -60,6 +72,8 @@ FEW_QUERIES_WITH_A_BIAS = ("float16", 128, None, "bias", 4)
         ("sm_90", "triton", [("bfloat16", 64, 32), ("float16", 96, "causal", "computed")]),
         ("sm_90", "hopper", [("bfloat16", 128, "causal", "computed"), ("float16", 64, 64)]),
         ("sm_90", "hopper", [("bfloat16", 64, "jagged"), ("bfloat16", 128, 64)]),
+        ("sm_90", "hopper", [("bfloat16", 64, "predicate")]),
+        ("sm_90", "triton", [("bfloat16", 64, "predicate"), ("bfloat16", 128, "sinks", None, 1)]),
     ],
 )
 def test_kernels_compile(card, name, cases):

@@ -27,7 +27,7 @@ def functions(device):
     learned = xy.float().requires_grad_()
 
     def in_place(b, h, i, j):
-        kept = i - j < 9
+        kept = i - j < 9 + b * h  # FlexAttention refuses a write that adds an index.
         kept &= ids[b, j] > 0
         kept |= h == 1
         return kept
@@ -66,6 +66,14 @@ def test_a_function_means_what_it_does_to_flex_attention(name, device):
     if device.type == "cuda":
         assert_mask(masks.from_function(functions("cpu")[name], SHAPE, device=device), expected)
         assert_mask(masks.from_function(functions(device)[name], SHAPE), expected)
+
+
+@pytest.mark.parametrize("name", functions("cpu"))
+def test_a_function_in_a_compiled_graph(name):
+    torch.compiler.reset()
+    fn, breaks = functions("cpu")[name], name in ("dot", "unpacked")
+    build = torch.compile(lambda: masks.from_function(fn, SHAPE), backend="aot_eager", fullgraph=not breaks)
+    assert torch.equal(build().to_dense(), masks.from_function(fn, SHAPE).to_dense())
 
 
 def test_random_functions(device):

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from sparsa.runtime.torch_private.subclass import run_while_tracing
 from sparsa.scores.values import BINARY, OTHERS
@@ -51,11 +52,6 @@ class _Noted:
     def __init__(self, tape: _Tape, number: int) -> None:
         self.tape, self.number, self.device = tape, number, tape.device
 
-    @classmethod
-    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        return _tape_of([*args, *kwargs.values()]).note("function", _name_of(func), args, kwargs)
-
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
@@ -85,12 +81,22 @@ for _name in _OPERATORS:
     _define(_name)
 
 
-def _tape_of(items: Any) -> Any:
-    for x in items:
-        tape = x.tape if isinstance(x, _Noted) else _tape_of(x) if isinstance(x, tuple | list) else None
-        if tape is not None:
-            return tape
-    return None
+class _Noting(TorchFunctionMode):
+    """A mode, because Dynamo does not look for a `__torch_function__` inside a tuple, as in `ids[b, i]`."""
+
+    def __init__(self, tape: _Tape) -> None:
+        self.tape = tape
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # The compiler would try to fold a mask whose only tensors are constants.
+        if func is torch.tensor or _has_noted([*args, *kwargs.values()]):
+            return self.tape.note("function", _name_of(func), args, kwargs)
+        return func(*args, **kwargs)
+
+
+def _has_noted(items: Any) -> bool:
+    return any(isinstance(x, _Noted) or (isinstance(x, tuple | list) and _has_noted(x)) for x in items)
 
 
 @run_while_tracing
@@ -101,8 +107,9 @@ def _name_of(function: Callable[..., Any]) -> str:
 def recorded(fn: Callable[..., Any], device: torch.device) -> tuple[list[Any], list[Tensor]]:
     """Nested lists of strings and numbers, and the tensors that they name."""
     tape = _Tape(device)
-    result = tape.listed(fn(_Noted(tape, 0), _Noted(tape, 1), _Noted(tape, 2), _Noted(tape, 3)))
-    return [tape.calls, result], tape.tensors
+    with _Noting(tape):
+        result = fn(_Noted(tape, 0), _Noted(tape, 1), _Noted(tape, 2), _Noted(tape, 3))
+    return [tape.calls, tape.listed(result)], tape.tensors
 
 
 def played(record: Sequence[Any], tensors: Sequence[Tensor], *indices: Any) -> Any:

@@ -1,6 +1,7 @@
 """Whether anything is watching PyTorch calls, in which case an eager shortcut past the dispatcher would be wrong."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -74,3 +75,14 @@ def is_literal(tensor: torch.Tensor) -> bool:
 def forward_mode_is_active() -> bool:
     """True where tensors may carry tangents without requiring gradients."""
     return forward_ad._current_level >= 0
+
+
+@contextlib.contextmanager
+def as_user_code() -> Iterator[None]:
+    """Turns on `__torch_function__` and `vmap`, which a compiled graph may have turned off for its operators."""
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for name in "Batched", "VmapMode", "DynamicLayerFrontMode", "DynamicLayerBackMode":
+        excluded = excluded.remove(getattr(torch._C.DispatchKey, f"FuncTorch{name}"))
+    included = torch._C._dispatch_tls_local_include_set()
+    with torch._C._EnableTorchFunction(), torch._C._ForceDispatchKeyGuard(included, excluded):
+        yield
