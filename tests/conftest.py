@@ -20,11 +20,12 @@ from sparsa.runtime import plan  # noqa: E402
 from sparsa.runtime.backend import backend  # noqa: E402
 from sparsa.runtime.torch_private import shortcuts  # noqa: E402
 from sparsa.runtime.tuning import tuner  # noqa: E402
-from tests.support.interpreter import type_comparisons_as_booleans  # noqa: E402
+from tests.support.interpreter import skip_needless_work, type_comparisons_as_booleans  # noqa: E402
 from tests.support.targets import TARGETS  # noqa: E402
 
 if not HAS_GPU:
     type_comparisons_as_booleans()
+    skip_needless_work()
 
 # `with torch.device(...)` notes the factory functions at its first use, which must come before any is replaced below.
 with torch.device("cpu"):

@@ -16,11 +16,13 @@ LENGTH = 2048
 
 
 def _options(name, q):
+    if name is None:
+        return {}
     computed = {"softcap": 3.0, "alibi_slopes": torch.ones(8), "sinks": torch.ones(8), "dropout_p": 0.1}
     looked_up = {"bias": torch.zeros(q.shape[2], LENGTH)}
     places = torch.arange(LENGTH)
     terms = [sparsa.Relative(torch.zeros(5, q.shape[3]), places[: q.shape[2]], places, -2, 2)]
-    return {None: {}, "computed": computed, "bias": looked_up, "all": computed | looked_up | {"relative": terms}}[name]
+    return {"computed": computed, "bias": looked_up, "all": computed | looked_up | {"relative": terms}}[name]
 
 
 def _predicate(q_len):
@@ -65,7 +67,7 @@ FEW_QUERIES_WITH_A_BIAS = ("float16", 128, None, "bias", 4)
 @pytest.mark.parametrize(
     ("card", "name", "cases"),
     [
-        ("sm_75", "triton", [("float16", 128, "causal", None, 16 + 1), ("float16", 128, None, None, 1)]),
+        ("sm_75", "triton", [("float16", 32, "causal", None, 16 + 1), ("float16", 256, None, None, 1)]),
         ("sm_86", "triton", [FEW_QUERIES_WITH_A_BIAS, ("float16", 256, "causal"), ("bfloat16", 32, 16, "all")]),
         ("sm_120", "triton", [FEW_QUERIES_WITH_A_BIAS, ("float32", 256, "causal")]),
         ("gfx942", "triton", [("bfloat16", 128, None, None, 1), ("bfloat16", 128, "causal")]),

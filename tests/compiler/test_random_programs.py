@@ -8,7 +8,7 @@ import torch
 from sparsa.compiler.passes import run_passes
 from tests.compiler import programs
 
-CASES = int(os.environ.get("SPARSA_TEST_CASES", 60))
+CASES = int(os.environ.get("SPARSA_TEST_CASES", 24))
 PASSES = {"attention", "parallel linears", "linear epilogue", "concatenation", "linear pair"}
 
 

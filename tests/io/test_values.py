@@ -143,7 +143,7 @@ def test_indices_are_any_integers_and_never_wrap(npz):
 
 
 def test_writing_wraps_no_value(tmp_path):
-    s = sparsa.from_scipy(sparse.csr_array(np.uint64([[2**63]])))
+    s = sparsa.from_scipy(sparse.csr_array([[2.0**63]])).to(torch.uint64)
     with pytest.raises(ValueError, match=f"{2**63} does not fit"):
         sparsa.io.write(tmp_path / "a.mtx", s)
     assert not list(tmp_path.iterdir())

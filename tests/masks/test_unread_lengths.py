@@ -98,6 +98,6 @@ def test_host_descriptions_become_sequences(device):
         assert plans_on_device(mask._support)
         (lo, hi), sequences, predicate = lowered(mask._support, mask.to(device).device)
         assert predicate is None and sequences.row_offsets.device.type == device.type
-        dense = type(mask._support)(mask.shape, sequences).to_dense("cpu")
+        dense = type(mask._support)(mask.shape, sequences).to_dense(torch.device("cpu"))
         assert torch.equal(dense.triu(lo).tril(hi), mask.to_dense())
     assert not plans_on_device(masks.causal(70)._support)

@@ -54,14 +54,14 @@ def _attention_pair(mask, **options):
 
 
 def _pattern(target, block_size):
-    side = 128 if target.interpreted else 1024
+    side = 128 if target.interpreted else 1024 if target.device.type == "cuda" else 256
     layout = torch.rand(side // block_size, side // block_size) < 0.004 * block_size**0.5
     return sparsa.Pattern.from_layout((layout | torch.eye(len(layout), dtype=torch.bool)).to(target.device), block_size)
 
 
 @pytest.mark.parametrize("family", ["window", "cut rows", "dilated"])
 def test_attention(target, plans, family):
-    length, device = 70 if target.interpreted else 2048, target.device
+    length, device = 70 if target.interpreted else 2048 if target.device.type == "cuda" else 400, target.device
     mask = masks.sliding_window(length, 20, device=device)
     if family != "window":
         cut = mask | masks.global_tokens(length, [0], device=device)

@@ -160,7 +160,8 @@ def test_only_open_tiles_are_evaluated(monkeypatch):
         (lambda b, h, i, j: torch.gcd(i, j) == 1, "gcd"),
         (lambda b, h, i, j: torch.stack([i, j, i - j]).sort().values.sum() % 7 < 3, "sort"),
         (lambda b, h, i, j: torch.stack([i, j]).sum() < 50 if h == 0 else i > j, "`if`"),
-        (lambda b, h, i, j: i - j < [3, 9][h], "as a Python number"),
+        (lambda b, h, i, j: i - j < [3, 9][int(h)], "as a Python number"),
+        (lambda b, h, i, j: i - j < [3, 9][h], "list indices"),
     ],
 )
 def test_what_cannot_be_traced_warns_once_and_works(fn, operation, device):

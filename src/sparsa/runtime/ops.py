@@ -28,6 +28,10 @@ class Wire(NamedTuple):
     restore: Callable[..., Any]
 
 
+def _refuse_batched_gradients(*_: Any) -> None:
+    raise NotImplementedError("this sparsa operation takes no batched gradients; pass vectorize=False")
+
+
 class Operator(Generic[Call]):
     """An operator of the `sparsa` namespace. Its arguments are one named tuple, with a field for each in the schema.
 
@@ -75,6 +79,8 @@ class Operator(Generic[Call]):
         torch.library.register_fake(self.op, lambda *arguments: fake(self.restore(arguments)), lib=_library)
         if gradient is not None:
             torch.library.register_autograd(self.op, self._flat_backward, setup_context=self._flat_save, lib=_library)
+        if schema.endswith("[]"):  # The older `vmap` of `torch.autograd` has no fallback for a list.
+            _library.impl(self.op, _refuse_batched_gradients, "Batched")
         if broadcasts:
             torch.library.register_vmap(self.op, self._flat_vmap, lib=_library)
         shorten(self.op, lambda *arguments: run(self.restore(arguments)), [self._starts[at] for at in places])

@@ -35,6 +35,8 @@ def _band(factor: Scalar) -> tuple[Any, Any] | None:
     gap, both_ways = int((factor.op == "lt") != negated), factor.op == "eq"
     if (right := _linear(large)) is None:
         return None
+    if small.op == "cast" and not small.wraps and small.args[0].dtype in INTEGERS:
+        small = small.args[0]
     if small.op == "abs" and not small.wraps and not both_ways and right[:2] == (0, 0):
         left, least, most = _linear(small.args[0]), gap - right[2], right[2] - gap
         right = 0, 0, 0
