@@ -98,7 +98,9 @@ def api() -> str:
 def operations() -> str:
     groups = defaultdict(set)
     for function, handlers in HANDLERS.items():
-        if getattr(handlers[0], "__module__", None) == "sparsa.functional.memory":  # mostly refusals
+        # These are mostly refusals.
+        handlers = [x for x in handlers if getattr(x, "__module__", None) != "sparsa.functional.memory"]
+        if not handlers or function is torch.zeros_like:
             continue
         name = (function.__self__ if function.__name__ == "__get__" else function).__name__
         if name.isidentifier() and not name.startswith("_") and not name.endswith("_"):

@@ -212,6 +212,7 @@ def test_in_one_graph(device):
     def step(lengths, mask, q):
         n = q.shape[2]
         packed = masks.documents(lengths, causal=True, q_len=n, check=False)
+        packed |= masks.segments(torch.arange(2 * n, device=q.device) % 3)[::2, n:]
         both = torch.stack([packed, F.pad(mask[2:n, 2:n], (0, 2, 2, 0), value=True)])
         joined = torch.cat(both.chunk(2, -1)[::-1], -1)
         return joined.to_dense(), sparsa.attention(q, q, q, joined[:, -1:])

@@ -2,6 +2,7 @@
 
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -53,9 +54,12 @@ def functions(device):
         "numbers first": lambda b, h, i, j: (5 < i) & (100 // (j + 1) > 2**h - b) | (0.5 > F.relu(i - j) / 8),  # noqa: SIM300
         "dtype and device": lambda b, h, i, j: (i / 3).to(j.dtype) > torch.full((), 2, device=i.device) + j,
         "helpers": flex.or_masks(flex.and_masks(flex.noop_mask, in_place), lambda b, h, i, j: i == j),
+        "unary": lambda b, h, i, j: ~(i - j < np.int64(3)) ^ (-i // 3 >= (1 << +j % 3) - j),
         "entries alone": lambda b, h, i, j: b == h,
         "constant": lambda b, h, i, j: torch.tensor(False),
         "unpacked": unpacked,
+        "looped": lambda b, h, i, j: sum(xy[i]) > j,
+        "built in": lambda b, h, i, j: abs(i - j) < pow(j, 2) % 9,
     }
 
 
@@ -71,9 +75,28 @@ def test_a_function_means_what_it_does_to_flex_attention(name, device):
 @pytest.mark.parametrize("name", functions("cpu"))
 def test_a_function_in_a_compiled_graph(name):
     torch.compiler.reset()
-    fn, breaks = functions("cpu")[name], name in ("dot", "unpacked")
+    fn, breaks = functions("cpu")[name], name in ("unpacked", "looped", "built in")
     build = torch.compile(lambda: masks.from_function(fn, SHAPE), backend="aot_eager", fullgraph=not breaks)
     assert torch.equal(build().to_dense(), masks.from_function(fn, SHAPE).to_dense())
+
+
+def test_a_compiled_graph_takes_new_numbers():
+    def build(n):
+        return masks.from_function(lambda b, h, i, j: (j == n) | (n < i - j) | (n / (j + 1) > i % n), SHAPE)
+
+    torch.compiler.reset()
+    compiled = torch.compile(build, backend="aot_eager", fullgraph=True, dynamic=True)
+    for n in 4, 9, 30:
+        with torch.compiler.set_stance("default" if n == 4 else "fail_on_recompile"):
+            mask = compiled(n)
+        assert torch.equal(mask.to_dense(), build(n).to_dense())
+
+
+def test_random_functions_in_a_compiled_graph():
+    for fn in map(random_function, range(1000, 1002)):
+        torch.compiler.reset()
+        mask = torch.compile(lambda fn: masks.from_function(fn, SHAPE), backend="aot_eager")(fn)
+        assert torch.equal(mask.to_dense(), flex_dense(fn, SHAPE))
 
 
 def test_random_functions(device):

@@ -14,7 +14,6 @@ from sparsa.masks.explicit import scanned
 from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import CPU, builder, placed
 from sparsa.pattern.validate import checked_shape
-from sparsa.runtime.torch_private.interception import as_user_code
 from sparsa.runtime.torch_private.subclass import eager_after_breaks, in_fake_mode
 from sparsa.scores.bands import without_band
 from sparsa.scores.recording import played, recorded
@@ -47,8 +46,7 @@ def from_function(
 
 @builder(lambda record, shape, *_, **__: shape)
 def from_record(record: Any, shape: Any, *tensors: Tensor, block_size: int | None = None, device: Any = None) -> Mask:
-    with as_user_code():
-        return _built(functools.partial(played, record, tensors), shape, block_size, device)
+    return _built(functools.partial(played, record, tensors), shape, block_size, device)
 
 
 def _built(fn: MaskFunction, shape: Sequence[int], block_size: int | None, device: torch.device | None) -> Mask:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from sparsa.masks.mask import Mask
-from sparsa.runtime.torch_private.interception import dispatch_is_intercepted
+from sparsa.runtime.torch_private.interception import as_user_code, dispatch_is_intercepted
 from sparsa.runtime.torch_private.streams import current_device
 from sparsa.runtime.torch_private.subclass import eager_after_breaks, in_fake_mode, plain_calls, unknown_size
 from sparsa.support.support import DEFAULT_BLOCK_SIZE, combined_block_size
@@ -44,6 +44,8 @@ def builder(
                 return _BUILDERS[build.__name__](*args, **kwargs, device=device)
             shape, packer = shape_of(*args, **kwargs), _Packer()
             template = json.dumps([packer.pack(args), {key: packer.pack(x) for key, x in kwargs.items()}])
+            if packer.tensors:  # If all were constants, PyTorch would try to fold results whose sizes it cannot know.
+                packer.tensors.append(torch.empty(0, device=CPU))
             tensors = torch.ops.sparsa.build_mask(build.__name__, template, packer.numbers, packer.tensors, device)
             return Mask._of_tensors(tensors, shape, _block_size(inspect.signature(build).bind(*args, **kwargs)))
 
@@ -133,7 +135,8 @@ torch.library.define(
 def _build_mask(name: str, template: str, numbers: list[int], tensors: list[Tensor], device: torch.device) -> Any:
     args, kwargs = json.loads(template)
     kwargs = {key: _unpack(x, numbers, tensors) for key, x in kwargs.items()}
-    mask = _BUILDERS[name](*_unpack(args, numbers, tensors), **kwargs, device=device)
+    with as_user_code():  # for the tracer of functions
+        mask = _BUILDERS[name](*_unpack(args, numbers, tensors), **kwargs, device=device)
     # A compiled graph reuses the memory of results, so they must not be shared with a cache.
     results = mask._support.to_tensors(device)
     return results if mask._support.rule.holds_tensors else tuple(tensor.clone() for tensor in results)

@@ -4,36 +4,41 @@ Dynamo cannot follow the tracer, but it can follow a function whose indices only
 holds those notes, and each of its runs plays them to the tracer, with that run's tensors and numbers.
 """
 
+import contextlib
 import functools
-import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from sparsa.runtime.torch_private.subclass import run_while_tracing
-from sparsa.scores.values import BINARY, OTHERS
+from sparsa.runtime.torch_private.subclass import outside_tracing, run_while_tracing
 
-_OPERATORS = {f"__{name}__" for name in (*BINARY, *OTHERS, *(f"i{name}" for name in BINARY))}
-_PROPERTIES = ("dtype", "shape", "ndim", "T", "mT")
+_OLD_NAMES = {"__rdiv__": "__rtruediv__", "__idiv__": "__itruediv__"}
+_READS = "__bool__", "__int__", "__float__", "__index__", "__iter__", "__len__", "item", "tolist"
 
 
 class _Tape:
-    """Each call is `[kind, name, args, keywords, their values]`. Its result follows the four indices in numbering."""
+    """Each call is `[name, args, keywords, their values]`. Its result is numbered after the function's arguments."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.calls, self.tensors = device, [], []  # type: ignore[var-annotated]
+    def __init__(self, device: torch.device, arity: int) -> None:
+        self.device, self.arity, self.calls, self.tensors = device, arity, [], []  # type: ignore[var-annotated]
 
-    def note(self, kind: str, name: str, args: Any, kwargs: Any) -> "_Noted":
+    def note(self, name: str, args: Any, kwargs: Any) -> Any:
+        if name == "torch.Tensor.device.__get__":
+            return self.device
+        if name.rpartition(".")[2] in _READS:
+            raise TypeError("in a compiled graph, a traced function cannot branch on its indices or loop over them")
         args, values = [self.listed(x) for x in args], [self.listed(x) for x in kwargs.values()]
-        self.calls.append([kind, name, args, list(kwargs.keys()), values])
-        return _Noted(self, len(self.calls) + 3)
+        self.calls.append([name, args, list(kwargs.keys()), values])
+        return _noted(self, len(self.calls) + self.arity - 1)
 
     def listed(self, x: Any) -> Any:
-        if isinstance(x, _Noted):
+        if isinstance(x, _Noted) and hasattr(x, "number"):
             return ["result", x.number]
+        if isinstance(x, _Noted) or (isinstance(x, Tensor) and x.is_meta):  # Dynamo computed it from a stand-in.
+            raise TypeError("in a compiled graph, a traced function cannot loop over a tensor, or use abs() or pow()")
         if isinstance(x, Tensor):
             self.tensors.append(x)
             return ["tensor", len(self.tensors) - 1]
@@ -46,39 +51,24 @@ class _Tape:
         return ["ellipsis"] if x is ... else x
 
 
-class _Noted:
-    __hash__ = object.__hash__
+class _Noted(Tensor):
+    """Stands for a result. Dynamo would not pass a symbolic number to an object of any other class."""
 
-    def __init__(self, tape: _Tape, number: int) -> None:
-        self.tape, self.number, self.device = tape, number, tape.device
+    number: int
+    tape: _Tape
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        if name in _PROPERTIES:
-            return self.tape.note("property", name, (self,), {})
-        return lambda *args, **kwargs: self.tape.note("method", name, (self, *args), kwargs)
-
-    def __bool__(self) -> NoReturn:
-        raise TypeError("in a compiled graph, a mask function cannot branch on its indices or loop over them")
-
-    __iter__ = __bool__
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Dynamo comes here for an attribute."""
+        return args[0].tape.note(_name_of(func), args, {})
 
 
-def _define(name: str) -> None:
-    def forward(self: _Noted, *others: Any) -> _Noted:
-        return self.tape.note("operator", name, (self, *others), {})
-
-    def reflected(self: _Noted, other: Any) -> _Noted:
-        return self.tape.note("operator", name, (other, self), {})
-
-    setattr(_Noted, name, forward)
-    if name[2:-2] in BINARY:
-        setattr(_Noted, f"__r{name[2:]}", reflected)
-
-
-for _name in _OPERATORS:
-    _define(_name)
+def _noted(tape: _Tape, number: int) -> _Noted:
+    with contextlib.nullcontext() if torch.compiler.is_dynamo_compiling() else outside_tracing():
+        # With one element, unpacking ends Dynamo's graph. With no dimension it would crash.
+        result = torch.zeros(1, device="meta").as_subclass(_Noted)
+    result.tape, result.number = tape, number
+    return result
 
 
 class _Noting(TorchFunctionMode):
@@ -89,9 +79,8 @@ class _Noting(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # The compiler would try to fold a mask whose only tensors are constants.
-        if func is torch.tensor or _has_noted([*args, *kwargs.values()]):
-            return self.tape.note("function", _name_of(func), args, kwargs)
+        if _has_noted([*args, *kwargs.values()]):
+            return self.tape.note(_name_of(func), args, kwargs)
         return func(*args, **kwargs)
 
 
@@ -104,11 +93,12 @@ def _name_of(function: Callable[..., Any]) -> str:
     return torch.overrides.resolve_name(function) or f"{function.__module__}.{function.__name__}"
 
 
-def recorded(fn: Callable[..., Any], device: torch.device) -> tuple[list[Any], list[Tensor]]:
+def recorded(fn: Callable[..., Any], device: torch.device, arity: int = 4) -> tuple[list[Any], list[Tensor]]:
     """Nested lists of strings and numbers, and the tensors that they name."""
-    tape = _Tape(device)
+    tape = _Tape(device, arity)
+    indices = [_noted(tape, number) for number in range(arity)]
     with _Noting(tape):
-        result = fn(_Noted(tape, 0), _Noted(tape, 1), _Noted(tape, 2), _Noted(tape, 3))
+        result = fn(*indices)
     return [tape.calls, tape.listed(result)], tape.tensors
 
 
@@ -127,15 +117,11 @@ def played(record: Sequence[Any], tensors: Sequence[Tensor], *indices: Any) -> A
         items = [value(item) for item in items]
         return items if kind == "list" else tuple(items) if kind == "tuple" else slice(*items) if items else ...
 
-    for kind, name, args, keywords, values in record[0]:
-        args = [value(x) for x in args]
-        if kind in ("method", "property") or (name.startswith("torch.Tensor.") and not isinstance(args[0], Tensor)):
-            found = getattr(args.pop(0), name.rpartition(".")[2])
-        else:
-            found = getattr(operator, name) if kind == "operator" else _in_torch(name)
-        results.append(
-            found if kind == "property" else found(*args, **dict(zip(keywords, map(value, values), strict=True)))
-        )
+    for name, args, keywords, values in record[0]:
+        args, (owner, _, last) = [value(x) for x in args], name.removesuffix(".__get__").rpartition(".")
+        found = getattr(args.pop(0), _OLD_NAMES.get(last, last)) if owner == "torch.Tensor" else _in_torch(name)
+        kwargs = dict(zip(keywords, map(value, values), strict=True))
+        results.append(found if name.endswith(".__get__") else found(*args, **kwargs))
     return value(record[1])
 
 
