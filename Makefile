@@ -8,6 +8,7 @@ TRITON ?= triton==3.6.0
 unexport PYTHONDONTWRITEBYTECODE
 # The tests' workers share cores, where a thread that spins takes time from another.
 test: export OMP_WAIT_POLICY = passive
+test: export OPENBLAS_NUM_THREADS = 1
 
 .PHONY: demo test lint clean
 

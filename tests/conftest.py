@@ -10,6 +10,8 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 # Tuned choices of the user's own would change which kernels run.
 os.environ.setdefault("SPARSA_CACHE_DIR", str(Path(tempfile.gettempdir(), f"sparsa-tests-{getpass.getuser()}")))
+# Inductor's own C++ is not under test, and takes several times as long to build with vectors.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 if not HAS_GPU:
     # Read when a kernel is defined, so it must precede every import of one.
     os.environ.setdefault("TRITON_INTERPRET", "1")
