@@ -49,7 +49,7 @@ def make_checker(step: Pass, keeps: Predicate, score_mod: ScoreMod | None = None
     scores = (q.reshape(kv_heads, -1, dim) @ k.mT).view(heads, len(rows), -1) / math.sqrt(dim)
     scores = scores if score_mod is None else score_mod(scores, *indices)
     weights = scores.masked_fill(~keeps(*indices), -math.inf).softmax(-1)
-    out = (weights.view(kv_heads, -1, length) @ v).view(q.shape)
+    out = (weights.view(kv_heads, -1, length) @ v).view(heads, len(rows), -1)
     exact, grad_out = [out.detach()], None
     if step.grad_out is not None:
         exact += torch.autograd.grad(out, (q, k, v), step.grad_out[-1][:, rows].double())

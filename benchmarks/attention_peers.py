@@ -27,7 +27,7 @@ def flex_effort() -> str:
     return effort
 
 
-def _listed(layout: Tensor) -> tuple[Tensor, Tensor]:
+def listed(layout: Tensor) -> tuple[Tensor, Tensor]:
     order = layout.int().argsort(dim=-1, descending=True, stable=True)
     return layout.sum(-1, dtype=torch.int32), order.int().contiguous()
 
@@ -47,7 +47,7 @@ def block_mask(work: Workload, device: torch.device, size: int = _FLEX_BLOCK) ->
         count = torch.cat(counts)[None, None]
         full, partly = count == size * size, (count > 0) & (count < size * size)
     lengths = (work.group if work.decoding else work.length, work.length)
-    return BlockMask.from_kv_blocks(*_listed(partly), *_listed(full), size, predicate, seq_lengths=lengths)
+    return BlockMask.from_kv_blocks(*listed(partly), *listed(full), size, predicate, seq_lengths=lengths)
 
 
 def _heads_as_queries(attend: Attend) -> Attend:

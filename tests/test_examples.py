@@ -45,6 +45,11 @@ def test_polynomial_roots_and_their_gradients():
     assert numbers_after("root:", text)[0] < 1e-10 and numbers_after("gradient:", text)[0] < 1e-8
 
 
+def test_video_attention_matches_a_dense_mask():
+    text = printed_by("video_attention.py", "--grid", 6, 12, 24, "--tile", 1, 2, 8, "--text", 5)
+    assert numbers_after("error", text)[0] < 2e-2 and numbers_after("density", text)[0] < 0.3
+
+
 def test_context_parallel():
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
     launcher += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]

@@ -1,11 +1,14 @@
 """Attention workloads by name: `GPU["window1024"].mask(device)`, `.inputs(device)`, `.flops()`."""
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import sparsa
@@ -85,6 +88,11 @@ class Documents:
         cuts = torch.randperm(total - 1, generator=torch.Generator().manual_seed(0))[: count - 1] + 1
         return Documents(tuple(torch.tensor([0, *sorted(cuts.tolist()), total]).diff().tolist()))
 
+    @staticmethod
+    def exponential(total: int, mean: int) -> "Documents":
+        draws = torch.empty(4 * total // mean).exponential_(1 / mean, generator=torch.Generator().manual_seed(0))
+        return Documents.filling(total, (draws + 1).long().tolist())
+
     def mask(self, work: "Workload", device: Device) -> Tensor:
         return sparsa.masks.documents(list(self.lengths), causal=True, device=device)
 
@@ -123,6 +131,33 @@ class RandomBlocks:
 
 
 @dataclass(frozen=True)
+class Neighborhood:
+    """A box around each token of a grid. Any tokens after the grid are text, which sees and is seen by all."""
+
+    grid: tuple[int, ...]
+    window: tuple[int, ...]
+    stride: tuple[int, ...]
+
+    def mask(self, work: "Workload", device: Device) -> Tensor:
+        mask = sparsa.masks.neighborhood(self.grid, self.window, stride=self.stride, device=device)
+        return F.pad(mask, (0, work.length - len(mask)) * 2, value=True)
+
+    def predicate(self, work: "Workload", device: Device) -> Predicate:
+        def keeps(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+            is_text, is_near = torch.maximum(i, j) >= math.prod(self.grid), True
+            for size, window, stride in reversed(list(zip(self.grid, self.window, self.stride, strict=True))):
+                start = (i % size // stride * stride + stride // 2 - window // 2).clamp(0, size - window)
+                is_near, i, j = is_near & (start <= j % size) & (j % size < start + window), i // size, j // size
+            return is_near | is_text
+
+        return keeps
+
+    def kept_per_head(self, work: "Workload") -> float:
+        tokens = math.prod(self.grid)
+        return tokens * math.prod(self.window) + work.length**2 - tokens**2
+
+
+@dataclass(frozen=True)
 class Scattered:
     """A CSR mask: each query sees one random key in each of `degree` equal ranges."""
 
@@ -155,13 +190,15 @@ class Workload:
     heads: int
     length: int
     dim: int
-    structure: Window | GlobalTokens | Documents | RandomBlocks | Scattered
+    structure: Window | GlobalTokens | Documents | RandomBlocks | Neighborhood | Scattered
     targets: tuple[float | None, float | None] = (None, None)
     dtype: torch.dtype = torch.bfloat16
     group: int = 1  # query heads for each key head
     decoding: bool = False  # one query, and no backward pass
     feature: str | None = None  # "alibi", "softcap", "dropout" or "jagged"
     tune_flex: bool = False
+    value_dim: int | None = None  # if not `dim`
+    by_tokens: bool = False  # laid out (B, L, H, D), as models make them
 
     @property
     def kv_heads(self) -> int:
@@ -174,10 +211,13 @@ class Workload:
     def inputs(self, device: Device) -> tuple[Tensor, Tensor, Tensor]:
         """Random q, k and v."""
         generator = torch.Generator(device).manual_seed(0)
-        q, k, v = (
-            torch.randn(self.batch, heads, length, self.dim, dtype=self.dtype, device=device, generator=generator)
-            for heads, length in [(self.heads, self.q_len), *[(self.kv_heads, self.length)] * 2]
-        )
+
+        def draw(heads: int, length: int, dim: int) -> Tensor:
+            x = torch.randn(self.batch, heads, length, dim, dtype=self.dtype, device=device, generator=generator)
+            return x.transpose(1, 2).contiguous().transpose(1, 2) if self.by_tokens else x
+
+        q = draw(self.heads, self.q_len, self.dim)
+        k, v = (draw(self.kv_heads, self.length, dim) for dim in (self.dim, self.value_dim or self.dim))
         return q, k, v
 
     def mask(self, device: Device) -> Tensor | sparsa.Pattern:
@@ -197,7 +237,8 @@ class Workload:
 
     def flops(self, backward: bool = False) -> int:
         """Useful work: two products forward, and five more backward."""
-        return 2 * self.dim * self.kept * (7 if backward else 2)
+        values = self.value_dim or self.dim
+        return 2 * self.kept * (4 * self.dim + 3 * values if backward else self.dim + values)
 
 
 _WINDOW = Workload(1, 16, 16384, 128, Window(1024), (1.4, 1.25))
@@ -228,6 +269,40 @@ GPU = {
     "jagged": replace(_DOCUMENTS, feature="jagged", targets=(0.91, 0.91)),
     "csr32k": Workload(1, 2, 32768, 64, Scattered(16)),
     "csr256k": Workload(1, 2, 262144, 64, Scattered(16)),
+}
+
+
+def _kernel(length: int, dim: int, structure: Any, heads: int = 16, **more: Any) -> Workload:
+    return Workload(
+        more.pop("batch", 1), heads, length, dim, structure, more.pop("targets", (0.97, 0.97)), by_tokens=True, **more
+    )
+
+
+_VIDEO, _TILES = (24, 32, 48), Neighborhood((24, 32, 48), (12, 12, 24), (4, 4, 8))
+KERNELS = {
+    "window1024-128": _kernel(15360, 128, Window(1024)),
+    "window4096-128": _kernel(15360, 128, Window(4096)),
+    "window256-64": _kernel(15360, 64, Window(256)),
+    "window2048-64": _kernel(15360, 64, Window(2048)),
+    "window2048-96": _kernel(15360, 96, Window(2048)),
+    "window2048-192": _kernel(15360, 192, Window(2048), value_dim=128),
+    "window2048-256": _kernel(15360, 256, Window(2048)),
+    "documents1000-128": _kernel(30720, 128, Documents.exponential(30720, 1000)),
+    "documents1000-grouped": _kernel(30720, 128, Documents.exponential(30720, 1000), group=4),
+    "documents150-128": _kernel(30720, 128, Documents.exponential(30720, 150)),
+    "documents1000-64": _kernel(30720, 64, Documents.exponential(30720, 1000)),
+    "blocks128": _kernel(15360, 128, RandomBlocks(128, 0.12)),
+    "blocks64": _kernel(15360, 128, RandomBlocks(64, 0.12)),
+    "blocks64-long": _kernel(147456, 128, RandomBlocks(64, 0.05), 4),
+    # Near the rows above, to show that nothing is fitted to those.
+    "near-window": _kernel(14001, 128, Window(1500)),
+    "near-documents": _kernel(27003, 64, Documents.exponential(27003, 600)),
+    "near-blocks": _kernel(12800, 128, RandomBlocks(128, 0.2)),
+    "video": _kernel(36864, 128, Neighborhood(_VIDEO, (12, 16, 16), (1, 1, 1)), 12, targets=(5, None)),
+    "video-tiles": _kernel(36864, 128, _TILES, 12, targets=(8.5, None)),
+    "video-tiles-text": _kernel(36864 + 77, 128, _TILES, 12, targets=(None, None)),
+    "image17": _kernel(16384, 64, Neighborhood((128, 128), (17, 17), (1, 1)), 8, batch=4, targets=(14, None)),
+    "image7": _kernel(3136, 32, Neighborhood((56, 56), (7, 7), (1, 1)), 4, batch=32, targets=(6, None)),
 }
 
 CPU = {

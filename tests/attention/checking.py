@@ -54,7 +54,7 @@ def _hopper_serves(q, k, v, mask, options):
     return (
         aligned
         and q.dtype in (torch.bfloat16, torch.float16)
-        and q.shape[3] == v.shape[3] in (64, 128, 256)
+        and all(x.shape[3] % 8 == 0 and x.shape[3] <= 256 for x in (q, v))
         and options.get("activation", "softmax") == "softmax"
         and options.get("bias") is None
         and not options.get("relative")

@@ -47,16 +47,22 @@ def _along_axes(sizes: list[int], reach: Callable[[int, Array], tuple[Array, Arr
 
 
 @builder(_grid_shape)
-def neighborhood(grid: PerAxis, window: PerAxis, *, block_size: int | None = None, device: Device = None) -> Mask:
+def neighborhood(
+    grid: PerAxis, window: PerAxis, *, stride: PerAxis = 1, block_size: int | None = None, device: Device = None
+) -> Mask:
     """Each token sees a box of `window` tokens around it. At a border the box shifts inward, keeping its size.
 
-    An even window has one more token before the query than after it.
+    An even window has one more token before the query than after it. The queries in one box of `stride` tokens share
+    the window of its centre, so a window that is an odd multiple of the stride is sliding-tile attention.
     """
     sizes = _checked_grid(grid)
-    windows = _per_axis("window", window, sizes, 1)
+    windows, strides = _per_axis("window", window, sizes, 1), _per_axis("stride", stride, sizes, 1)
+    if any(map(int.__gt__, strides, windows)):
+        raise ValueError(f"stride must be at most window, got {stride} and {window}")
 
     def reach(axis: int, coordinates: Array) -> tuple[Array, Array]:
-        starts = (coordinates - windows[axis] // 2).clip(0, max(0, sizes[axis] - windows[axis]))
+        centres = coordinates - coordinates % strides[axis] + strides[axis] // 2
+        starts = (centres - windows[axis] // 2).clip(0, max(0, sizes[axis] - windows[axis]))
         return starts, starts + windows[axis]
 
     return finished(Support(_grid_shape(sizes), _along_axes(sizes, reach)), block_size, device)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparsa.kernels.attention.call import DIFFERENTIABLE, Call
 from sparsa.kernels.attention.problem import Bias, Gradients, Problem, Results, Scoring
-from sparsa.kernels.attention.routes import dilated, entrywise, gathered, relative, tiled
+from sparsa.kernels.attention.routes import dilated, entrywise, gathered, grid, relative, tiled
 from sparsa.kernels.common.dtypes import wide_dtype
 from sparsa.runtime.plan import step
 
@@ -60,7 +60,7 @@ def _problem(call: Call) -> Problem:
 
 
 def _route(problem: Problem) -> Any:
-    return next((route for route in (dilated, entrywise, gathered) if route.applies(problem)), tiled)
+    return next((route for route in (dilated, entrywise, gathered, grid) if route.applies(problem)), tiled)
 
 
 def _terms(call: Any) -> relative.Terms:

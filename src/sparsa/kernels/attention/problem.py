@@ -70,6 +70,16 @@ class Scoring(NamedTuple):
     seed: Tensor | None = None  # int64 (2,), each below 2**31, on q's device; see dropout.py
 
 
+NO_TOKEN = 2**30
+
+
+class Order(NamedTuple):
+    """For the GPU kernels: the mask and `lse` count positions, and this says which token each position stands for."""
+
+    tokens: Tensor  # int32; `NO_TOKEN` for a position that keeps nothing
+    run: int  # From each multiple of this, so many positions are consecutive tokens, or end with the tensors.
+
+
 class Problem(NamedTuple):
     """One attention call. `q` is `(B, H, Lq, D)`, `k` is `(B, Hk, Lk, D)` and `v` is `(B, Hk, Lk, Dv)`."""
 
@@ -80,6 +90,12 @@ class Problem(NamedTuple):
     # The support's leading entries as (B | 1, H | Hk | 1); head h uses entry h // (H // mask_lead[1]).
     mask_lead: tuple[int, int]
     scoring: Scoring
+    order: Order | None = None
+
+    @property
+    def lengths(self) -> tuple[int, int]:
+        """The numbers of the queries' and the keys' positions."""
+        return (self.q.shape[2], self.k.shape[2]) if self.order is None else (self.order.tokens.shape[0],) * 2
 
 
 class Results(NamedTuple):

@@ -10,7 +10,7 @@ from sparsa.support.support import Support
 
 
 def describe_problem(problem: Problem, *_: Any) -> str:
-    q, k, v, support, mask_lead, scoring = problem
+    q, k, v, support, mask_lead, scoring = problem[:6]
     (batch, heads, q_len, size), kv_len = q.shape, k.shape[2]
     if support.rule.holds_tensors:  # Counting its tiles would wait for the GPU.
         mask = "unread"

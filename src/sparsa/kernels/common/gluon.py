@@ -6,13 +6,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+builtin = gl._core.builtin  # for Python that runs while a kernel is compiled
 sync_group = getattr(gl, "barrier", None) or gl.thread_barrier
 load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 start_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 
-@gl._core.builtin
+@builtin
 def _add_tile(
     descriptor: tma.tensor_descriptor, coordinates: gl.tuple, tile: gl.shared_memory_descriptor, _semantic: Any = None
 ) -> None:
@@ -33,3 +34,19 @@ def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memo
     for number in gl.static_range(COUNT):
         mbarrier.init(barriers.index(number), count=ARRIVALS)
     return barriers
+
+
+@gluon.jit
+def _meet(INSTRUCTION: gl.constexpr, GROUP: gl.constexpr) -> None:
+    """At a named barrier of two groups. Triton uses the lowest numbers for its partitions."""
+    gl.inline_asm_elementwise(INSTRUCTION, "=r,r", [gl.to_tensor(10 + GROUP)], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def wait_for_turn(GROUP: gl.constexpr) -> None:
+    _meet("bar.sync $1, 256;", GROUP)
+
+
+@gluon.jit
+def pass_turn(GROUP: gl.constexpr) -> None:
+    _meet("bar.arrive $1, 256;", GROUP)

@@ -49,7 +49,7 @@ def describe(
     problem: Problem, out: Tensor | None, lse: Tensor | None, tiles: Tiles, config: Any, threads: int
 ) -> Structure:
     """A `Call`."""
-    q, k, v, _, mask_lead, scoring = problem
+    q, k, v, _, mask_lead, scoring = problem[:6]
     return (
         view(q), view(k), view(v), view(out), *((None, None) if lse is None else (lse[0], lse[1])),
         q.shape[0], q.shape[1], k.shape[1], q.shape[2], k.shape[2], q.shape[3], v.shape[3],

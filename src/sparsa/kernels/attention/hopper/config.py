@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+_TILE_SIZES = (32, 64, 96, 128, 160, 192, 256)  # each is one power of two, or the sum of two
+
 
 @dataclass(frozen=True)
 class Config:
@@ -12,30 +14,76 @@ class Config:
     stages: int  # Depth of the rings of streamed tiles.
     residents: int  # Depth of the ring of what an item keeps throughout: queries, or keys and values.
     programs: int = 1  # On each multiprocessor.
+    gives: str = ""  # The gradients of a backward launch. Only the fused kernel gives "qkv".
     items: int = 3  # Long rows are split until each program has about this many.
+    turns: bool = False  # Groups start their products in turn, so that one's softmax hides under another's.
+    staged: int = 128  # Features of the output that leave at a time.
+    held: bool = False  # The rows stay in registers.
+
+    @property
+    def by_keys(self) -> bool:
+        return self.gives != "q"
+
+    @property
+    def gives_first(self) -> bool:
+        return self.gives != "v"
+
+    @property
+    def gives_second(self) -> bool:
+        return "v" in self.gives
 
     @property
     def registers(self) -> int:
         """For each thread at launch. The loading warp counts as a group, and gives most of its share up."""
-        return 65536 // (128 * (self.groups + 1) * self.programs) // 8 * 8
+        return min(65536 // (128 * (self.groups + 1) * self.programs) // 8 * 8, 168 if self.groups > 1 else 136)
+
+    @property
+    def loader_registers(self) -> int:
+        return 32 if self.groups == 3 else 24 if self.gives else 24 + 8 * self.groups
+
+    @property
+    def group_registers(self) -> int:
+        return (self.registers * (self.groups + 1) - self.loader_registers) // self.groups // 8 * 8
 
 
-# By head size and grain. Finer grains, and a backward pass that is not listed, go to the portable kernels.
+def tile_size(size: int) -> int:
+    """The head size that kernels are compiled for."""
+    return next(padded for padded in _TILE_SIZES if padded >= size)
+
+
+def size_class(keys: int, values: int) -> int:
+    """The key of the tables below. 160 stands for keys of up to 192 with values of up to 128."""
+    widest = max(keys, values)
+    return 64 if widest <= 64 else 128 if widest <= 128 else 256 if widest > 192 else 192 if values > 128 else 160
+
+
+# By class of head size and by grain. Finer grains go to the portable kernels.
 FORWARD = {
-    (64, 128): Config(1, 64, 3, 2, programs=3),
-    (64, 64): Config(1, 64, 3, 2, programs=3),
+    (64, 128): Config(1, 64, 3, 2, 3),
+    (64, 64): Config(1, 64, 3, 2, 3),
     (128, 128): Config(2, 128, 2, 2),
-    (128, 64): Config(1, 64, 2, 2, programs=2),
+    (128, 64): Config(1, 64, 2, 2, 2),
+    (160, 128): Config(2, 128, 2, 1, staged=64),
+    (160, 64): Config(1, 64, 2, 1, 2, staged=64),
+    (192, 128): Config(2, 64, 2, 2),
+    (192, 64): Config(1, 64, 3, 2),
     (256, 128): Config(2, 64, 2, 1),
+    (256, 64): Config(1, 64, 2, 2),
 }
-# What the tuner tries besides, by head size.
-FORWARD_CANDIDATES = {
-    64: (Config(2, 128, 4, 2), Config(1, 64, 3, 2, programs=3), Config(1, 128, 2, 2, programs=2)),
-    128: (Config(2, 128, 2, 2), Config(2, 64, 4, 2), Config(1, 64, 2, 2, programs=2)),
-    256: (Config(2, 64, 2, 1),),
+FUSED = {
+    (64, 128): Config(2, 64, 4, 4, gives="qkv"),
+    (128, 128): Config(2, 64, 2, 3, gives="qkv"),
+    (128, 64): Config(1, 64, 2, 2, 2, "qkv"),
 }
-BACKWARD = {
-    (64, 128): Config(2, 64, 4, 4),
-    (128, 128): Config(2, 64, 2, 3),
-    (128, 64): Config(1, 64, 2, 2, programs=2),
+PASSES = {
+    (64, 128): (Config(2, 128, 3, 2, gives="q"), Config(2, 64, 4, 2, gives="kv", held=True)),
+    (64, 64): (Config(1, 64, 2, 2, 3, "q"), Config(1, 64, 4, 2, 2, "kv")),
+    (128, 128): (Config(2, 64, 3, 2, gives="q", held=True), Config(2, 64, 3, 2, gives="kv")),
+    (128, 64): (Config(1, 64, 2, 1, 2, "q", held=True), Config(1, 64, 2, 1, 2, "kv")),
+    (160, 128): (Config(2, 64, 3, 1, gives="q"), Config(2, 32, 4, 1, gives="kv")),
+    (160, 64): (Config(1, 64, 3, 2, gives="q"), Config(1, 32, 4, 2, gives="kv")),
+    (192, 128): tuple(Config(2, 64, 2, 1, gives=gives) for gives in "qkv"),
+    (192, 64): tuple(Config(1, 64, 2, 2, gives=gives) for gives in "qkv"),
+    (256, 128): (Config(2, 32, 3, 1, gives="q"), Config(2, 32, 3, 1, gives="k"), Config(2, 64, 2, 1, gives="v")),
+    (256, 64): tuple(Config(1, 64, 2, 1, gives=gives) for gives in "qkv"),
 }

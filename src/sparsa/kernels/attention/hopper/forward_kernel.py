@@ -8,8 +8,23 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma_wait
 
+from sparsa.kernels.attention.hopper.heads import (
+    as_operand,
+    bytes_of,
+    finish_sums,
+    load_head,
+    make_heads,
+    pick,
+    product_layout,
+    scaled,
+    start_products,
+    start_sums,
+    store_head,
+    store_split,
+    zero_sums,
+)
 from sparsa.kernels.attention.hopper.rings import (
     DRAW_AHEAD,
     Ring,
@@ -19,11 +34,10 @@ from sparsa.kernels.attention.hopper.rings import (
     item_for,
     make_notes,
     make_ring,
-    make_tiles,
+    of_group,
     read_note,
     release,
-    store_split,
-    store_tile,
+    specialize,
     write_note,
 )
 from sparsa.kernels.attention.triton.addends import Spot
@@ -41,13 +55,13 @@ from sparsa.kernels.attention.triton.walk import (
     kind_at,
     row_bounds,
 )
-from sparsa.kernels.common.gluon import load_tile
+from sparsa.kernels.common.gluon import pass_turn, wait_for_turn
 
 
 class Shared(NamedTuple):
-    queries: gl.shared_memory_descriptor  # a tile for each slot and group
-    key_tiles: gl.shared_memory_descriptor
-    value_tiles: gl.shared_memory_descriptor
+    queries: gl.tuple  # a tile for each slot and group
+    key_tiles: gl.tuple
+    value_tiles: gl.tuple
     outputs: gl.shared_memory_descriptor  # a tile for each group
     query_ring: Ring
     key_ring: Ring
@@ -56,33 +70,31 @@ class Shared(NamedTuple):
 
 
 @gluon.jit
-def _load(
-    q: tma.tensor_descriptor,
-    k: tma.tensor_descriptor,
-    v: tma.tensor_descriptor,
-    shared: Shared,
-    walk: Walk,
-    counter: gl.tensor,
-    C: gl.constexpr,
+def _fill(
+    source: tma.tensor_descriptor, order: gl.tuple, at: gl.tuple, ring: Ring, tiles: gl.tuple, step: gl.tensor
 ) -> None:
+    slot = claim(ring, step)
+    mbarrier.expect(ring.filled.index(slot), bytes_of(tiles))
+    load_head(source, order, at, ring.filled.index(slot), pick(tiles, slot))
+
+
+@gluon.jit
+def _load(sources: gl.tuple, order: gl.tuple, shared: Shared, walk: Walk, counter: gl.tensor, C: gl.constexpr) -> None:
+    q, k, v = sources
     item, taken, step = item_for(walk, gl.program_id(0), C), 0, 0
     while item.tiles > 0:
         slot = claim(shared.query_ring, taken)
         write_note(shared.notes, taken, item)
         filled = shared.query_ring.filled.index(slot)
-        mbarrier.expect(filled, C.groups * q.block_type.nbytes)
+        mbarrier.expect(filled, C.groups * bytes_of(shared.queries))
         for group in gl.static_range(gl.constexpr(C.groups)):
             top = (item.row * C.groups + group) * 64
-            load_tile(q, [item.batch, item.head, top, 0], filled, shared.queries.index(slot * C.groups + group))
+            load_head(q, order, (item.batch, item.head, top), filled, pick(shared.queries, slot * C.groups + group))
         batch, key_head, first, tiles = item.batch, item.head // walk.group, item.first, item.tiles
         for number in range(tiles):
-            corner = [batch, key_head, column_at(walk, first + number) * C.width, 0]
-            slot = claim(shared.key_ring, step)
-            mbarrier.expect(shared.key_ring.filled.index(slot), k.block_type.nbytes)
-            load_tile(k, corner, shared.key_ring.filled.index(slot), shared.key_tiles.index(slot))
-            slot = claim(shared.value_ring, step)
-            mbarrier.expect(shared.value_ring.filled.index(slot), v.block_type.nbytes)
-            load_tile(v, corner, shared.value_ring.filled.index(slot), shared.value_tiles.index(slot))
+            at = batch, key_head, column_at(walk, first + number) * C.width
+            _fill(k, order, at, shared.key_ring, shared.key_tiles, step)
+            _fill(v, order, at, shared.value_ring, shared.value_tiles, step)
             step += 1
             if number == gl.maximum(tiles - DRAW_AHEAD, 0):
                 item = draw(walk, counter, C)
@@ -97,59 +109,58 @@ def _load(
 @gluon.jit
 def _store(
     results: gl.tuple,
+    order: gl.tuple,
     staging: gl.shared_memory_descriptor,
     item: Item,
-    result: gl.tensor,
+    result: gl.tuple,
     row_max: gl.tensor,
     row_sum: gl.tensor,
     s: Scores,
     GROUP: gl.constexpr,
     F: gl.constexpr,
     C: gl.constexpr,
-) -> gl.tensor:
+) -> gl.tuple:
     """Returns the normalised result, so that the caller need not keep the other in registers too."""
     out, lse, remainders, scratch = results
-    ROWS: gl.constexpr = gl.SliceLayout(1, result.type.layout)
-    SIZE: gl.constexpr = result.shape[1]
-    row_max, row_sum = gl.convert_layout(row_max, ROWS), gl.convert_layout(row_sum, ROWS)
+    lanes = gl.arange(0, 64, row_max.type.layout)
     factor, row_lse, remainder = softmax_result(row_max, row_sum, s.sinks, item.head, item.slot < 0, F.raw)
-    result *= (factor * s.gain)[:, None]
+    result = scaled(result, factor * s.gain)
     if item.slot < 0:
         top = (item.row * C.groups + GROUP) * 64
-        if SIZE == 256:
-            left, right = result.reshape([64, 2, 128]).permute((0, 2, 1)).split()
-            store_tile(out, [item.batch, item.head, top, 0], staging, left)
-            store_tile(out, [item.batch, item.head, top, 128], staging, right)
-        else:
-            store_tile(out, [item.batch, item.head, top, 0], staging, result)
-        rows = top + gl.arange(0, 64, ROWS)
-        offsets = (item.batch * s.heads.to(gl.int64) + item.head) * s.q_len + rows
-        gl.store(lse + offsets, row_lse, rows < s.q_len)
-        gl.store(remainders + offsets, remainder, rows < s.q_len)
+        store_head(out, order, (item.batch, item.head, top), staging, result)
+        offsets = (item.batch * s.heads.to(gl.int64) + item.head) * s.q_len + top + lanes
+        gl.store(lse + offsets, row_lse, top + lanes < s.q_len)
+        gl.store(remainders + offsets, remainder, top + lanes < s.q_len)
     else:
-        lanes = (item.slot.to(gl.int64) * C.groups + GROUP) * 64 + gl.arange(0, 64, ROWS)
-        store_split(scratch, lanes, result)
-        store_split_lse(scratch, lanes, row_lse, remainder, SIZE)
+        first_lane = (item.slot.to(gl.int64) * C.groups + GROUP) * 64
+        store_split(scratch, first_lane, result)
+        store_split_lse(scratch, first_lane + lanes, row_lse, remainder, len(result) * result[0].shape[1])
     return result
 
 
 @gluon.jit
 def _compute(
-    results: gl.tuple, shared: Shared, walk: Walk, s: Scores, GROUP: gl.constexpr, F: gl.constexpr, C: gl.constexpr
+    results: gl.tuple,
+    order: gl.tuple,
+    shared: Shared,
+    walk: Walk,
+    s: Scores,
+    GROUP: gl.constexpr,
+    F: gl.constexpr,
+    C: gl.constexpr,
 ) -> None:
-    SIZE: gl.constexpr = shared.key_tiles.shape[2]
     WIDTH: gl.constexpr = C.width
-    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, C.width, 16])
-    RESULT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SIZE, 16])
-    WEIGHTS: gl.constexpr = gl.DotOperandLayout(operand_index=0, parent=RESULT, k_width=2)
+    SCORES: gl.constexpr = product_layout(WIDTH)
     ROWS: gl.constexpr = gl.SliceLayout(1, SCORES)
+    dtype: gl.constexpr = shared.outputs.dtype
     down, across = GROUP * 64 + gl.arange(0, 64, ROWS), gl.arange(0, C.width, gl.SliceLayout(0, SCORES))
-    unused, result = gl.zeros([64, WIDTH], gl.float32, SCORES), gl.zeros([64, SIZE], gl.float32, RESULT)
-    operand = gl.zeros([64, WIDTH], shared.key_tiles.dtype, WEIGHTS)
+    result, operand = zero_sums(shared.value_tiles), as_operand(gl.zeros([64, WIDTH], dtype, SCORES), dtype)
     row_max, row_sum = gl.zeros([64], gl.float32, ROWS), gl.zeros([64], gl.float32, ROWS)
     rows, start, stop, state = down, down, down, head_state(s, 0, 0)
     taken, step, position, end, query_slot = 0, 0, 0, 0, 0
     running, continuing, full_start, full_stop, entry, top = True, False, 0, 0, 0, 0
+    if C.turns and C.groups - 1 == GROUP:
+        pass_turn(0)
 
     while running:
         fresh = position == end
@@ -160,19 +171,21 @@ def _compute(
             entry, top = item.entry, item.row * (64 * C.groups)
             rows, state = top + down, head_state(s, item.batch, item.head)
             start, stop = row_bounds(walk, item.entry, rows)
-            full_start, full_stop = full_columns(walk, item, 64 * C.groups)
+            full_start, full_stop = full_columns(walk, of_group(item, GROUP, C), 64)
             taken += 1
         column, kind = column_at(walk, position), kind_at(walk, position, (full_start, full_stop), WIDTH)
         position += 1
         key_slot = acquire(shared.key_ring, step)
-        queries, keys = shared.queries.index(query_slot * C.groups + GROUP), shared.key_tiles.index(key_slot)
-        pending_products = warpgroup_mma(queries, keys.permute((1, 0)), unused, use_acc=False, is_async=True)
+        if C.turns:
+            wait_for_turn(GROUP)
+        queries = pick(shared.queries, query_slot * C.groups + GROUP)
+        pending_products = start_products(queries, pick(shared.key_tiles, key_slot))
         value_slot = acquire(shared.value_ring, step - 1, step > 0)
-        pending = warpgroup_mma(
-            operand, shared.value_tiles.index(value_slot), result, use_acc=continuing, is_async=True
-        )
+        pending = start_sums(operand, pick(shared.value_tiles, value_slot), result, continuing)
+        if C.turns:
+            pass_turn((GROUP + 1) % C.groups)
 
-        products = warpgroup_mma_wait(1, deps=[pending_products])
+        products = warpgroup_mma_wait(len(pending), deps=[pending_products])
         release(shared.key_ring, key_slot)
         corner = column * C.width
         at = Spot(None, None, rows[:, None], (corner + across)[None, :], None, None)
@@ -190,17 +203,18 @@ def _compute(
         # softmax above it.
         if position == end:
             release(shared.query_ring, query_slot)
-        result, operand, weights, row_sum = warpgroup_mma_wait(0, deps=[pending, operand, weights, row_sum])
+        result, named = finish_sums(pending, (operand, weights, row_sum))
         release(shared.value_ring, value_slot, step > 0)
-        operand = gl.convert_layout(weights.to(shared.key_tiles.dtype), WEIGHTS)
+        operand, row_sum = as_operand(named[1], dtype), named[2]
         if fresh & (step > 0):
-            finished = read_note(shared.notes, taken - 2)
-            staging = shared.outputs.index(GROUP)
-            result = _store(results, staging, finished, result, last_max, last_sum, s, GROUP, F, C)
+            finished, staging = read_note(shared.notes, taken - 2), shared.outputs.index(GROUP)
+            result = _store(results, order, staging, finished, result, last_max, last_sum, s, GROUP, F, C)
         else:
-            result *= gl.convert_layout(decay, gl.SliceLayout(1, RESULT))[:, None]
+            result = scaled(result, decay)
         continuing = not fresh
         step += 1
+    if C.turns and GROUP == 0:
+        wait_for_turn(0)
     tma.store_wait(0)
 
 
@@ -213,35 +227,24 @@ def attn_fwd_hopper(
     lse: gl.tensor,
     remainders: gl.tensor,
     scratch: gl.tensor,
+    order: gl.tuple,
     counter: gl.tensor,
     walk: Walk,
     s: Scores,
     F: gl.constexpr,
     C: gl.constexpr,
+    K: gl.constexpr,
+    V: gl.constexpr,
 ) -> None:
-    SIZE: gl.constexpr = q.block_shape[3]
     shared = Shared(
-        make_tiles(q.dtype, C.residents * C.groups, 64, SIZE),
-        make_tiles(q.dtype, C.stages, C.width, SIZE),
-        make_tiles(q.dtype, C.stages, C.width, SIZE),
-        make_tiles(q.dtype, C.groups, 64, out.block_shape[3]),
+        make_heads(q, C.residents * C.groups, 64, K),
+        make_heads(k, C.stages, C.width, K),
+        make_heads(v, C.stages, C.width, V),
+        make_heads(out, C.groups, 64, min(V, C.staged))[0],
         make_ring(C.residents, C.groups),
         make_ring(C.stages, C.groups),
         make_ring(C.stages, C.groups),
         make_notes(),
     )
-    results = out, lse, remainders, scratch
-    if C.groups == 1:
-        gl.warp_specialize(
-            [(_compute, (results, shared, walk, s, 0, F, C)), (_load, (q, k, v, shared, walk, counter, C))], [1], [32]
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_compute, (results, shared, walk, s, 0, F, C)),
-                (_compute, (results, shared, walk, s, 1, F, C)),
-                (_load, (q, k, v, shared, walk, counter, C)),
-            ],
-            [4, 1],
-            [232, 40],
-        )
+    sources, results = (q, k, v), (out, lse, remainders, scratch)
+    specialize(_compute, _load, (results, order, shared, walk, s), (sources, order, shared, walk, counter), F, C)

@@ -1,17 +1,20 @@
 """Plans for the Gluon kernels. Importing this imports Gluon."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 from triton.experimental.gluon.language import NVMMASharedLayout
 
 from sparsa.kernels.attention.hopper.backward_kernel import attn_bwd_hopper
-from sparsa.kernels.attention.hopper.config import Config
+from sparsa.kernels.attention.hopper.config import Config, tile_size
 from sparsa.kernels.attention.hopper.forward_kernel import attn_fwd_hopper
+from sparsa.kernels.attention.hopper.pass_kernel import attn_bwd_pass_hopper
 from sparsa.kernels.attention.hopper.query_sums import attn_bwd_postprocess, attn_bwd_preprocess
 from sparsa.kernels.attention.problem import Gradients, Problem, Results, alignment
 from sparsa.kernels.attention.triton import demands
 from sparsa.kernels.attention.triton.arguments import tokens
 from sparsa.kernels.attention.triton.combine import combine, scratch_for
-from sparsa.kernels.attention.triton.config import head_shape
+from sparsa.kernels.attention.triton.config import HeadShape
 from sparsa.kernels.attention.triton.features import describe
 from sparsa.kernels.attention.triton.schedule import Schedule
 from sparsa.pattern.validate import ceil_div
@@ -20,72 +23,109 @@ from sparsa.runtime.env import card_of
 from sparsa.runtime.gpu_launch import Descriptor, launch
 from sparsa.runtime.symbols import smaller
 
-_HALF_TILES, _FLOAT_TILES = NVMMASharedLayout(128, 16, rank=4), NVMMASharedLayout(128, 32, rank=4)
-_FLOAT_VECTORS = NVMMASharedLayout(0, 32, rank=4)
 _ALIGN = 8
 
 
-def _descriptor(x: Tensor, rows: int, columns: int, layout: NVMMASharedLayout = _HALF_TILES) -> Descriptor:
+def _descriptor(x: Tensor, rows: int, columns: int, swizzle: int) -> Descriptor:
     """For a tensor known to be aligned."""
     strides = x.stride()[:3]
     if (strides[0] | strides[1] | strides[2]) % _ALIGN:  # TMA checks a stride even where the size is 1.
         strides = tuple(stride // _ALIGN * _ALIGN for stride in strides)
+    layout = NVMMASharedLayout(swizzle, 8 * x.element_size(), rank=4)
     return Descriptor(x, x.shape, (*strides, 1), (1, 1, rows, columns), layout)
 
 
-def _tiling(config: Config, q: Tensor) -> dict[str, int]:
-    processors = card_of(q.device).processors * config.programs
-    return {
-        "height": 64 * config.groups,
-        "width": config.width,
-        "gather": 1,
-        "processors": processors,
-        "items": config.items,
-    }
+class _Launcher:
+    """One kernel's launch. It pads the heads to `sizes`: those of the keys, and of the values."""
 
+    def __init__(self, problem: Problem, config: Config) -> None:
+        self.problem, self.config = problem, config
+        self.sizes = [tile_size(int(x.shape[3])) for x in (problem.k, problem.v)]
+        if config.gives == "qkv":
+            self.sizes = [max(self.sizes)] * 2
+        self.tiling = {"height": 64 * config.groups, "width": config.width, "gather": 1, "items": config.items}
+        self.tiling["processors"] = card_of(problem.q.device).processors * config.programs
 
-def _launch(kernel: object, schedule: Schedule, config: Config, problem: Problem, *arguments: object) -> None:
-    launch(
-        kernel, smaller(schedule.walk.programs, _tiling(config, problem.q)["processors"]), *arguments,
-        counter_for(problem.q.device), schedule.walk, *describe(problem), config, num_warps=4, maxnreg=config.registers,
-    )  # fmt: skip
+    def tiles(self, x: Tensor, side: int, rows: int = 64) -> Descriptor:
+        """`side` is 0 for a tensor as wide as the keys, and 1 for one as wide as the values."""
+        columns, order = 32 if self.sizes[side] % 64 else 64, self.problem.order
+        return _descriptor(x, rows if order is None else min(rows, int(order.run)), columns, 2 * columns)
+
+    def shape(self, side: int) -> HeadShape:
+        return HeadShape(int(self.problem[1 + side].shape[3]), 1 << (self.sizes[side] - 1).bit_length(), _ALIGN)
+
+    def scratch(self, schedule: Schedule, side: int, placeholder: Tensor) -> Tensor:
+        return scratch_for(schedule, self.tiling["height"], self.shape(side), placeholder)
+
+    def launch(self, kernel: object, schedule: Schedule, *arguments: object) -> None:
+        problem, order = self.problem, self.problem.order
+        launch(
+            kernel, smaller(schedule.walk.programs, self.tiling["processors"]), *arguments,
+            order and (order.tokens, order.tokens.shape[0]), counter_for(problem.q.device), schedule.walk,
+            *describe(problem), self.config, *self.sizes, num_warps=4, maxnreg=self.config.registers,
+        )  # fmt: skip
+
+    def combine(self, schedule: Schedule, scratch: Tensor, target: Tensor, side: int, *softmax: Tensor | None) -> None:
+        combine(schedule, scratch, tokens(target, _ALIGN, self.problem.order), self.shape(side), *softmax)  # type: ignore[arg-type]
 
 
 def forward(problem: Problem, out: Tensor, lse: Tensor, config: Config) -> None:
-    (q, k, v), shape = problem[:3], head_shape(out.shape[3], _ALIGN)
-    schedule = demands.by_queries(problem, **_tiling(config, q))
-    scratch = scratch_for(schedule, 64 * config.groups, shape, lse)
-    _launch(
-        attn_fwd_hopper, schedule, config, problem, _descriptor(q, 64, shape.size),
-        *(_descriptor(x, config.width, shape.size) for x in (k, v)), _descriptor(out, 64, min(shape.size, 128)),
-        lse[0], lse[1], scratch,
-    )  # fmt: skip
-    combine(schedule, scratch, tokens(out, _ALIGN), shape, lse, problem.scoring.sinks)
+    (q, k, v), launcher = problem[:3], _Launcher(problem, config)
+    schedule, tiles = demands.by_queries(problem, **launcher.tiling), launcher.tiles
+    scratch = launcher.scratch(schedule, 1, lse)
+    inputs = tiles(q, 0), tiles(k, 0, config.width), tiles(v, 1, config.width)
+    launcher.launch(attn_fwd_hopper, schedule, *inputs, tiles(out, 1), lse[0], lse[1], scratch)
+    launcher.combine(schedule, scratch, out, 1, lse, problem.scoring.sinks)
 
 
-def backward(problem: Problem, results: Results, grads: Gradients, config: Config) -> None:
-    (q, k, v), (out, lse, grad_out, grad_lse) = problem[:3], results
+def backward(problem: Problem, results: Results, grads: Gradients, config: Sequence[Config]) -> None:
+    """`config` has one for each launch."""
+    q, (out, lse, grad_out, grad_lse), order = problem.q, results, problem.order
     if grad_out.stride(3) != 1 or alignment(grad_out) == 1:
         grad_out = grad_out.new_empty(grad_out.shape).copy_(grad_out)
-    (batch, heads, q_len, _), shape, features = q.shape, head_shape(q.shape[3], _ALIGN), describe(problem)[1]
-    tiles = ceil_div(q_len, 64)
-    statistics = lse.new_empty((batch, heads, features.statistics, 64 * tiles))
-    sums = lse.new_empty((batch, heads, 64 * tiles, shape.size))
+    (batch, heads, _, size), q_len, features = q.shape, problem.lengths[0], describe(problem)[1]
+    launchers, tiles = [_Launcher(problem, one) for one in config], ceil_div(q_len, 64)
+    statistics, shapes = lse.new_empty((batch, heads, features.statistics, 64 * tiles)), launchers[0].shape
+    sums = lse.new_empty((batch, heads, 64 * tiles, size)) if len(config) == 1 else None
     launch(
-        attn_bwd_preprocess, batch * heads * tiles, tokens(out, _ALIGN), tokens(grad_out, _ALIGN), lse[0], lse[1],
-        grad_lse, statistics, sums, heads, q_len, features, shape, num_warps=8,
+        attn_bwd_preprocess, batch * heads * tiles, tokens(out, _ALIGN, order), tokens(grad_out, _ALIGN, order), lse[0],
+        lse[1], grad_lse, statistics, sums, heads, q_len, features, shapes(0), shapes(1), num_warps=8,
     )  # fmt: skip
-    schedule = demands.by_keys(problem, sums_queries=True, **_tiling(config, q))
-    scratches = [scratch_for(schedule, 64 * config.groups, shape, statistics) for _ in range(2)]
     with demands.key_gradients(problem, grads) as targets:
-        _launch(
-            attn_bwd_hopper, schedule, config, problem, *(_descriptor(x, 64, shape.size) for x in (q, k, v, grad_out)),
-            _descriptor(statistics, 1, 64, _FLOAT_VECTORS), _descriptor(sums, 64, 64, _FLOAT_TILES),
-            *(_descriptor(target, 64, shape.size) for target in targets), *scratches,
+        if sums is not None:
+            _fused(launchers[0], grad_out, statistics, sums, targets)
+        for launcher in launchers if sums is None else ():
+            _one_pass(launcher, grad_out, statistics, targets if launcher.config.by_keys else (grads.q, grads.q))
+    if sums is not None:
+        launch(
+            attn_bwd_postprocess, batch * heads * tiles, tokens(grads.q, _ALIGN, order), sums, problem.scoring.scale,
+            heads, q_len, shapes(0), num_warps=8,
         )  # fmt: skip
-        for scratch, target in zip(scratches, targets, strict=True):
-            combine(schedule, scratch, tokens(target, _ALIGN), shape)
-    launch(
-        attn_bwd_postprocess, batch * heads * tiles, tokens(grads.q, _ALIGN), sums, problem.scoring.scale, heads, q_len,
-        shape, num_warps=8,
+
+
+def _fused(launcher: _Launcher, grad_out: Tensor, statistics: Tensor, sums: Tensor, targets: Sequence[Tensor]) -> None:
+    (q, k, v), width, tiles = launcher.problem[:3], launcher.config.width, launcher.tiles
+    schedule = demands.by_keys(launcher.problem, True, **launcher.tiling)
+    scratches = [launcher.scratch(schedule, side, statistics) for side in range(2)]
+    launcher.launch(
+        attn_bwd_hopper, schedule, tiles(q, 0, width), tiles(k, 0), tiles(v, 1), tiles(grad_out, 1, width),
+        _descriptor(statistics, 1, width, 0), _descriptor(sums, 64, 32, 128), *map(tiles, targets, range(2)),
+        *scratches,
     )  # fmt: skip
+    for side in range(2):
+        launcher.combine(schedule, scratches[side], targets[side], side)
+
+
+def _one_pass(launcher: _Launcher, grad_out: Tensor, statistics: Tensor, targets: Sequence[Tensor]) -> None:
+    problem, config, tiles = launcher.problem, launcher.config, launcher.tiles
+    rows, columns = ((problem.q, grad_out), (problem.k, problem.v))[:: -1 if config.by_keys else 1]
+    schedule = (demands.by_keys if config.by_keys else demands.by_queries)(problem, **launcher.tiling)  # type: ignore[arg-type]
+    given = [side for side, is_given in enumerate((config.gives_first, config.gives_second)) if is_given]
+    scratches = [launcher.scratch(schedule, side, statistics) if side in given else statistics for side in range(2)]
+    launcher.launch(
+        attn_bwd_pass_hopper, schedule, *map(tiles, rows, range(2)), *map(tiles, columns, range(2), [config.width] * 2),
+        _descriptor(statistics, 1, config.width if config.by_keys else 64, 0), *map(tiles, targets, range(2)),
+        *scratches,
+    )  # fmt: skip
+    for side in given:
+        launcher.combine(schedule, scratches[side], targets[side], side)

@@ -1,4 +1,4 @@
-"""Which calls the Gluon kernels serve."""
+"""Which calls the Gluon kernels serve, and with which configurations."""
 
 import dataclasses
 import functools
@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sparsa.kernels.attention.hopper.config import BACKWARD, FORWARD, FORWARD_CANDIDATES, Config
+from sparsa.kernels.attention.hopper.config import FORWARD, FUSED, PASSES, Config, size_class
 from sparsa.kernels.attention.problem import Gradients, Problem, Results, alignment
 from sparsa.kernels.attention.triton import plan as portable
 from sparsa.kernels.attention.triton.config import MOST_PACKED_QUERIES, grain_of
@@ -18,53 +18,57 @@ from sparsa.runtime.tuning.trial import Candidate
 from sparsa.runtime.tuning.tuner import named, tuned
 
 
-def _rule(table: dict[tuple[int, int], Config], problem: Problem) -> Config | None:
-    """None where the portable kernels serve."""
-    _, _, q_len, size = problem.q.shape
-    return table.get((size, grain_of(problem.support))) if q_len > MOST_PACKED_QUERIES else None
+def _class_of(problem: Problem) -> int:
+    return size_class(int(problem.k.shape[3]), int(problem.v.shape[3]))
 
 
-def _with_gluon(name: str, *arguments: Any, config: Config) -> None:
+def _with_gluon(name: str, *arguments: Any, config: Any) -> None:
     getattr(gluon_module("sparsa.kernels.attention.hopper.launches"), name)(*arguments, config)
 
 
-def _gluon_or(fallback: Callable[..., None], name: str, config: Config | None, *arguments: Any) -> None:
-    attempts = [] if config is None else [functools.partial(_with_gluon, name, *arguments, config=config)]
+def _gluon_or(fallback: Callable[..., None], name: str, configs: list[Any], *arguments: Any) -> None:
+    attempts = [functools.partial(_with_gluon, name, *arguments, config=config) for config in configs[:1]]
     first_that_fits([*attempts, functools.partial(fallback, *arguments)])
 
 
-def _gluon_candidates(name: str, configs: list[Config], rule: Config | None) -> dict[str, Candidate]:
-    others = [] if rule is None else [dataclasses.replace(rule, items=items) for items in (1, 8)]
-    return named(functools.partial(_with_gluon, name), "gluon", [one for one in configs if one != rule] + others)
+def _forward_configs(problem: Problem, out: Tensor, grain: int) -> list[Config]:
+    """The best first, and none where the portable kernels serve."""
+    if problem.q.shape[2] <= MOST_PACKED_QUERIES or alignment(out) == 1 or grain < 64:
+        return []
+    return [FORWARD[_class_of(problem), grain]]
+
+
+def _backward_configs(problem: Problem, grads: Gradients, grain: int) -> list[tuple[Config, ...]]:
+    if problem.q.shape[2] <= MOST_PACKED_QUERIES or grads.alibi_slopes is not None or grain < 64:
+        return []
+    key = _class_of(problem), grain
+    passes, fused = PASSES[key], FUSED.get(key)
+    # The fused kernel's programs add to the queries' gradient in the order that they happen to run.
+    if fused is None or is_deterministic() or (fused.groups == 1 and max(problem.k.shape[3], problem.v.shape[3]) <= 96):
+        return [passes]
+    return [(fused,), passes]
 
 
 def _forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
-    config = _rule(FORWARD, problem) if alignment(out) > 1 else None
-    _gluon_or(portable.forward_with, "forward", config, problem, out, lse)
-
-
-def _forward_candidates(problem: Problem, out: Tensor, lse: Tensor) -> dict[str, Candidate]:
-    if problem.q.shape[2] <= MOST_PACKED_QUERIES or alignment(out) == 1:
-        return portable.forward_candidates(problem)
-    configs = list(FORWARD_CANDIDATES[problem.q.shape[3]])
-    return _gluon_candidates("forward", configs, _rule(FORWARD, problem)) | portable.forward_candidates(problem)
-
-
-def _must_be_portable(grads: Gradients) -> bool:
-    # Programs add to the queries' gradient in the order that they happen to run.
-    return grads.alibi_slopes is not None or is_deterministic()
+    configs = _forward_configs(problem, out, grain_of(problem.support))
+    _gluon_or(portable.forward_with, "forward", configs, problem, out, lse)
 
 
 def _backward(problem: Problem, results: Results, grads: Gradients) -> None:
-    config = None if _must_be_portable(grads) else _rule(BACKWARD, problem)
-    _gluon_or(portable.backward_with, "backward", config, problem, results, grads)
+    configs = _backward_configs(problem, grads, grain_of(problem.support))
+    _gluon_or(portable.backward_with, "backward", configs, problem, results, grads)
+
+
+def _forward_candidates(problem: Problem, out: Tensor, lse: Tensor) -> dict[str, Candidate]:
+    configs = [config for grain in (128, 64) for config in _forward_configs(problem, out, grain)]
+    configs += [dataclasses.replace(config, items=items) for config in configs[:1] for items in (1, 8)]
+    return named(functools.partial(_with_gluon, "forward"), "gluon", configs) | portable.forward_candidates(problem)
 
 
 def _backward_candidates(problem: Problem, results: Results, grads: Gradients) -> dict[str, Candidate]:
-    if _must_be_portable(grads):
-        return portable.backward_candidates(problem)
-    configs = [config for (size, _), config in BACKWARD.items() if size == problem.q.shape[3]]
-    return _gluon_candidates("backward", configs, _rule(BACKWARD, problem)) | portable.backward_candidates(problem)
+    configs = [config for grain in (128, 64) for config in _backward_configs(problem, grads, grain)]
+    others = portable.backward_candidates(problem)
+    return named(functools.partial(_with_gluon, "backward"), "gluon", configs) | others
 
 
 forward = tuned("attention", _forward, describe_problem, _forward_candidates, written=(1, 2))

@@ -1,14 +1,14 @@
 """What passes between a Gluon kernel's loading warp and its computing groups: rings of tiles, and notes on items."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from sparsa.kernels.attention.triton.schedule import Walk
 from sparsa.kernels.attention.triton.walk import Item, item_of, ticket_count
-from sparsa.kernels.common.gluon import make_barriers, start_store, sync_group
+from sparsa.kernels.common.gluon import builtin, make_barriers, sync_group
 
 # More items than the loader can be ahead of the last that a group still has to store.
 NOTED_ITEMS = gl.constexpr(4)
@@ -26,13 +26,6 @@ class Ring(NamedTuple):
 @gluon.jit
 def make_ring(DEPTH: gl.constexpr, GROUPS: gl.constexpr) -> Ring:
     return Ring(make_barriers(DEPTH, 1), make_barriers(DEPTH, GROUPS))
-
-
-@gluon.jit
-def make_tiles(
-    dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr
-) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(dtype, [COUNT, ROWS, COLUMNS], gl.NVMMASharedLayout(128, dtype.primitive_bitwidth))
 
 
 @gluon.jit
@@ -61,24 +54,6 @@ def acquire(ring: Ring, step: gl.tensor, wanted: gl.tensor = True) -> gl.tensor:
 @gluon.jit
 def release(ring: Ring, slot: gl.tensor, wanted: gl.tensor = True) -> None:
     mbarrier.arrive(ring.free.index(slot), pred=wanted)
-
-
-@gluon.jit
-def stage(tile: gl.shared_memory_descriptor, values: gl.tensor) -> None:
-    """Puts `values` in shared memory for TMA, once that has read what was there."""
-    tma.store_wait(0)
-    sync_group()
-    tile.store(values.to(tile.dtype))
-    fence_async_shared()
-    sync_group()
-
-
-@gluon.jit
-def store_tile(
-    descriptor: tma.tensor_descriptor, coordinates: gl.tuple, tile: gl.shared_memory_descriptor, values: gl.tensor
-) -> None:
-    stage(tile, values)
-    start_store(descriptor, coordinates, tile)
 
 
 @gluon.jit
@@ -127,7 +102,31 @@ def read_note(notes: gl.shared_memory_descriptor, number: gl.tensor) -> Item:
 
 
 @gluon.jit
-def store_split(scratch: gl.tensor, lanes: gl.tensor, values: gl.tensor) -> None:
-    """Writes one split of a row, at int64 `lanes` of the scratch memory that `combine` reads."""
-    features = gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))
-    gl.store(scratch + lanes[:, None] * (values.shape[1] + 4) + features[None, :], values)
+def of_group(item: Item, GROUP: gl.constexpr, C: gl.constexpr) -> Item:
+    """With its row counted in tiles of 64."""
+    return Item(item.batch, item.head, item.entry, item.row * C.groups + GROUP, item.first, item.tiles, item.slot)
+
+
+@builtin
+def specialize(
+    compute: Any,
+    load: Any,
+    operands: gl.tuple,
+    sources: gl.tuple,
+    F: Any,
+    C: Any,
+    _semantic: Any = None,
+    _generator: Any = None,
+) -> None:
+    """Runs `compute(*operands, GROUP, F, C)` in each group, and `load(*sources, C)` in one more warp."""
+    config = C.value
+    partitions = [(compute, (*operands, gl.constexpr(group), F, C)) for group in range(config.groups)]
+    # The first group gets the registers that the others leave.
+    warps, registers = [4] * (config.groups - 1), [config.group_registers] * (config.groups - 1)
+    gl.warp_specialize(
+        [*partitions, (load, (*sources, C))],
+        [*warps, 1],
+        [*registers, config.loader_registers],
+        _semantic=_semantic,
+        _generator=_generator,
+    )

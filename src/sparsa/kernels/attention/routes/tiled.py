@@ -8,6 +8,7 @@ from torch import Tensor
 from sparsa.kernels.attention.problem import LONGEST, Gradients, Problem, Results, alignment
 from sparsa.kernels.common.dtypes import KERNEL_DTYPES
 from sparsa.kernels.common.routing import plan_kernel
+from sparsa.runtime.backend import choose_backend
 from sparsa.runtime.env import is_deterministic
 
 
@@ -18,14 +19,15 @@ def _obstacles(problem: Problem, forced: str | None) -> dict[str, str | None]:
     portable = hopper = None
     if q.is_cpu and forced in (None, "cpu", "reference"):
         return {"cpu": None}
-    if max(int(q.shape[3]), int(v.shape[3])) > 256:
-        portable = f"it takes head sizes up to 256, got {q.shape[3]} and {v.shape[3]}"
+    sizes, widest = (int(q.shape[3]), int(v.shape[3])), (256, 256) if q.dtype is torch.float32 else (576, 512)
+    if sizes[0] > widest[0] or sizes[1] > widest[1]:
+        portable = f"it takes head sizes up to {widest[0]} and {widest[1]} in {q.dtype}, got {sizes[0]} and {sizes[1]}"
     elif any(size > LONGEST for size in (q.shape[2], k.shape[2], q.stride(2), k.stride(2), v.stride(2))):
         portable = f"it takes lengths and token strides up to {LONGEST}, got lengths {q.shape[2]} and {k.shape[2]}"
     elif q.dtype is torch.float32:
         hopper = f"it takes bfloat16 and float16, got {q.dtype}"
-    elif q.shape[3] not in (64, 128, 256) or v.shape[3] != q.shape[3]:
-        hopper = f"it takes equal head sizes of 64, 128 or 256, got {q.shape[3]} and {v.shape[3]}"
+    elif any(size % 8 or size > 256 for size in sizes):
+        hopper = f"it takes head sizes that are multiples of 8 up to 256, got {sizes[0]} and {sizes[1]}"
     elif scoring.bias is not None or scoring.relative is not None or scoring.activation != "softmax":
         hopper = "it takes no bias, relative terms or activation other than softmax"
     elif alignment(q, k, v) == 1:
@@ -33,6 +35,10 @@ def _obstacles(problem: Problem, forced: str | None) -> dict[str, str | None]:
         strides = f", got strides {q.stride()}, {k.stride()} and {v.stride()}" if forced == "hopper" else ""
         hopper = f"it needs rows aligned to 16 bytes{strides}"
     return {"hopper": portable or hopper, "triton": portable, "cpu": None}
+
+
+def backend_for(problem: Problem, forced: str | None) -> str:
+    return choose_backend("attention", problem.q.device, forced, _obstacles(problem, forced))
 
 
 def forward(problem: Problem, forced: str | None, out: Tensor, lse: Tensor) -> None:

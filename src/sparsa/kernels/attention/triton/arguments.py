@@ -6,6 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsa.kernels.attention import problem
+
+NO_TOKEN = tl.constexpr(problem.NO_TOKEN)
+
 
 class Tokens(NamedTuple):
     """A `(B, H, L, D)` tensor with a last stride of 1. The other strides are in units of the alignment."""
@@ -14,17 +18,21 @@ class Tokens(NamedTuple):
     batch: int
     head: int
     token: int
+    order: Tensor | None  # the `tokens` of an `Order`
 
 
-def tokens(x: Tensor, align: int) -> Tokens:
+def tokens(x: Tensor, align: int, order: problem.Order | None) -> Tokens:
     batch, head, token, _ = x.stride()
-    return Tokens(x, batch // align, head // align, token // align)
+    return Tokens(x, batch // align, head // align, token // align, order and order.tokens)
 
 
 @triton.jit
 def _addresses(
     x: Tokens, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, inside: tl.tensor, H: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
+    if x.order is not None:
+        rows = tl.load(x.order + rows, inside, NO_TOKEN)
+        inside = rows != NO_TOKEN
     start = batch * x.batch.to(tl.int64) + head * x.head.to(tl.int64) + rows.to(tl.int64) * x.token
     features = tl.arange(0, H.padded)[None, :]
     mask = inside[:, None]

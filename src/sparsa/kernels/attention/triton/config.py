@@ -13,7 +13,7 @@ from sparsa.support.support import Support
 
 MOST_PACKED_QUERIES = 16
 # The time of one entry of a tile, by the tile's side, relative to the largest. Side 1 is 16 rows by single columns.
-_ENTRY_COST = {128: 1.0, 64: 1.4, 32: 2.2, 16: 4.0, 1: 5.0}
+ENTRY_COST = {128: 1.0, 64: 1.4, 32: 2.2, 16: 4.0, 1: 5.0}
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,9 @@ def _cheapest_grain(support: Support) -> int:
 
     def cost(side: int) -> float:
         height = max(side, 16)
-        return support.tile_count(height, side) * height * side * _ENTRY_COST[side]
+        return support.tile_count(height, side) * height * side * ENTRY_COST[side]
 
-    return min((side for side in _ENTRY_COST if side >= finest), key=cost)
+    return min((side for side in ENTRY_COST if side >= finest), key=cost)
 
 
 def _gathering(grain: int, row_bytes: int) -> Config:
@@ -80,6 +80,8 @@ def choose_config(kernel: str, grain: int, head: int, element: int, looks_up: bo
     row_bytes = head * element
     if grain <= 32:
         return _gathering(grain, row_bytes if kernel == "forward" else 2 * row_bytes)
+    if head > 256:
+        return Config(32 if kernel != "keys" or head == 512 else 16, 16 if head > 512 else 32, warps=8, stages=1)
     if element == 4:
         side = 32 if head <= 128 else 16
         return Config(64, 32) if head <= 64 else Config(32 if kernel == "forward" else side, side, stages=1)

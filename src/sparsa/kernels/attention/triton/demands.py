@@ -32,12 +32,12 @@ def by_keys(problem: Problem, sums_queries: bool = False, **tiling: int) -> Sche
 
 
 def _schedule(problem: Problem, transposed: bool, packed_heads: int, head_bytes: int, tiling: Any) -> Schedule:
-    q, k, _, support, mask_lead, _ = problem
+    q, k, _, support, mask_lead = problem[:5]
     demand = Demand(
         transposed, **tiling, batch=q.shape[0], heads=q.shape[1] // packed_heads, packed_heads=packed_heads,
         group=q.shape[1] // k.shape[1], mask_lead=(1, 1), head_bytes=head_bytes,
     )  # fmt: skip
-    shape = (k.shape[2], q.shape[2]) if transposed else (q.shape[2], k.shape[2])
+    shape = problem.lengths[:: -1 if transposed else 1]
     if (band := support.diagonals()) is not None and band[2] == 1:
         return band_schedule(demand, shape, *((-band[1], -band[0]) if transposed else band[:2]))
     demand = demand._replace(mask_lead=mask_lead)

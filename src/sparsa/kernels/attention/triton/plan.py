@@ -64,7 +64,7 @@ def _fitting(plan: Callable[[Config], None], config: Config) -> None:
 
 def forward_with(problem: Problem, out: Tensor, lse: Tensor, config: Config | None = None) -> None:
     (q, k, v), scoring, align = problem[:3], problem.scoring, alignment(*problem[:3], out)
-    shape, target = head_shape(v.shape[3], align), tokens(out, align)
+    shape, target = head_shape(v.shape[3], align), tokens(out, align, problem.order)
 
     def plan(config: Config) -> None:
         packed_heads = 1
@@ -72,7 +72,7 @@ def forward_with(problem: Problem, out: Tensor, lse: Tensor, config: Config | No
             packed_heads = greatest_divisor(packed_heads, config.packed // q.shape[2])
         schedule = demands.by_queries(problem, packed_heads, **_tiling(config, q))
         scratch = scratch_for(schedule, config.packed or config.height, shape, lse)
-        inputs = (tokens(x, align) for x in (q, k, v))
+        inputs = (tokens(x, align, problem.order) for x in (q, k, v))
         _launch(attn_fwd, schedule, config, problem, align, *inputs, target, lse[0], lse[1], scratch)
         weights = lse if scoring.activation == "softmax" else None
         combine(schedule, scratch, target, shape, weights, scoring.sinks, config.packed > 0)
@@ -86,11 +86,11 @@ def backward_with(
     (q, k, v), (out, lse, grad_out, grad_lse) = problem[:3], results
     if grad_out.stride(3) != 1 or grad_out.stride(2) > LONGEST:
         grad_out = grad_out.new_empty(grad_out.shape).copy_(grad_out)
-    deltas = lse.new_empty(q.shape[:3])
+    deltas = lse.new_empty(lse.shape[1:])
     with demands.key_gradients(problem, grads) as (grad_k, grad_v):
         tensors = q, k, v, out, grad_out, grads.q, grad_k, grad_v
         align = alignment(*tensors)
-        *inputs, outputs, incoming, d_queries, d_keys, d_values = (tokens(x, align) for x in tensors)
+        *inputs, outputs, incoming, d_queries, d_keys, d_values = (tokens(x, align, problem.order) for x in tensors)
         shapes = head_shape(q.shape[3], align), head_shape(v.shape[3], align)
 
         def plan_queries(config: Config) -> None:

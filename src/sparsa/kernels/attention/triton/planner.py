@@ -69,7 +69,7 @@ def _sequence_schedule(
     bounds = [(x.contiguous(), x.shape[-1] * (x.numel() > x.shape[-1])) for x in offsets]
     launch(
         attn_plan_spans, ordering.tile_rows, walk, ordering.runs_at, *bounds, (count, count.bit_length(), *window),
-        demand.height, demand.width, num_warps=larger(demand.height // 32, 1),
+        demand.height, demand.width, num_warps=smaller(larger(demand.height // 32, 1), 4),
     )  # fmt: skip
     return _ordered(schedule._replace(walk=walk), ordering, demand)
 

@@ -41,7 +41,8 @@ def attn_plan_spans(
     count, halvings, lo, hi = sizes
     entry = (tl.program_id(0) // walk.tile_rows).to(tl.int64)
     row_offsets, column_offsets = of_rows[0] + entry * of_rows[1], of_columns[0] + entry * of_columns[1]
-    rows = tl.program_id(0) % walk.tile_rows * HEIGHT + tl.arange(0, HEIGHT)
+    LANES: tl.constexpr = 256 if HEIGHT == 192 else HEIGHT
+    rows = tl.program_id(0) % walk.tile_rows * HEIGHT + tl.minimum(tl.arange(0, LANES), HEIGHT - 1)
     passed = tl.zeros_like(rows)  # offsets that are at most the row
     for halving in range(halvings, -1, -1):
         leap = passed + (1 << halving)

@@ -105,6 +105,16 @@ def full_columns(walk: Walk, item: Item, HEIGHT: tl.constexpr) -> tuple[tl.tenso
 
 
 @triton.jit
+def reached_columns(walk: Walk, item: Item, HEIGHT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """An interval with every column that some row of a tile row keeps."""
+    if walk.tiles_at is not None:
+        return item.row * 0, walk.columns
+    else:
+        top, bottom = _edge_bounds(walk, item.entry, item.row, HEIGHT)
+        return top[0], bottom[1]
+
+
+@triton.jit
 def column_at(walk: Walk, position: tl.tensor) -> tl.tensor:
     """A tile's column, in tiles."""
     if walk.column_bits is not None:
