@@ -27,7 +27,7 @@ def functions(device):
     learned = xy.float().requires_grad_()
 
     def in_place(b, h, i, j):
-        kept = i - j < 9
+        kept = i - j < 9 + b * h  # FlexAttention refuses a write that adds an index.
         kept &= ids[b, j] > 0
         kept |= h == 1
         return kept
@@ -66,6 +66,14 @@ def test_a_function_means_what_it_does_to_flex_attention(name, device):
     if device.type == "cuda":
         assert_mask(masks.from_function(functions("cpu")[name], SHAPE, device=device), expected)
         assert_mask(masks.from_function(functions(device)[name], SHAPE), expected)
+
+
+@pytest.mark.parametrize("name", functions("cpu"))
+def test_a_function_in_a_compiled_graph(name):
+    torch.compiler.reset()
+    fn, breaks = functions("cpu")[name], name in ("dot", "unpacked")
+    build = torch.compile(lambda: masks.from_function(fn, SHAPE), backend="aot_eager", fullgraph=not breaks)
+    assert torch.equal(build().to_dense(), masks.from_function(fn, SHAPE).to_dense())
 
 
 def test_random_functions(device):
@@ -152,7 +160,8 @@ def test_only_open_tiles_are_evaluated(monkeypatch):
         (lambda b, h, i, j: torch.gcd(i, j) == 1, "gcd"),
         (lambda b, h, i, j: torch.stack([i, j, i - j]).sort().values.sum() % 7 < 3, "sort"),
         (lambda b, h, i, j: torch.stack([i, j]).sum() < 50 if h == 0 else i > j, "`if`"),
-        (lambda b, h, i, j: i - j < [3, 9][h], "as a Python number"),
+        (lambda b, h, i, j: i - j < [3, 9][int(h)], "as a Python number"),
+        (lambda b, h, i, j: i - j < [3, 9][h], "list indices"),
     ],
 )
 def test_what_cannot_be_traced_warns_once_and_works(fn, operation, device):
