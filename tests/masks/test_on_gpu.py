@@ -70,8 +70,8 @@ def _step(kind, tensors, inputs, attend=_attend):
 
 
 def _check_step(results, kind, tensors, inputs):
-    """Against an eager step under a mask from the host, which is itself held against dense float64."""
-    mask = KINDS[kind][1](*(x.cpu() for x in tensors))
+    """Against an eager step under a new mask, which is itself held against dense float64."""
+    mask = KINDS[kind][1](*tensors)
     for result, expected in zip(results, check(*inputs[:3], mask, grad_out=inputs[3]).values(), strict=True):
         assert_accurate(result, expected.detach())
 
