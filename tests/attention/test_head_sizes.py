@@ -13,11 +13,10 @@ WIDE = [(512, 512), (576, 512)]
 
 
 @pytest.fixture
-def deterministic(request):
-    before = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(getattr(request, "param", True), warn_only=True)
+def deterministic():
+    torch.use_deterministic_algorithms(True, warn_only=True)
     yield
-    torch.use_deterministic_algorithms(before)
+    torch.use_deterministic_algorithms(False)
 
 
 def _half(target, size):
@@ -39,6 +38,15 @@ def test_sizes(target, keys, values):
     check(*setup.inputs(length, batch=2, heads=2, key_heads=1, v_width=values), mask, return_lse=True)
 
 
+@pytest.mark.parametrize(("keys", "values"), SIZES[:6])
+def test_sizes_in_the_fused_backward_kernel(target, keys, values, rows_taken_for):
+    if target.backend != "hopper":
+        pytest.skip("needs compute capability 9.0")
+    rows_taken_for("long")
+    mask = masks.sliding_window(1000, 900, 50, kv_len=1300) | masks.global_tokens(1000, [400], kv_len=1300)
+    check(*_half(target, keys).inputs(1000, 1300, heads=4, key_heads=2, v_width=values), mask, return_lse=True)
+
+
 @pytest.mark.parametrize(("keys", "values"), [(96, 96), (192, 128), (192, 192), (256, 256)])
 def test_sizes_with_blocks_of_64(target, keys, values):
     _on_gpu(target)
@@ -52,9 +60,9 @@ def test_decoding_with_wide_heads(target, keys, values):
     check(*setup.inputs(2, setup.size(50, gpu=3000), heads=16, key_heads=1, v_width=values), "causal")
 
 
-@pytest.mark.parametrize("deterministic", [False, True], indirect=True)
-@pytest.mark.parametrize("size", [96, 256])
-def test_features_at_other_sizes(target, size, deterministic):
+@pytest.mark.parametrize(("size", "rows"), [(64, "long"), (96, "long"), (128, "medium"), (256, "long")])
+def test_features_in_each_kernel(target, size, rows, rows_taken_for):
+    rows_taken_for(rows)
     _on_gpu(target)
     inputs, sinks = _half(target, size).inputs(700, 900, heads=4, key_heads=2), torch.randn(4, device=target.device)
     check(*inputs, "causal", softcap=5.0, dropout_p=0.2, sinks=sinks, out_scale=0.5)
@@ -62,8 +70,9 @@ def test_features_at_other_sizes(target, size, deterministic):
 
 @pytest.mark.parametrize("size", [64, 128])
 @pytest.mark.parametrize("kind", ["window", "blocks", "segments"])
-def test_a_deterministic_backward_pass_repeats_its_bits(target, size, kind, deterministic):
+def test_a_deterministic_backward_pass_repeats_its_bits(target, size, kind, deterministic, rows_taken_for):
     _on_gpu(target)
+    rows_taken_for("long")
     device, length = target.device, 3000
     mask = {
         "window": lambda: masks.sliding_window(length, 700, 90, device=device),

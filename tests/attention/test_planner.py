@@ -207,3 +207,18 @@ def test_decoding_with_a_window_and_sinks(every_setup):
         mask, inputs = _window_with_sinks(rows, columns + 1), every_setup.inputs(rows, columns + 1, key_heads=1)
         check_counts(*inputs, mask)
     check(*inputs, mask)
+
+
+def test_one_query_under_a_window_and_sinks_needs_no_table(every_setup, plans_made):
+    """The window may overlap the sinks, touch them, or lie far from them."""
+    for columns, window in (
+        (5, 9),
+        (45, 40),
+        (46, 40),
+        (every_setup.size(200, gpu=9000), every_setup.size(70, gpu=3000)),
+    ):
+        mask = masks.global_tokens(1, range(4), kv_len=columns) | masks.sliding_window(1, window, kv_len=columns)
+        inputs = every_setup.inputs(1, columns, heads=4, key_heads=2)
+        check_counts(*inputs, mask)
+    assert not any(step.name.startswith("attn_plan") for plan in plans_made for step in plan.steps)
+    check(*inputs, mask, dropout_p=0.3)

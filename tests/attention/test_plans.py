@@ -119,16 +119,18 @@ def test_a_captured_jagged_batch_follows_its_offsets(gpu_setup):
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [64, 128])
 @pytest.mark.parametrize("mask", ["band", "documents", "jagged"])
-def test_hopper_runs_its_own_kernels(target, size, mask):
+def test_hopper_runs_its_own_kernels(target, size, mask, rows_taken_for):
     if target.backend != "hopper":
         pytest.skip("needs compute capability 9.0")
+    rows_taken_for("long" if size == 128 else "short")
     q = torch.randn(1, 2, 600, size, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     x = jagged.from_lengths(q[0].transpose(0, 1), [100, 500]).transpose(1, 2) if mask == "jagged" else q
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         out = sparsa.attention(x, x, x, masks.documents([100, 500]) if mask == "documents" else "causal")
         (out.values() if out.is_nested else out).sum().backward()
         torch.cuda.synchronize()
-    assert {"attn_fwd_hopper", "attn_bwd_hopper"} <= {event.name for event in profile.events()}
+    backward = "attn_bwd_hopper" if size == 128 else "attn_bwd_pass_hopper"
+    assert {"attn_fwd_hopper", backward} <= {event.name for event in profile.events()}
 
 
 @pytest.mark.gpu

@@ -1,7 +1,10 @@
 """What a training loop relies on: the same bits, no waiting, and no compiling."""
 
 import contextlib
+import os
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -85,6 +88,26 @@ def test_forward_repeats_every_bit(gpu_setup, kind):
     inputs, mask = gpu_setup.inputs(4096, heads=4), MASKS[kind](4096)
     first = attend(*inputs, mask)
     assert not sum((attend(*inputs, mask) != first).sum() for _ in range(200))
+
+
+_BUSY = "import torch\nx = torch.ones(4096, 4096, device='cuda')\nprint(flush=True)\nwhile (x @ x).sum(): pass"
+
+
+@pytest.mark.gpu
+def test_no_tile_is_lost_beside_a_busy_process(gpu_setup):
+    """The card switches between the two in the middle of kernels, whose programs draw their work from a counter."""
+    inputs, mask = gpu_setup.inputs(4096, heads=4), MASKS["documents"](4096)
+    first, differences = _step(inputs, mask, inputs[0]), 0
+    with subprocess.Popen([sys.executable, "-c", _BUSY], stdout=subprocess.PIPE) as busy:
+        try:
+            assert busy.stdout.readline()
+            for _ in range(int(os.environ.get("SPARSA_SOAK_STEPS", 500))):
+                out, grad_q, grad_k, grad_v = _step(inputs, mask, inputs[0])
+                differences += (out != first[0]).any() | (grad_k != first[2]).any() | (grad_v != first[3]).any()
+                differences += ~torch.isclose(grad_q, first[1], 2**-7, 1e-4).all()  # Its sum has no fixed order.
+            assert differences == 0 and busy.poll() is None
+        finally:
+            busy.kill()
 
 
 @pytest.mark.gpu

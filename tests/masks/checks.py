@@ -57,7 +57,7 @@ def assert_lowered(mask, expected=None):
     """The mask is planned on the device, as a predicate with the same entries."""
     support, expected = mask._support, (mask.to_dense() if expected is None else expected).cpu()
     assert plans_on_device(support)
-    (lo, hi), _, predicate = lowered(support, mask.device)
+    (lo, hi), _, predicate, _ = lowered(support, mask.device)
     check_inputs(predicate.traced, support.entries, *mask.shape[-2:])
     assert (
         decode(Reader(np.array(encode(predicate.expression, predicate.numbers)), 1, 1, 1).take)[0]

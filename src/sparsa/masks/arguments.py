@@ -41,8 +41,8 @@ def flag(name: str, value: Any) -> bool:
 
 def integers(name: str, values: Integers, lowest: int, highest: int, dimensions: int | None = 1) -> Array:
     """A new int64 array. With `dimensions` None it may have any number but 0."""
-    # A decoding step passes a few ints, which Python checks in a fifth of NumPy's time.
-    is_short = type(values) in (list, tuple, range) and 0 < len(values) <= 64 and dimensions in (1, None)
+    # A step passes a few ints, which Python checks in a fraction of NumPy's time.
+    is_short = type(values) in (list, tuple, range) and 0 < len(values) <= 256 and dimensions in (1, None)
     if is_short and set(map(type, values)) == {int} and lowest <= min(values) and max(values) <= highest:
         return np.array(values, np.int64)
     if isinstance(values, Tensor) and values.is_floating_point():

@@ -19,11 +19,14 @@ from sparsa.masks.arguments import (
 from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import builder
 from sparsa.pattern.validate import INDEX_LIMIT
+from sparsa.runtime.tables import Tables
 from sparsa.support import transfer
 from sparsa.support.rules import Box, Sequences
 from sparsa.support.rules.base import Array
 from sparsa.support.rules.sequences import NO_LIMIT
 from sparsa.support.support import Support
+
+_EDGES = Tables()  # Making these anew would take a third of a padding mask's time.
 
 
 def _documents_shape(
@@ -166,9 +169,13 @@ def _unread_first_keys(counts: Tensor, q_len: int, kv_len: int) -> Support:
     shape = counts.shape[0], 1, q_len, kv_len
     if 0 in shape:
         return Support(shape)
-    rows = torch.arange(0, q_len + 1, q_len, dtype=counts.dtype, device=counts.device)
-    ends = rows if kv_len == q_len else torch.arange(0, kv_len + 1, kv_len, dtype=counts.dtype, device=counts.device)
-    return Support(shape, Sequences(rows[None], counts[:, None].clamp(ends[:1], ends).contiguous()))
+    rows, zeros, ends = _EDGES.get((q_len, kv_len, counts.dtype, counts.device), _edges, q_len, kv_len, counts)
+    return Support(shape, Sequences(rows, torch.clamp(counts.unsqueeze(1), zeros, ends).contiguous()))
+
+
+def _edges(q_len: int, kv_len: int, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    unit = torch.arange(2, dtype=like.dtype, device=like.device)[None]
+    return unit * q_len, unit * 0, unit * kv_len
 
 
 def _padding_shape(lengths: Any, max_len: Any, *, kv_len: Any = None, **_: Any) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ struct Driver {
   int (*primary_context)(void** context, int device);
 } driver;
 
-constexpr int kMostWords = 512, kMostMaps = 12, kMostDimensions = 5, kInvalidValue = 1, kL2Lines128 = 2;
+constexpr int kMostWords = 1024, kMostMaps = 16, kMostDimensions = 5, kInvalidValue = 1, kL2Lines128 = 2;
 
 // The words of a launch: this, then one for each parameter, then the maps.
 struct Launch {

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from sparsa.scores.expression import MOST_NODES, MOST_TENSORS
@@ -19,11 +18,12 @@ _INTERVALS = Sequences, Documents, Box
 
 
 class Lowered(NamedTuple):
-    """`band & sequences` or `band & predicate`."""
+    """The band, and one of the other three."""
 
     band: tuple[int, int]  # lo <= j - i <= hi, within [-M, N]; empty if lo > hi
     sequences: Sequences | None
     predicate: Predicate | None
+    boxes: torch.Tensor | None = None  # int32 `Box.bounds`
 
 
 def plans_on_device(support: Support) -> bool:
@@ -35,6 +35,8 @@ def planned_grain(support: Support) -> int:
     """The side of the tiles that suit a support that `plans_on_device`, and 0 for any other."""
     if (grain := support._planned_grain) is None:
         grain = support._planned_grain = _grain(support)
+        if grain:  # It will hardly recur, and looking for an equal support costs nearly as much as planning.
+            support.own_tables()
     return grain
 
 
@@ -48,7 +50,7 @@ def _grain(support: Support) -> int:
             return 128 if rest else 0
         is_new = is_decoding or _changes(rule)
     else:
-        is_decoding, is_coarse = False, explicit.block_size >= SMALLEST_PLANNED_BLOCK
+        is_coarse = explicit.block_size >= SMALLEST_PLANNED_BLOCK
         is_new = rule.holds_tensors or (is_coarse and (explicit._never_waits or _changes(rule)))
     if not is_new:
         return 0
@@ -58,8 +60,6 @@ def _grain(support: Support) -> int:
         nodes, tensors, grain = nodes + more_nodes, tensors + more_tensors, min(grain, side)
     if nodes > MOST_NODES or tensors > MOST_TENSORS:
         return 0
-    if is_decoding:  # Its length will not recur, and looking for an equal support costs nearly as much as planning.
-        support.own_tables()
     return grain
 
 
@@ -87,6 +87,8 @@ def lowered(support: Support, device: torch.device) -> Lowered:
 def _lowered(support: Support, band: tuple[int, int], rest: list[Rule], device: torch.device) -> Lowered:
     if support.explicit is not None:
         rest = [*rest, formulas.pattern_predicate(support.explicit.to(device))]
+    if len(rest) == 1 and isinstance(rest[0], Box):
+        return Lowered(band, None, None, transfer.uploaded([rest[0].bounds], device)[0])
     if len(rest) == 1 and type(rest[0]) in _INTERVALS:
         return Lowered(band, _sequences(rest[0], device), None)
     rule = rest[0] if len(rest) == 1 else AllOf(tuple(rest))
@@ -108,9 +110,6 @@ def _split(support: Support) -> tuple[tuple[int, int], list[Rule]]:
 def _sequences(rule: Rule, device: torch.device) -> Sequences:
     if isinstance(rule, Sequences):
         return rule.to(device)
-    if isinstance(rule, Box):
-        edges = np.maximum.accumulate(rule.bounds.reshape(-1, 2, 2), axis=2)
-        return Sequences(*transfer.uploaded([edges[:, 0], edges[:, 1]], device))  # type: ignore[arg-type]
     assert isinstance(rule, Documents)
     sides = [rule.row_offsets] if rule.row_offsets is rule.column_offsets else [rule.row_offsets, rule.column_offsets]
     offsets = transfer.uploaded([side[None] for side in sides], device)

@@ -4,34 +4,36 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sparsa.runtime.env import is_capturing
 from sparsa.runtime.tables import keep_if_capturing
+
+_NUMPY = {torch.int32: np.int32, torch.int64: np.int64}
+_MOST_INLINE_BYTES = 1 << 16  # CUDA sends so many with the command itself, which is quicker than pinning them.
 
 
 def uploaded(arrays: Sequence[NDArray[Any]], device: torch.device, dtype: torch.dtype = torch.int32) -> list[Tensor]:
     """New contiguous tensors, made by one copy. Each starts at a multiple of 16 bytes."""
     if len(arrays) == 1:
-        staging = torch.empty(arrays[0].shape, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
-        staging.numpy()[...] = arrays[0]
-        return [_sent(staging, device)]
+        return [moved(torch.from_numpy(arrays[0].astype(_NUMPY[dtype], order="C")), device)]
     step = 16 // dtype.itemsize
     starts = [0, *itertools.accumulate(array.size + -array.size % step for array in arrays)]
-    staging = torch.empty(starts[-1], dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
-    numbers = staging.numpy()
+    numbers = np.zeros(starts[-1], _NUMPY[dtype])
     for array, start in zip(arrays, starts, strict=False):
         numbers[start : start + array.size] = array.ravel()
-    whole = _sent(staging, device)
+    whole = moved(torch.from_numpy(numbers), device)
     return [whole[start : start + array.size].view(array.shape) for array, start in zip(arrays, starts, strict=False)]
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor.to(device)`, for a tensor that is never written."""
-    return _sent(tensor.pin_memory(), device) if tensor.is_cpu and device.type == "cuda" else tensor.to(device)
-
-
-def _sent(staging: Tensor, device: torch.device) -> Tensor:
-    keep_if_capturing(staging)  # Every replay reads it.
-    return staging.to(device, non_blocking=True)
+    if not tensor.is_cpu or device.type != "cuda":
+        return tensor.to(device)
+    if tensor.nbytes > _MOST_INLINE_BYTES or is_capturing():
+        tensor = tensor.pin_memory()
+        keep_if_capturing(tensor)  # Every replay reads it.
+    return tensor.to(device, non_blocking=True)

@@ -77,7 +77,8 @@ class Order(NamedTuple):
     """For the GPU kernels: the mask and `lse` count positions, and this says which token each position stands for."""
 
     tokens: Tensor  # int32; `NO_TOKEN` for a position that keeps nothing
-    run: int  # From each multiple of this, so many positions are consecutive tokens, or end with the tensors.
+    grid: tuple[int, ...]  # of the first tokens, whose positions go brick by brick; the rest keep their order
+    brick: tuple[int, ...]
 
 
 class Problem(NamedTuple):

@@ -1,11 +1,8 @@
 """The warp-specialised backward kernel, which computes each tile's scores once.
 
 An item keeps 64 keys and values for each of its groups, and walks over tiles of queries with the scores transposed.
-TMA adds each step's share of the queries' gradient into a float32 sum. Where that share is more than 64 x 64, two
-groups pool the gradients of their scores and take half of it each, which halves the traffic.
-
-Blocks of 64 have one group to a program and two programs to a multiprocessor. That leaves no shared memory to stage
-the queries' gradient in, so it leaves through the slot that brought the queries.
+The two groups pool the gradients of their scores, and each works out half of the step's share of the queries'
+gradient, which TMA adds into a float32 sum.
 """
 
 from typing import NamedTuple
@@ -25,6 +22,7 @@ from sparsa.kernels.attention.hopper.heads import (
     finish_sums,
     load_head,
     make_heads,
+    operands,
     pick,
     product_layout,
     scaled,
@@ -75,23 +73,21 @@ class Shared(NamedTuple):
     d_queries: gl.shared_memory_descriptor  # a tile for each group
     resident_ring: Ring
     query_ring: Ring
-    pooled: gl.tuple  # one barrier, where two groups share the queries' gradient
+    pooled: gl.shared_memory_descriptor  # the barrier at which the groups exchange `d_scores`
     notes: gl.shared_memory_descriptor
 
 
 @gluon.jit
-def _fill_resident(
-    source: tma.tensor_descriptor, order: gl.tuple, at: gl.tuple, shared: Shared, slot: gl.tensor, GROUPS: gl.constexpr
-) -> None:
+def _fill_resident(source: gl.tuple, at: gl.tuple, shared: Shared, slot: gl.tensor, GROUPS: gl.constexpr) -> None:
     filled = shared.resident_ring.filled.index(slot)
     mbarrier.expect(filled, GROUPS * bytes_of(shared.residents))
     for group in gl.static_range(GROUPS):
         tiles = pick(shared.residents, GROUPS * slot + group)
-        load_head(source, order, (at[0], at[1], at[2] + 64 * group), filled, tiles)
+        load_head(source, (at[0], at[1], at[2] + 64 * group), filled, tiles)
 
 
 @gluon.jit
-def _load(sources: gl.tuple, order: gl.tuple, shared: Shared, walk: Walk, counter: gl.tensor, C: gl.constexpr) -> None:
+def _load(sources: gl.tuple, shared: Shared, walk: Walk, counter: gl.tensor, C: gl.constexpr) -> None:
     q, k, v, grad_out, statistics = sources
     PARTS: gl.constexpr = shared.statistics.shape[0] // C.stages
     item, taken, step = item_for(walk, gl.program_id(0), C), 0, 0
@@ -100,20 +96,20 @@ def _load(sources: gl.tuple, order: gl.tuple, shared: Shared, walk: Walk, counte
         at = batch, head // walk.group, item.row * 64 * C.groups
         slot = claim(shared.resident_ring, 2 * taken)
         write_note(shared.notes, taken, item)
-        _fill_resident(k, order, at, shared, slot, C.groups)
+        _fill_resident(k, at, shared, slot, C.groups)
         position, steps = first, item.tiles * walk.packed_heads
         for number in range(steps):
             top = column_at(walk, position) * C.width
             slot = claim(shared.query_ring, step)
             filled = shared.query_ring.filled.index(slot)
             mbarrier.expect(filled, 2 * bytes_of(shared.queries) + PARTS * statistics.block_type.nbytes)
-            load_head(q, order, (batch, head, top), filled, pick(shared.queries, slot))
+            load_head(q, (batch, head, top), filled, pick(shared.queries, slot))
             for part in gl.static_range(PARTS):
                 load_tile(statistics, [batch, head, part, top], filled, shared.statistics.index(PARTS * slot + part))
-            load_head(grad_out, order, (batch, head, top), filled, pick(shared.grad_outputs, slot))
+            load_head(grad_out, (batch, head, top), filled, pick(shared.grad_outputs, slot))
             # The values' slot is the last to come free, so the first queries set out before them.
             if number == 0:
-                _fill_resident(v, order, at, shared, claim(shared.resident_ring, 2 * taken + 1), C.groups)
+                _fill_resident(v, at, shared, claim(shared.resident_ring, 2 * taken + 1), C.groups)
             if number == gl.maximum(steps - DRAW_AHEAD, 0):
                 item = draw(walk, counter, C)
             step += 1
@@ -127,30 +123,19 @@ def _load(sources: gl.tuple, order: gl.tuple, shared: Shared, walk: Walk, counte
 
 
 @gluon.jit
-def _add(sums: tma.tensor_descriptor, corner: gl.tuple, tile: gl.shared_memory_descriptor) -> None:
-    boxes = reinterpret(tile, gl.float32, [tile.shape[1] // 32, 64, 32], tile.layout)
-    for box in gl.static_range(tile.shape[1] // 32):
+def _add(sums: tma.tensor_descriptor, corner: gl.tuple, room: gl.shared_memory_descriptor, values: gl.tensor) -> None:
+    SIZE: gl.constexpr = values.shape[1]
+    stage(reinterpret(room, gl.float32, [64 // SIZE, 64, SIZE], room.layout).index(0), values)
+    boxes = reinterpret(room, gl.float32, [2, 64, 32], room.layout)
+    for box in gl.static_range(SIZE // 32):
         add_tile(sums, [corner[0], corner[1], corner[2], corner[3] + 32 * box], boxes.index(box))
-
-
-@gluon.jit
-def _add_through(
-    spent: gl.shared_memory_descriptor, sums: tma.tensor_descriptor, corner: gl.tuple, values: gl.tensor
-) -> None:
-    """Adds float32 `values` to `sums`, by way of a half-precision tile that is no longer needed."""
-    tile = reinterpret(spent, gl.float32, [64, 64], gl.NVMMASharedLayout(128, 32))
-    sync_group()
-    tile.store(values)
-    fence_async_shared()
-    sync_group()
-    _add(sums, corner, tile)
 
 
 @gluon.jit
 def _start_share(
     d_scores: gl.shared_memory_descriptor, keys: gl.tuple, HALF: gl.constexpr, pending: gl.tuple
 ) -> gl.tuple:
-    """Starts some keys' share in one half of the queries' gradient, or in all of it if that has no halves."""
+    """Starts some keys' share in one half of the queries' gradient."""
     features = keys[HALF % len(keys)]
     if d_scores.shape[1] == 128:
         d_scores = d_scores.slice(64 * HALF, 64, dim=1)
@@ -163,7 +148,6 @@ def _start_share(
 @gluon.jit
 def _compute(
     results: gl.tuple,
-    order: gl.tuple,
     shared: Shared,
     walk: Walk,
     s: Scores,
@@ -176,7 +160,6 @@ def _compute(
     HEIGHT: gl.constexpr = 64 * GROUPS
     WIDTH: gl.constexpr = C.width
     PARTS: gl.constexpr = F.statistics
-    POOLS: gl.constexpr = len(shared.pooled)
     dtype: gl.constexpr = shared.d_scores.dtype
     SCORES: gl.constexpr = product_layout(WIDTH)
     COLUMNS: gl.constexpr = gl.SliceLayout(0, SCORES)
@@ -222,7 +205,7 @@ def _compute(
                 if leaving_slot >= 0:
                     tma.store_wait(0)
                     sync_group()
-                    release(shared.resident_ring if GROUPS == 2 else shared.query_ring, leaving_slot)
+                    release(shared.resident_ring, leaving_slot)
                     leaving_slot = -1
                 d_weights, weights = warpgroup_mma_wait(0, deps=[pending_weights, weights])
                 if s.seed is not None:
@@ -236,39 +219,24 @@ def _compute(
                     first_operand = as_operand(weights, dtype)
                     pending_values = start_sums(first_operand, grad_outputs, d_values)
 
-                own = shared.d_scores.index((GROUPS - 1) * 2 * (step & 1) + GROUP)
+                own = shared.d_scores.index(2 * (step & 1) + GROUP)
                 own.store(d_scores)
                 fence_async_shared()
                 sync_group()
-                if POOLS:
-                    mbarrier.arrive(shared.pooled[0])
+                mbarrier.arrive(shared.pooled.index(0))
                 pending_queries = _start_share(own, keys, GROUP, ())
-                if POOLS:
-                    mbarrier.wait(shared.pooled[0], step & 1)
-                    other = shared.d_scores.index(2 * (step & 1) + 1 - GROUP)
-                    other_keys = pick(shared.residents, 2 * (key_slot + zero) + 1 - GROUP)
-                    pending_queries = _start_share(other, other_keys, GROUP, pending_queries)
+                mbarrier.wait(shared.pooled.index(0), step & 1)
+                other = shared.d_scores.index(2 * (step & 1) + 1 - GROUP)
+                other_keys = pick(shared.residents, 2 * (key_slot + zero) + 1 - GROUP)
+                pending_queries = _start_share(other, other_keys, GROUP, pending_queries)
                 second_operand = as_operand(d_scores, dtype)
                 pending_keys = start_sums(second_operand, queries, d_keys)
 
                 d_values, named = finish_sums(pending_values, (pending_queries[0], first_operand), len(keys))
-                d_queries = named[0]
-                if GROUPS == 2:
-                    SIZE: gl.constexpr = d_queries.shape[1]
-                    room = shared.d_queries.index(GROUP)
-                    room = reinterpret(room, gl.float32, [room.shape[1] // SIZE, 64, SIZE], room.layout).index(0)
-                    stage(room, d_queries)
-                    lower, further = 64 * GROUP * (WIDTH == 128), 64 * GROUP * POOLS * (WIDTH == 64)
-                    _add(query_sums, (item.batch, head, corner + lower, further), room)
-                    d_keys = finish_sums(pending_keys, (second_operand,))[0]
-                    release(shared.query_ring, slot)
-                else:
-                    d_keys = finish_sums(pending_keys, (second_operand,))[0]
-                    pending_rest = _start_share(own, keys, 1, ())
-                    _add_through(grad_outputs[0], query_sums, (item.batch, head, corner, 0), d_queries)
-                    rest = warpgroup_mma_wait(0, deps=pending_rest)
-                    _add_through(queries[0], query_sums, (item.batch, head, corner, 64), rest)
-                    leaving_slot = slot
+                lower, further = (64 * GROUP, 0) if WIDTH == 128 else (0, 64 * GROUP)
+                _add(query_sums, (item.batch, head, corner + lower, further), shared.d_queries.index(GROUP), named[0])
+                d_keys = finish_sums(pending_keys, (second_operand,))[0]
+                release(shared.query_ring, slot)
                 step += 1
 
         release(shared.resident_ring, key_slot)
@@ -276,20 +244,13 @@ def _compute(
         if item.slot < 0:
             place = item.batch, item.head // walk.packed_heads, item.row * HEIGHT + GROUP * 64
             staging = shared.residents[0].index(GROUPS * value_slot + GROUP)
-            store_head(grad_v, order, place, staging, scaled(d_values, s.gain))
-            store_head(grad_k, order, place, staging, scaled(d_keys, s.scale))
+            store_head(grad_v, place, staging, scaled(d_values, s.gain))
+            store_head(grad_k, place, staging, scaled(d_keys, s.scale))
         else:
             first_lane = item.slot.to(gl.int64) * HEIGHT + GROUP * 64
             store_split(value_scratch, first_lane, scaled(d_values, s.gain))
             store_split(key_scratch, first_lane, scaled(d_keys, s.scale))
-        if GROUPS == 2:
-            leaving_slot = value_slot
-        else:
-            tma.store_wait(0)
-            sync_group()
-            release(shared.query_ring, leaving_slot)
-            release(shared.resident_ring, value_slot)
-            leaving_slot = -1
+        leaving_slot = value_slot
         taken += 1
         key_slot = acquire(shared.resident_ring, 2 * taken)
         item = read_note(shared.notes, taken)
@@ -308,7 +269,7 @@ def attn_bwd_hopper(
     grad_v: tma.tensor_descriptor,
     key_scratch: gl.tensor,
     value_scratch: gl.tensor,
-    order: gl.tuple,
+    grids: gl.tuple,
     counter: gl.tensor,
     walk: Walk,
     s: Scores,
@@ -317,19 +278,20 @@ def attn_bwd_hopper(
     K: gl.constexpr,
     V: gl.constexpr,
 ) -> None:
-    """`K` and `V` are equal."""
-    PAIRED: gl.constexpr = C.groups == 2
+    """There are two groups, and `K` equals `V`. Either that is 96 or 128, or the width is 128."""
     shared = Shared(
         make_heads(k, C.groups * C.residents, 64, K),
         make_heads(q, C.stages, C.width, K),
         make_heads(grad_out, C.stages, C.width, V),
         gl.allocate_shared_memory(gl.float32, [F.statistics * C.stages, C.width], gl.NVMMASharedLayout(0, 32, rank=1)),
-        gl.allocate_shared_memory(q.dtype, [4 if PAIRED else 1, 64, C.width], gl.NVMMASharedLayout(128, 16)),
-        gl.allocate_shared_memory(gl.float32, [2, 64, 64], gl.NVMMASharedLayout(128, 32)) if PAIRED else (),
+        gl.allocate_shared_memory(q.dtype, [4, 64, C.width], gl.NVMMASharedLayout(128, 16)),
+        gl.allocate_shared_memory(gl.float32, [2, 64, 64], gl.NVMMASharedLayout(128, 32)),
         make_ring(C.residents, C.groups),
         make_ring(C.stages, C.groups),
-        (make_barriers(1, 2).index(0),) if PAIRED and max(K, C.width) > 64 else (),
+        make_barriers(1, 2),
         make_notes(),
     )
-    sources, results = (q, k, v, grad_out, statistics), (query_sums, grad_k, grad_v, key_scratch, value_scratch)
-    specialize(_compute, _load, (results, order, shared, walk, s), (sources, order, shared, walk, counter), F, C)
+    tensors = operands((q, k, v, grad_out, grad_k, grad_v), grids)
+    sources = tensors[0], tensors[1], tensors[2], tensors[3], statistics
+    results = query_sums, tensors[4], tensors[5], key_scratch, value_scratch
+    specialize(_compute, _load, (results, shared, walk, s), (sources, shared, walk, counter), F, C)

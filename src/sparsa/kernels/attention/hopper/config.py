@@ -16,9 +16,7 @@ class Config:
     programs: int = 1  # On each multiprocessor.
     gives: str = ""  # The gradients of a backward launch. Only the fused kernel gives "qkv".
     items: int = 3  # Long rows are split until each program has about this many.
-    turns: bool = False  # Groups start their products in turn, so that one's softmax hides under another's.
     staged: int = 128  # Features of the output that leave at a time.
-    held: bool = False  # The rows stay in registers.
 
     @property
     def by_keys(self) -> bool:
@@ -35,11 +33,11 @@ class Config:
     @property
     def registers(self) -> int:
         """For each thread at launch. The loading warp counts as a group, and gives most of its share up."""
-        return min(65536 // (128 * (self.groups + 1) * self.programs) // 8 * 8, 168 if self.groups > 1 else 136)
+        return min(65536 // (128 * (self.groups + 1) * self.programs) // 8 * 8, 168)
 
     @property
     def loader_registers(self) -> int:
-        return 32 if self.groups == 3 else 24 if self.gives else 24 + 8 * self.groups
+        return 24 if self.gives else 24 + 8 * self.groups
 
     @property
     def group_registers(self) -> int:
@@ -57,9 +55,15 @@ def size_class(keys: int, values: int) -> int:
     return 64 if widest <= 64 else 128 if widest <= 128 else 256 if widest > 192 else 192 if values > 128 else 160
 
 
+# In keys for each query. Shorter rows waste less in tiles of 64; longer ones repay the fused kernel's side passes.
+SHORT_ROWS = {64: 1500, 128: 256}
+LONG_ROWS = 1500
+# With more, scattered blocks would add to the queries' gradient outside the L2 cache.
+MOST_SUMMED_BYTES = 16 << 20
+
 # By class of head size and by grain. Finer grains go to the portable kernels.
 FORWARD = {
-    (64, 128): Config(1, 64, 3, 2, 3),
+    (64, 128): Config(2, 128, 4, 2),
     (64, 64): Config(1, 64, 3, 2, 3),
     (128, 128): Config(2, 128, 2, 2),
     (128, 64): Config(1, 64, 2, 2, 2),
@@ -70,16 +74,12 @@ FORWARD = {
     (256, 128): Config(2, 64, 2, 1),
     (256, 64): Config(1, 64, 2, 2),
 }
-FUSED = {
-    (64, 128): Config(2, 64, 4, 4, gives="qkv"),
-    (128, 128): Config(2, 64, 2, 3, gives="qkv"),
-    (128, 64): Config(1, 64, 2, 2, 2, "qkv"),
-}
+FUSED = {64: Config(2, 128, 2, 3, gives="qkv"), 128: Config(2, 64, 2, 3, gives="qkv")}
 PASSES = {
-    (64, 128): (Config(2, 128, 3, 2, gives="q"), Config(2, 64, 4, 2, gives="kv", held=True)),
+    (64, 128): (Config(2, 128, 3, 2, gives="q"), Config(2, 64, 4, 2, gives="kv")),
     (64, 64): (Config(1, 64, 2, 2, 3, "q"), Config(1, 64, 4, 2, 2, "kv")),
-    (128, 128): (Config(2, 64, 3, 2, gives="q", held=True), Config(2, 64, 3, 2, gives="kv")),
-    (128, 64): (Config(1, 64, 2, 1, 2, "q", held=True), Config(1, 64, 2, 1, 2, "kv")),
+    (128, 128): (Config(2, 64, 3, 2, gives="q"), Config(2, 64, 3, 2, gives="kv")),
+    (128, 64): (Config(1, 64, 2, 1, 2, "q"), Config(1, 64, 2, 1, 2, "kv")),
     (160, 128): (Config(2, 64, 3, 1, gives="q"), Config(2, 32, 4, 1, gives="kv")),
     (160, 64): (Config(1, 64, 3, 2, gives="q"), Config(1, 32, 4, 2, gives="kv")),
     (192, 128): tuple(Config(2, 64, 2, 1, gives=gives) for gives in "qkv"),

@@ -16,6 +16,7 @@ from sparsa.kernels.attention.hopper.heads import (
     finish_sums,
     load_head,
     make_heads,
+    operands,
     pick,
     product_layout,
     scaled,
@@ -70,16 +71,14 @@ class Shared(NamedTuple):
 
 
 @gluon.jit
-def _fill(
-    source: tma.tensor_descriptor, order: gl.tuple, at: gl.tuple, ring: Ring, tiles: gl.tuple, step: gl.tensor
-) -> None:
+def _fill(source: gl.tuple, at: gl.tuple, ring: Ring, tiles: gl.tuple, step: gl.tensor) -> None:
     slot = claim(ring, step)
     mbarrier.expect(ring.filled.index(slot), bytes_of(tiles))
-    load_head(source, order, at, ring.filled.index(slot), pick(tiles, slot))
+    load_head(source, at, ring.filled.index(slot), pick(tiles, slot))
 
 
 @gluon.jit
-def _load(sources: gl.tuple, order: gl.tuple, shared: Shared, walk: Walk, counter: gl.tensor, C: gl.constexpr) -> None:
+def _load(sources: gl.tuple, shared: Shared, walk: Walk, counter: gl.tensor, C: gl.constexpr) -> None:
     q, k, v = sources
     item, taken, step = item_for(walk, gl.program_id(0), C), 0, 0
     while item.tiles > 0:
@@ -89,12 +88,12 @@ def _load(sources: gl.tuple, order: gl.tuple, shared: Shared, walk: Walk, counte
         mbarrier.expect(filled, C.groups * bytes_of(shared.queries))
         for group in gl.static_range(gl.constexpr(C.groups)):
             top = (item.row * C.groups + group) * 64
-            load_head(q, order, (item.batch, item.head, top), filled, pick(shared.queries, slot * C.groups + group))
+            load_head(q, (item.batch, item.head, top), filled, pick(shared.queries, slot * C.groups + group))
         batch, key_head, first, tiles = item.batch, item.head // walk.group, item.first, item.tiles
         for number in range(tiles):
             at = batch, key_head, column_at(walk, first + number) * C.width
-            _fill(k, order, at, shared.key_ring, shared.key_tiles, step)
-            _fill(v, order, at, shared.value_ring, shared.value_tiles, step)
+            _fill(k, at, shared.key_ring, shared.key_tiles, step)
+            _fill(v, at, shared.value_ring, shared.value_tiles, step)
             step += 1
             if number == gl.maximum(tiles - DRAW_AHEAD, 0):
                 item = draw(walk, counter, C)
@@ -109,7 +108,6 @@ def _load(sources: gl.tuple, order: gl.tuple, shared: Shared, walk: Walk, counte
 @gluon.jit
 def _store(
     results: gl.tuple,
-    order: gl.tuple,
     staging: gl.shared_memory_descriptor,
     item: Item,
     result: gl.tuple,
@@ -127,7 +125,7 @@ def _store(
     result = scaled(result, factor * s.gain)
     if item.slot < 0:
         top = (item.row * C.groups + GROUP) * 64
-        store_head(out, order, (item.batch, item.head, top), staging, result)
+        store_head(out, (item.batch, item.head, top), staging, result)
         offsets = (item.batch * s.heads.to(gl.int64) + item.head) * s.q_len + top + lanes
         gl.store(lse + offsets, row_lse, top + lanes < s.q_len)
         gl.store(remainders + offsets, remainder, top + lanes < s.q_len)
@@ -141,7 +139,6 @@ def _store(
 @gluon.jit
 def _compute(
     results: gl.tuple,
-    order: gl.tuple,
     shared: Shared,
     walk: Walk,
     s: Scores,
@@ -159,7 +156,7 @@ def _compute(
     rows, start, stop, state = down, down, down, head_state(s, 0, 0)
     taken, step, position, end, query_slot = 0, 0, 0, 0, 0
     running, continuing, full_start, full_stop, entry, top = True, False, 0, 0, 0, 0
-    if C.turns and C.groups - 1 == GROUP:
+    if GROUP == 1:
         pass_turn(0)
 
     while running:
@@ -176,14 +173,14 @@ def _compute(
         column, kind = column_at(walk, position), kind_at(walk, position, (full_start, full_stop), WIDTH)
         position += 1
         key_slot = acquire(shared.key_ring, step)
-        if C.turns:
+        if C.groups == 2:  # They start their products in turn, so that one's softmax hides under the other's.
             wait_for_turn(GROUP)
         queries = pick(shared.queries, query_slot * C.groups + GROUP)
         pending_products = start_products(queries, pick(shared.key_tiles, key_slot))
         value_slot = acquire(shared.value_ring, step - 1, step > 0)
         pending = start_sums(operand, pick(shared.value_tiles, value_slot), result, continuing)
-        if C.turns:
-            pass_turn((GROUP + 1) % C.groups)
+        if C.groups == 2:
+            pass_turn(1 - GROUP)
 
         products = warpgroup_mma_wait(len(pending), deps=[pending_products])
         release(shared.key_ring, key_slot)
@@ -208,12 +205,12 @@ def _compute(
         operand, row_sum = as_operand(named[1], dtype), named[2]
         if fresh & (step > 0):
             finished, staging = read_note(shared.notes, taken - 2), shared.outputs.index(GROUP)
-            result = _store(results, order, staging, finished, result, last_max, last_sum, s, GROUP, F, C)
+            result = _store(results, staging, finished, result, last_max, last_sum, s, GROUP, F, C)
         else:
             result = scaled(result, decay)
         continuing = not fresh
         step += 1
-    if C.turns and GROUP == 0:
+    if C.groups == 2 and GROUP == 0:
         wait_for_turn(0)
     tma.store_wait(0)
 
@@ -227,7 +224,7 @@ def attn_fwd_hopper(
     lse: gl.tensor,
     remainders: gl.tensor,
     scratch: gl.tensor,
-    order: gl.tuple,
+    grids: gl.tuple,
     counter: gl.tensor,
     walk: Walk,
     s: Scores,
@@ -246,5 +243,6 @@ def attn_fwd_hopper(
         make_ring(C.stages, C.groups),
         make_notes(),
     )
-    sources, results = (q, k, v), (out, lse, remainders, scratch)
-    specialize(_compute, _load, (results, order, shared, walk, s), (sources, order, shared, walk, counter), F, C)
+    tensors = operands((q, k, v, out), grids)
+    sources, results = tensors[:3], (tensors[3], lse, remainders, scratch)
+    specialize(_compute, _load, (results, shared, walk, s), (sources, shared, walk, counter), F, C)

@@ -1,7 +1,9 @@
 """The vectors of some tokens as Gluon kernels hold them: a tuple of one or two parts, whose widths are powers of two.
 
 So a head of 96 costs three quarters of one of 128. TMA moves a part in boxes, and pads and clips the last features.
-With an `order`, a box is one run of consecutive tokens.
+
+An operand is a tuple: a descriptor of the tokens in a row, then under an `Order` one of the grid, and the `Bricks`.
+Nothing is kept in registers as the left side of many products: CUDA 12.8's assembler can overwrite it inside the loop.
 """
 
 from triton.experimental import gluon
@@ -47,36 +49,62 @@ def bytes_of(parts: gl.tuple) -> int:
 
 
 @gluon.jit
-def _move(
-    descriptor: tma.tensor_descriptor, order: gl.tuple, corner: gl.tuple, tiles: gl.tuple, barrier: gl.tuple
-) -> None:
-    """Loads if there is a barrier to signal, and else stores."""
-    RUN: gl.constexpr = descriptor.block_shape[2]
-    WIDTH: gl.constexpr = descriptor.block_shape[3]
-    RUNS: gl.constexpr = tiles[0].shape[0] // RUN
-    batch, head, top, left = corner
-    if order is not None:
-        runs = gl.arange(0, RUNS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-        tops = gl.load(order[0] + top + RUN * runs, top + RUN * runs < order[1], NO_TOKEN)
-    for run in range(RUNS):
-        token = top if order is None else gl.sum(gl.where(runs == run, tops, 0), 0)
-        for part in gl.static_range(len(tiles)):
-            tile = tiles[part]
-            boxes = reinterpret(tile, tile.dtype, [RUNS * tile.shape[1] // WIDTH, RUN, WIDTH], tile.layout)
-            for box in gl.static_range(tile.shape[1] // WIDTH):
-                place = [batch, head, token, left + part * tiles[0].shape[1] + box * WIDTH]
-                if len(barrier) == 1:
-                    load_tile(descriptor, place, barrier[0], boxes.index(box * RUNS + run))
-                else:
-                    start_store(descriptor, place, boxes.index(box * RUNS + run))
+def operands(descriptors: gl.tuple, grids: gl.tuple) -> gl.tuple:
+    """`grids` is None, or the `Bricks` and then a `GridTiles` for each descriptor."""
+    found = ()
+    for number in gl.static_range(len(descriptors)):
+        found += ((descriptors[number],) if grids is None else (descriptors[number], grids[1 + number], grids[0]),)
+    return found
 
 
 @gluon.jit
-def load_head(
-    source: tma.tensor_descriptor, order: gl.tuple, at: gl.tuple, barrier: gl.shared_memory_descriptor, tiles: gl.tuple
+def _move_boxes(
+    descriptor: tma.tensor_descriptor,
+    place: gl.tuple,
+    left: gl.tensor,
+    tiles: gl.tuple,
+    barrier: gl.tuple,
+    RUN: gl.constexpr,
+    RUNS: gl.constexpr,
 ) -> None:
-    """`at` is the batch, the head and the first token."""
-    _move(source, order, (at[0], at[1], at[2], 0), tiles, (barrier,))
+    WIDTH: gl.constexpr = descriptor.block_shape[-1]
+    for part in gl.static_range(len(tiles)):
+        tile = tiles[part]
+        boxes = reinterpret(
+            tile, tile.dtype, [RUNS * tile.shape[1] // WIDTH, tile.shape[0] // RUNS, WIDTH], tile.layout
+        )
+        for box in gl.static_range(tile.shape[1] // WIDTH):
+            corner = place + (left + part * tiles[0].shape[1] + box * WIDTH,)  # noqa: RUF005
+            if len(barrier) == 1:
+                load_tile(descriptor, corner, barrier[0], boxes.index(box * RUNS + RUN))
+            else:
+                start_store(descriptor, corner, boxes.index(box * RUNS + RUN))
+
+
+@gluon.jit
+def _move(operand: gl.tuple, at: gl.tuple, left: gl.tensor, tiles: gl.tuple, barrier: gl.tuple) -> None:
+    """Loads if there is a barrier to signal, and else stores. `at` is the batch, the head and the first position."""
+    if len(operand) == 1:
+        _move_boxes(operand[0], at, left, tiles, barrier, 0, 1)
+    else:
+        in_row, grid, bricks = operand
+        in_grid, batch_step, head_step = grid
+        tokens, positions, volume, height, width = bricks
+        RUNS: gl.constexpr = tiles[0].shape[0] // in_row.block_shape[2]  # more than one where bricks are small
+        for run in gl.static_range(RUNS):
+            position = at[2] + run * in_row.block_shape[2]
+            token = gl.load(tokens + position, position < positions, NO_TOKEN)
+            if token < volume:
+                stream, row = at[0] * batch_step + at[1] * head_step, token // width
+                place = stream, row // height, row % height, token % width
+                _move_boxes(in_grid, place, left, tiles, barrier, run, RUNS)
+            else:
+                _move_boxes(in_row, (at[0], at[1], token), left, tiles, barrier, run, RUNS)
+
+
+@gluon.jit
+def load_head(source: gl.tuple, at: gl.tuple, barrier: gl.shared_memory_descriptor, tiles: gl.tuple) -> None:
+    _move(source, at, 0, tiles, (barrier,))
 
 
 @gluon.jit
@@ -102,18 +130,16 @@ def _halves(pieces: gl.tuple, MOST: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def store_head(
-    target: tma.tensor_descriptor, order: gl.tuple, at: gl.tuple, spare: gl.shared_memory_descriptor, parts: gl.tuple
-) -> None:
+def store_head(target: gl.tuple, at: gl.tuple, spare: gl.shared_memory_descriptor, parts: gl.tuple) -> None:
     """Stores 64 tokens by way of the tile `spare`, in as many pieces as its width requires."""
     ROOM: gl.constexpr = spare.shape[1]
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(2 * target.block_shape[3], 16)
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(2 * target[0].block_shape[3], 16)
     pieces, left = _halves(_halves(parts, ROOM), ROOM), 0
     for number in gl.static_range(len(pieces)):
         piece = pieces[number]
         tile = reinterpret(spare, spare.dtype, [ROOM // piece.shape[1], 64, piece.shape[1]], LAYOUT).index(0)
         stage(tile, piece)
-        _move(target, order, (at[0], at[1], at[2], left), (tile,), ())
+        _move(target, at, left, (tile,), ())
         left += piece.shape[1]
 
 
@@ -151,15 +177,6 @@ def scaled(sums: gl.tuple, factor: gl.tensor) -> gl.tuple:
 @gluon.jit
 def as_operand(values: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     return gl.convert_layout(values.to(dtype), gl.DotOperandLayout(0, values.type.layout, 2))
-
-
-@gluon.jit
-def in_registers(tiles: gl.tuple) -> gl.tuple:
-    """As left operands. One in shared memory takes as long to read as a product with 64 columns does to compute."""
-    operands = ()
-    for part in gl.static_range(len(tiles)):
-        operands += (tiles[part].load(gl.DotOperandLayout(0, product_layout(64), 2)),)
-    return operands
 
 
 @gluon.jit

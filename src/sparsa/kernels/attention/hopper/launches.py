@@ -1,6 +1,8 @@
 """Plans for the Gluon kernels. Importing this imports Gluon."""
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 from triton.experimental.gluon.language import NVMMASharedLayout
@@ -10,7 +12,7 @@ from sparsa.kernels.attention.hopper.config import Config, tile_size
 from sparsa.kernels.attention.hopper.forward_kernel import attn_fwd_hopper
 from sparsa.kernels.attention.hopper.pass_kernel import attn_bwd_pass_hopper
 from sparsa.kernels.attention.hopper.query_sums import attn_bwd_postprocess, attn_bwd_preprocess
-from sparsa.kernels.attention.problem import Gradients, Problem, Results, alignment
+from sparsa.kernels.attention.problem import Gradients, Order, Problem, Results, alignment
 from sparsa.kernels.attention.triton import demands
 from sparsa.kernels.attention.triton.arguments import tokens
 from sparsa.kernels.attention.triton.combine import combine, scratch_for
@@ -20,8 +22,9 @@ from sparsa.kernels.attention.triton.schedule import Schedule
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.counters import counter_for
 from sparsa.runtime.env import card_of
-from sparsa.runtime.gpu_launch import Descriptor, launch
-from sparsa.runtime.symbols import smaller
+from sparsa.runtime.gpu_launch import CannotLaunch, Descriptor, launch
+from sparsa.runtime.plan import observed
+from sparsa.runtime.symbols import larger, smaller
 
 _ALIGN = 8
 
@@ -35,11 +38,57 @@ def _descriptor(x: Tensor, rows: int, columns: int, swizzle: int) -> Descriptor:
     return Descriptor(x, x.shape, (*strides, 1), (1, 1, rows, columns), layout)
 
 
+class Bricks(NamedTuple):
+    """An `Order` of up to three axes."""
+
+    tokens: Tensor
+    positions: int
+    volume: int
+    height: int
+    width: int
+
+
+class GridTiles(NamedTuple):
+    """TMA has five dimensions, so the batch and the heads share one, in steps of these sizes."""
+
+    descriptor: Descriptor
+    batch: int
+    head: int
+
+
+_common_divisor = observed(math.gcd)
+
+
+def _bricks(order: Order) -> Bricks:
+    return Bricks(order.tokens, order.tokens.shape[0], math.prod(order.grid), order.grid[-2], order.grid[-1])
+
+
+def _grid_tiles(x: Tensor, order: Order, tokens: int, columns: int) -> GridTiles:
+    """A box is a brick's first `tokens`."""
+    if len(order.grid) > 3:
+        raise CannotLaunch("TMA has too few dimensions for this grid")
+    (depth, height, width), box = (1, *order.grid)[-3:], [columns]
+    for side in reversed((1, *order.brick)[-3:]):
+        box.insert(0, min(int(side), tokens))
+        tokens //= box[0]
+    batch, head, token = (stride * (size > 1) for stride, size in zip(x.stride()[:3], x.shape, strict=False))
+    unit = larger(_common_divisor(batch, head), _ALIGN)
+    streams = ((x.shape[0] - 1) * batch + (x.shape[1] - 1) * head) // unit + 1
+    if streams >= 2**31:
+        raise CannotLaunch("the strides of the batch and of the heads have too small a common divisor")
+    shape, strides = (
+        (streams, depth, height, width, x.shape[3]),
+        (unit, height * width * token, width * token, token, 1),
+    )
+    layout = NVMMASharedLayout(2 * columns, 16, rank=5)
+    return GridTiles(Descriptor(x, shape, strides, (1, *box), layout), batch // unit, head // unit)
+
+
 class _Launcher:
     """One kernel's launch. It pads the heads to `sizes`: those of the keys, and of the values."""
 
     def __init__(self, problem: Problem, config: Config) -> None:
-        self.problem, self.config = problem, config
+        self.problem, self.config, self.grids = problem, config, list[GridTiles]()
         self.sizes = [tile_size(int(x.shape[3])) for x in (problem.k, problem.v)]
         if config.gives == "qkv":
             self.sizes = [max(self.sizes)] * 2
@@ -47,9 +96,12 @@ class _Launcher:
         self.tiling["processors"] = card_of(problem.q.device).processors * config.programs
 
     def tiles(self, x: Tensor, side: int, rows: int = 64) -> Descriptor:
-        """`side` is 0 for a tensor as wide as the keys, and 1 for one as wide as the values."""
+        """`side` is 0 for the keys' width, and 1 for the values'. Ask in the order of the kernel's arguments."""
         columns, order = 32 if self.sizes[side] % 64 else 64, self.problem.order
-        return _descriptor(x, rows if order is None else min(rows, int(order.run)), columns, 2 * columns)
+        if order is not None:
+            rows = min(rows, int(math.prod(order.brick)))
+            self.grids.append(_grid_tiles(x, order, rows, columns))
+        return _descriptor(x, rows, columns, 2 * columns)
 
     def shape(self, side: int) -> HeadShape:
         return HeadShape(int(self.problem[1 + side].shape[3]), 1 << (self.sizes[side] - 1).bit_length(), _ALIGN)
@@ -61,7 +113,7 @@ class _Launcher:
         problem, order = self.problem, self.problem.order
         launch(
             kernel, smaller(schedule.walk.programs, self.tiling["processors"]), *arguments,
-            order and (order.tokens, order.tokens.shape[0]), counter_for(problem.q.device), schedule.walk,
+            order and (_bricks(order), *self.grids), counter_for(problem.q.device), schedule.walk,
             *describe(problem), self.config, *self.sizes, num_warps=4, maxnreg=self.config.registers,
         )  # fmt: skip
 

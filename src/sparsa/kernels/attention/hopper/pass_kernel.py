@@ -17,9 +17,9 @@ from sparsa.kernels.attention.hopper.heads import (
     as_operand,
     bytes_of,
     finish_sums,
-    in_registers,
     load_head,
     make_heads,
+    operands,
     pick,
     product_layout,
     scaled,
@@ -86,7 +86,7 @@ def _load_statistics(
 
 
 @gluon.jit
-def _load(sources: gl.tuple, order: gl.tuple, shared: Shared, walk: Walk, counter: gl.tensor, C: gl.constexpr) -> None:
+def _load(sources: gl.tuple, shared: Shared, walk: Walk, counter: gl.tensor, C: gl.constexpr) -> None:
     first_rows, second_rows, first_columns, second_columns, statistics = sources
     PARTS: gl.constexpr = shared.statistics.shape[0] // (C.stages if C.by_keys else C.residents * C.groups)
     STATISTICS: gl.constexpr = PARTS * statistics.block_type.nbytes
@@ -101,9 +101,9 @@ def _load(sources: gl.tuple, order: gl.tuple, shared: Shared, walk: Walk, counte
         mbarrier.expect(filled, C.groups * (ROW if C.by_keys else ROW + STATISTICS))
         for group in gl.static_range(gl.constexpr(C.groups)):
             at = batch, head // walk.group if C.by_keys else head, (item.row * C.groups + group) * 64
-            load_head(first_rows, order, at, filled, pick(shared.first_rows, slot * C.groups + group))
+            load_head(first_rows, at, filled, pick(shared.first_rows, slot * C.groups + group))
             if C.gives_first:
-                load_head(second_rows, order, at, filled, pick(shared.second_rows, slot * C.groups + group))
+                load_head(second_rows, at, filled, pick(shared.second_rows, slot * C.groups + group))
             if not C.by_keys:
                 _load_statistics(statistics, at, filled, shared, slot * C.groups + group, PARTS)
         position, steps = first, item.tiles * walk.packed_heads
@@ -112,8 +112,8 @@ def _load(sources: gl.tuple, order: gl.tuple, shared: Shared, walk: Walk, counte
             slot = claim(shared.column_ring, step)
             filled = shared.column_ring.filled.index(slot)
             mbarrier.expect(filled, COLUMN + STATISTICS if C.by_keys else COLUMN)
-            load_head(first_columns, order, at, filled, pick(shared.first_columns, slot))
-            load_head(second_columns, order, at, filled, pick(shared.second_columns, slot))
+            load_head(first_columns, at, filled, pick(shared.first_columns, slot))
+            load_head(second_columns, at, filled, pick(shared.second_columns, slot))
             if C.by_keys:
                 _load_statistics(statistics, at, filled, shared, slot, PARTS)
             if number == gl.maximum(steps - DRAW_AHEAD, 0):
@@ -149,7 +149,6 @@ def _hand_back(shared: Shared, slot: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _compute(
     results: gl.tuple,
-    order: gl.tuple,
     shared: Shared,
     walk: Walk,
     s: Scores,
@@ -161,7 +160,7 @@ def _compute(
     HEIGHT: gl.constexpr = 64 * C.groups
     WIDTH: gl.constexpr = C.width
     SCORES: gl.constexpr = product_layout(WIDTH)
-    dtype: gl.constexpr = first_target.dtype
+    dtype: gl.constexpr = first_target[0].dtype
     down = GROUP * 64 + gl.arange(0, 64, gl.SliceLayout(1, SCORES))
     across = gl.arange(0, WIDTH, gl.SliceLayout(0, SCORES))
     taken, step, leaving_slot = 0, 0, -1
@@ -175,8 +174,6 @@ def _compute(
         reached = reached_columns(walk, of_group(item, GROUP, C), 64)
         d_first = zero_sums(shared.first_columns) if C.gives_first else ()
         d_second = zero_sums(shared.second_columns) if C.gives_second else ()
-        if C.held:
-            held = in_registers(pick(shared.first_rows, own)), in_registers(pick(shared.second_rows, own))
         if not C.by_keys:
             of_rows = (
                 _statistic(shared, own, 0, F, C),
@@ -191,18 +188,17 @@ def _compute(
                 if C.groups == 1 or (corner < reached[1]) & (corner + WIDTH > reached[0]):
                     # The shift gives zero, as in the fused kernel.
                     index = own + (step >> 31)
-                    operands = held if C.held else (pick(shared.first_rows, index), pick(shared.second_rows, index))
                     firsts, seconds = pick(shared.first_columns, slot), pick(shared.second_columns, slot)
-                    pending_products = start_products(operands[0], firsts)
+                    pending_products = start_products(pick(shared.first_rows, index), firsts)
                     if C.gives_first:
-                        pending_weights = start_products(operands[1], seconds)
+                        pending_weights = start_products(pick(shared.second_rows, index), seconds)
                     shift = _statistic(shared, slot, 0, F, C) if C.by_keys else of_rows[0]
 
                     if C.by_keys:
                         at = Spot(None, None, (corner + across)[None, :], rows[:, None], None, None)
                     else:
                         at = Spot(None, None, rows[:, None], (corner + across)[None, :], None, None)
-                    products = warpgroup_mma_wait(len(operands[1]), deps=[pending_products])
+                    products = warpgroup_mma_wait(len(shared.second_rows), deps=[pending_products])
                     scores, squashed = score(products, s, state, at, F)
                     if kind != FULL:
                         tile = item.entry, item.row * HEIGHT, corner, kind
@@ -237,10 +233,10 @@ def _compute(
         if item.slot < 0:
             place = item.batch, item.head // walk.packed_heads, item.row * HEIGHT + GROUP * 64
             if C.gives_first:
-                store_head(first_target, order, place, shared.first_rows[0].index(own), scaled(d_first, s.scale))
+                store_head(first_target, place, shared.first_rows[0].index(own), scaled(d_first, s.scale))
             if C.gives_second:
                 staging = (shared.second_rows if C.gives_first else shared.first_rows)[0].index(own)
-                store_head(second_target, order, place, staging, scaled(d_second, s.gain))
+                store_head(second_target, place, staging, scaled(d_second, s.gain))
         else:
             first_lane = item.slot.to(gl.int64) * HEIGHT + GROUP * 64
             store_split(first_scratch, first_lane, scaled(d_first, s.scale))
@@ -263,7 +259,7 @@ def attn_bwd_pass_hopper(
     second_target: tma.tensor_descriptor,
     first_scratch: gl.tensor,
     second_scratch: gl.tensor,
-    order: gl.tuple,
+    grids: gl.tuple,
     counter: gl.tensor,
     walk: Walk,
     s: Scores,
@@ -286,6 +282,7 @@ def attn_bwd_pass_hopper(
         make_ring(C.stages, C.groups),
         make_notes(),
     )
-    sources = first_rows, second_rows, first_columns, second_columns, statistics
-    results = first_target, second_target, first_scratch, second_scratch
-    specialize(_compute, _load, (results, order, shared, walk, s), (sources, order, shared, walk, counter), F, C)
+    tensors = operands((first_rows, second_rows, first_columns, second_columns, first_target, second_target), grids)
+    sources = tensors[0], tensors[1], tensors[2], tensors[3], statistics
+    results = tensors[4], tensors[5], first_scratch, second_scratch
+    specialize(_compute, _load, (results, shared, walk, s), (sources, shared, walk, counter), F, C)

@@ -7,19 +7,45 @@ from typing import Any
 
 from torch import Tensor
 
-from sparsa.kernels.attention.hopper.config import FORWARD, FUSED, PASSES, Config, size_class
+from sparsa.kernels.attention.hopper.config import (
+    FORWARD,
+    FUSED,
+    LONG_ROWS,
+    MOST_SUMMED_BYTES,
+    PASSES,
+    SHORT_ROWS,
+    Config,
+    size_class,
+)
 from sparsa.kernels.attention.problem import Gradients, Problem, Results, alignment
 from sparsa.kernels.attention.triton import plan as portable
 from sparsa.kernels.attention.triton.config import MOST_PACKED_QUERIES, grain_of
 from sparsa.kernels.attention.tuning import describe_problem
 from sparsa.runtime.env import is_deterministic
 from sparsa.runtime.gpu_launch import first_that_fits, gluon_module
+from sparsa.runtime.plan import observed
+from sparsa.runtime.symbols import smaller
 from sparsa.runtime.tuning.trial import Candidate
 from sparsa.runtime.tuning.tuner import named, tuned
+from sparsa.support.outlook import typical_row
 
 
 def _class_of(problem: Problem) -> int:
     return size_class(int(problem.k.shape[3]), int(problem.v.shape[3]))
+
+
+def _row_length(problem: Problem) -> int:
+    if (band := problem.support.diagonals()) is None:
+        return observed(typical_row)(problem.support)
+    return smaller(band[1] - band[0], problem.k.shape[2])
+
+
+def _grain(problem: Problem) -> int:
+    """0 for a few queries, which the portable kernels pack."""
+    if problem.q.shape[2] <= MOST_PACKED_QUERIES:
+        return 0
+    grain, short = grain_of(problem.support), SHORT_ROWS.get(_class_of(problem), 0)
+    return 64 if grain == 128 and _row_length(problem) < short else grain
 
 
 def _with_gluon(name: str, *arguments: Any, config: Any) -> None:
@@ -27,7 +53,8 @@ def _with_gluon(name: str, *arguments: Any, config: Any) -> None:
 
 
 def _gluon_or(fallback: Callable[..., None], name: str, configs: list[Any], *arguments: Any) -> None:
-    attempts = [functools.partial(_with_gluon, name, *arguments, config=config) for config in configs[:1]]
+    """Features can take the last bytes of shared memory, so the best configuration has stand-ins."""
+    attempts = [functools.partial(_with_gluon, name, *arguments, config=config) for config in configs]
     first_that_fits([*attempts, functools.partial(fallback, *arguments)])
 
 
@@ -41,21 +68,24 @@ def _forward_configs(problem: Problem, out: Tensor, grain: int) -> list[Config]:
 def _backward_configs(problem: Problem, grads: Gradients, grain: int) -> list[tuple[Config, ...]]:
     if problem.q.shape[2] <= MOST_PACKED_QUERIES or grads.alibi_slopes is not None or grain < 64:
         return []
-    key = _class_of(problem), grain
-    passes, fused = PASSES[key], FUSED.get(key)
+    passes, fused = PASSES[_class_of(problem), grain], FUSED.get(_class_of(problem))
     # The fused kernel's programs add to the queries' gradient in the order that they happen to run.
-    if fused is None or is_deterministic() or (fused.groups == 1 and max(problem.k.shape[3], problem.v.shape[3]) <= 96):
+    if fused is None or grain < 128 or is_deterministic():
         return [passes]
-    return [(fused,), passes]
+    summed_bytes = 4 * problem.q.shape[2] * problem.q.shape[3]
+    is_cached = problem.support.explicit is None or problem.order is not None or summed_bytes <= MOST_SUMMED_BYTES
+    return [(fused,), passes] if _row_length(problem) >= LONG_ROWS and is_cached else [passes, (fused,)]
 
 
 def _forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
-    configs = _forward_configs(problem, out, grain_of(problem.support))
+    configs = _forward_configs(problem, out, grain := _grain(problem))
+    configs += _forward_configs(problem, out, 64) if grain == 128 else []
     _gluon_or(portable.forward_with, "forward", configs, problem, out, lse)
 
 
 def _backward(problem: Problem, results: Results, grads: Gradients) -> None:
-    configs = _backward_configs(problem, grads, grain_of(problem.support))
+    configs = _backward_configs(problem, grads, grain := _grain(problem))
+    configs += _backward_configs(problem, grads, 64) if grain == 128 else []
     _gluon_or(portable.backward_with, "backward", configs, problem, results, grads)
 
 

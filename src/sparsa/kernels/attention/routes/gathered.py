@@ -39,7 +39,7 @@ class _Gathering(NamedTuple):
 def applies(problem: Problem) -> bool:
     """Whether gathering saves enough tiles, and no score depends on where its key is."""
     scoring = problem.scoring
-    if not isinstance(problem.support, Support) or not _is_worthwhile(problem.support):
+    if not isinstance(problem.support, Support) or problem.q.shape[2] == 1 or not _is_worthwhile(problem.support):
         return False
     return scoring.alibi_slopes is None and scoring.bias is None and scoring.seed is None
 

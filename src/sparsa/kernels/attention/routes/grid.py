@@ -5,7 +5,6 @@ number the tokens brick by brick, and find them where they are through a table. 
 """
 
 import contextlib
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,9 +20,7 @@ from sparsa.runtime.tables import derived
 from sparsa.support import bricks, transfer
 from sparsa.support.support import Support
 
-SHORTEST_RUN = 8  # tokens: the rows of shared memory after which its swizzle repeats
-# For each token, in entries of the largest tiles.
-COPY_COST, LSE_COST = 1024, 32
+_LEAST_SAVING = 64  # keys for each query, which is about what reordering `lse` costs
 
 
 class _Renumbering(NamedTuple):
@@ -36,7 +33,7 @@ class _Renumbering(NamedTuple):
 def applies(problem: Problem) -> bool:
     """Whether bricks save time, and no score depends on where its tokens are."""
     support, scoring = problem.support, problem.scoring
-    if not isinstance(support, Support) or support.diagonals() is not None or not _has_bricks(support):
+    if not isinstance(support, Support) or problem.q.shape[2] == 1 or support.diagonals() or not _has_bricks(support):
         return False
     return scoring.alibi_slopes is None and scoring.bias is None and scoring.seed is None
 
@@ -46,10 +43,6 @@ def _has_bricks(support: Support) -> bool:
     return bricks.has_axes(support.rule) and support._cached(_best_brick, _best_brick, support) is not None
 
 
-def _run(grid: bricks.Grid, brick: bricks.Brick) -> int:
-    return math.gcd(grid.sizes[-1], brick[-1])
-
-
 def _best_brick(support: Support) -> bricks.Brick | None:
     if (grid := bricks.grid_of(support)) is None or (length := support.shape[-1]) > LONGEST >> len(grid.axes):
         return None
@@ -57,9 +50,7 @@ def _best_brick(support: Support) -> bricks.Brick | None:
     costs: dict[Any, float] = {None: in_rows * 128**2}
     for size in 128, 64, 32:
         for brick in bricks.bricks_of(grid, size):
-            run = _run(grid, brick)
-            moving = COPY_COST if run < SHORTEST_RUN else LSE_COST - run / 128  # Longer runs win a tie.
-            costs[brick] = bricks.block_count(grid, brick) * size**2 * ENTRY_COST[size] + moving * length
+            costs[brick] = bricks.block_count(grid, brick) * size**2 * ENTRY_COST[size] + _LEAST_SAVING * length
     return min(costs, key=costs.__getitem__)
 
 
@@ -70,7 +61,9 @@ def _renumbering(support: Support, device: torch.device) -> _Renumbering:
     sources, real = bricks.numbering(grid, brick)
     places = np.flatnonzero(real)[sources[real].argsort()]
     tokens, *maps = transfer.uploaded([np.where(real, sources, NO_TOKEN), sources, places], device)
-    return _Renumbering(Support.of(bricks.renumbered(grid, brick, real)), Order(tokens, _run(grid, brick)), *maps)
+    return _Renumbering(
+        Support.of(bricks.renumbered(grid, brick, real)), Order(tokens, tuple(grid.sizes), brick), *maps
+    )
 
 
 def _select(x: Tensor, dim: int, index: Tensor, out: Tensor) -> None:
@@ -88,7 +81,7 @@ def _taken(x: Tensor, index: Tensor, dim: int = 2) -> Tensor:
 
 def _in_place(plan: Any, problem: Problem, order: Order, forced: str | None, *arguments: Any) -> bool:
     """Plans with the back end named, so that none that ignores the order can stand in for it."""
-    if order.run >= SHORTEST_RUN and (backend := tiled.backend_for(problem, forced)) in ("hopper", "triton"):
+    if (backend := tiled.backend_for(problem, forced)) in ("hopper", "triton"):
         with contextlib.suppress(CannotLaunch):
             first_that_fits([lambda: plan(problem._replace(order=order), backend, *arguments)])
             return True

@@ -15,6 +15,7 @@ from sparsa.kernels.attention.triton.schedule import Demand, Schedule, packable_
 from sparsa.runtime.plan import observed, step
 from sparsa.runtime.symbols import larger
 from sparsa.support.lowering import plans_on_device
+from sparsa.support.outlook import sinks_and_window
 
 
 def by_queries(problem: Problem, packed_heads: int = 1, **tiling: int) -> Schedule:
@@ -31,6 +32,13 @@ def by_keys(problem: Problem, sums_queries: bool = False, **tiling: int) -> Sche
     return _schedule(problem, True, packed_heads, read, tiling)
 
 
+def skips_a_gap(problem: Problem) -> bool:
+    """Whether it is a decoding step under a window with sinks, which needs no table."""
+    if problem.q.shape[2] != 1 or problem.scoring.bias is not None or problem.support.diagonals() is not None:
+        return False
+    return observed(sinks_and_window)(problem.support) is not None
+
+
 def _schedule(problem: Problem, transposed: bool, packed_heads: int, head_bytes: int, tiling: Any) -> Schedule:
     q, k, _, support, mask_lead = problem[:5]
     demand = Demand(
@@ -40,6 +48,10 @@ def _schedule(problem: Problem, transposed: bool, packed_heads: int, head_bytes:
     shape = problem.lengths[:: -1 if transposed else 1]
     if (band := support.diagonals()) is not None and band[2] == 1:
         return band_schedule(demand, shape, *((-band[1], -band[0]) if transposed else band[:2]))
+    if not transposed and skips_a_gap(problem) and tiling["gather"] == 1:
+        count, start, stop = observed(sinks_and_window)(support)  # type: ignore[misc]
+        schedule = band_schedule(demand, (1, count + stop - start), -1, shape[1])
+        return schedule._replace(walk=schedule.walk._replace(gap_at=count, gap=start - count))
     demand = demand._replace(mask_lead=mask_lead)
     planned = device_schedule(support, demand, q.device) if observed(plans_on_device)(support) else None
     return planned or listed_schedule(support, demand, q.device)

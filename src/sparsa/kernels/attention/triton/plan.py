@@ -34,7 +34,8 @@ from sparsa.runtime.tuning.tuner import named, tuned
 def rule(kernel: str, problem: Problem) -> Config:
     """The configuration for "forward", "queries" or "keys"."""
     q, scoring = problem.q, problem.scoring
-    grain, head = grain_of(problem.support), head_shape(max(q.shape[3], problem.v.shape[3]), 1).padded
+    grain = 128 if demands.skips_a_gap(problem) else grain_of(problem.support)
+    head = head_shape(max(q.shape[3], problem.v.shape[3]), 1).padded
     if kernel == "forward" and q.shape[2] <= MOST_PACKED_QUERIES:
         many = q.shape[2] * packable_heads(problem) > 16 and head * q.element_size() <= 256
         return packed_config(grain, head, q.element_size(), 64 if many else 16)

@@ -27,6 +27,7 @@ from sparsa.runtime.symbols import either, larger, smaller
 from sparsa.runtime.tables import derived
 from sparsa.scores.triton import emitted, kernel_inputs
 from sparsa.support.lowering import Lowered, lowered
+from sparsa.support.rules.sequences import NO_LIMIT
 from sparsa.support.support import Support
 
 # Each tile row keeps the entries of its first few partial tiles as bitmaps, which are quicker than the expression.
@@ -47,6 +48,8 @@ def _plan(mask: Lowered, demand: Demand, shape: Pair, device: torch.device) -> S
     if demand.transposed:
         shape, band = (shape[1], shape[0]), (-band[1], -band[0])
     band = smaller(larger(band[0], -shape[0]), shape[1]), larger(smaller(band[1], shape[1]), -shape[0])
+    if mask.boxes is not None:  # Each is one sequence.
+        return _sequence_schedule(demand, shape, band, (mask.boxes[:, :2], mask.boxes[:, 2:]), (-NO_LIMIT, NO_LIMIT))
     if sequences is None:
         return _predicate_schedule(demand, shape, band, mask.predicate, device)
     offsets, window = (sequences.row_offsets, sequences.column_offsets), (sequences.lo, sequences.hi)
@@ -66,10 +69,10 @@ def _sequence_schedule(
     schedule, ordering, spans_at = _layout(demand, shape, band, _row_capacity(demand, shape, band))
     table = offsets[0].new_empty((spans_at + 2 * entries * shape[0],), dtype=torch.int32)
     walk = schedule.walk._replace(table=table, spans_at=spans_at, span_stride=2 * shape[0])
-    bounds = [(x.contiguous(), x.shape[-1] * (x.numel() > x.shape[-1])) for x in offsets]
+    bounds = [(x, x.stride(0) * (x.shape[0] > 1)) for x in offsets]
     launch(
         attn_plan_spans, ordering.tile_rows, walk, ordering.runs_at, *bounds, (count, count.bit_length(), *window),
-        demand.height, demand.width, num_warps=smaller(larger(demand.height // 32, 1), 4),
+        demand.height, demand.width, num_warps=larger(demand.height // 32, 1),
     )  # fmt: skip
     return _ordered(schedule._replace(walk=walk), ordering, demand)
 

@@ -81,6 +81,8 @@ class Walk(NamedTuple):
     masking: Masking | None = None  # It comes with `column_bits`, which kernels test: Triton cannot compare it to None.
     splits: int | None = None  # of each split row
     descending: int | None = None  # whether the last tile row comes first
+    gap_at: int | None = None  # From this column on, the key is `gap` further.
+    gap: int | None = None
 
 
 class Schedule(NamedTuple):

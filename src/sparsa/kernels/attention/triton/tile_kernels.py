@@ -41,8 +41,7 @@ def attn_plan_spans(
     count, halvings, lo, hi = sizes
     entry = (tl.program_id(0) // walk.tile_rows).to(tl.int64)
     row_offsets, column_offsets = of_rows[0] + entry * of_rows[1], of_columns[0] + entry * of_columns[1]
-    LANES: tl.constexpr = 256 if HEIGHT == 192 else HEIGHT
-    rows = tl.program_id(0) % walk.tile_rows * HEIGHT + tl.minimum(tl.arange(0, LANES), HEIGHT - 1)
+    rows = tl.program_id(0) % walk.tile_rows * HEIGHT + tl.arange(0, HEIGHT)
     passed = tl.zeros_like(rows)  # offsets that are at most the row
     for halving in range(halvings, -1, -1):
         leap = passed + (1 << halving)
@@ -102,15 +101,17 @@ def _examine(
 ) -> tl.tensor:
     """Evaluates a tile, and stores its bitmap if there is room. Bit 0: some entry is kept. Bit 1: some is hidden."""
     WORDS: tl.constexpr = (WIDTH + 31) // 32
-    down, across = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
-    rows, columns = top + down, left + across
-    visible = (rows < walk.rows) & (columns < walk.columns)
-    visible &= (columns - rows >= walk.band_lo) & (columns - rows <= walk.band_hi)
-    kept = visible & evaluate(walk, entry, rows, columns)
-    words = tl.sum(tl.reshape(kept.to(tl.int32) << (across & 31), [HEIGHT, WORDS, WIDTH // WORDS]), 2)
-    places = walk.bitmaps_at + bitmap.to(tl.int64) * (HEIGHT * WORDS) + down * WORDS + tl.arange(0, WORDS)[None, :]
-    tl.store(walk.table + places, words, has_room)
-    seen = tl.sum(tl.where(kept, 1, tl.where(visible, 1 << 16, 0)))
+    down, across = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WORDS)[None, :]
+    rows, kept, hidden = top + down, tl.zeros([HEIGHT, WORDS], tl.int32), tl.zeros([HEIGHT, WORDS], tl.int1)
+    for bit in tl.range(WIDTH // WORDS, loop_unroll_factor=8):  # A thread fills whole words, and exchanges nothing.
+        columns = left + 32 * across + bit
+        visible = (rows < walk.rows) & (columns < walk.columns)
+        visible &= (columns - rows >= walk.band_lo) & (columns - rows <= walk.band_hi)
+        keeps = evaluate(walk, entry, rows, columns)
+        kept, hidden = kept | (visible & keeps).to(tl.int32) << bit, hidden | (visible & ~keeps)
+    places = walk.bitmaps_at + bitmap.to(tl.int64) * (HEIGHT * WORDS) + down * WORDS + across
+    tl.store(walk.table + places, kept, has_room)
+    seen = tl.sum((kept != 0).to(tl.int32) + (hidden.to(tl.int32) << 16))
     return (seen & 0xFFFF != 0).to(tl.int32) + 2 * (seen >> 16 != 0).to(tl.int32)
 
 

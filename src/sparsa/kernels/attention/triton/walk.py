@@ -206,7 +206,10 @@ def step_columns(
     lanes = tl.arange(0, C.width * C.gather)
     if C.gather == 1:
         corner = column_at(walk, item.first + step) * C.width
-        return corner + lanes, corner + lanes < walk.columns, corner, kind_at(walk, item.first + step, full, C.width)
+        columns = corner + lanes
+        if walk.gap is not None:
+            columns += tl.where(columns >= walk.gap_at, walk.gap, 0)
+        return columns, corner + lanes < walk.columns, corner, kind_at(walk, item.first + step, full, C.width)
     else:
         number = step * C.gather + lanes // C.width
         position = item.first + tl.minimum(number, item.tiles - 1)
