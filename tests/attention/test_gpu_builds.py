@@ -42,6 +42,8 @@ def _call(dtype, size, mask, features=None, q_len=LENGTH):
         mask = _predicate(q_len)
     if mask == "sinks":
         mask = masks.sliding_window(q_len, 99, kv_len=LENGTH) | masks.global_tokens(q_len, [0], kv_len=LENGTH)
+    if mask == "grid":
+        mask = masks.neighborhood((4, 8, 64), (4, 4, 8), stride=(4, 4, 8))
     if isinstance(mask, int):
         mask = masks.random_blocks(q_len, 0.1, block_size=mask, kv_len=LENGTH)
     out = sparsa.attention(q, k, k, "causal" if mask == "jagged" else mask, **_options(features, q))
@@ -74,8 +76,8 @@ FEW_QUERIES_WITH_A_BIAS = ("float16", 128, None, "bias", 4)
         ("sm_90", "triton", [("bfloat16", 64, 32), ("float16", 96, "causal", "computed")]),
         ("sm_90", "hopper", [("bfloat16", 128, "causal", "computed"), ("float16", 64, 64)]),
         ("sm_90", "hopper", [("bfloat16", 64, "jagged"), ("bfloat16", 128, 64)]),
-        ("sm_90", "hopper", [("bfloat16", 64, "predicate")]),
-        ("sm_90", "triton", [("bfloat16", 64, "predicate"), ("bfloat16", 128, "sinks", None, 1)]),
+        ("sm_90", "hopper", [("bfloat16", 64, "predicate"), ("bfloat16", 96, "grid"), ("bfloat16", 256, "causal")]),
+        ("sm_90", "triton", [("bfloat16", 64, "predicate"), ("bfloat16", 128, "sinks", None, 2)]),
     ],
 )
 def test_kernels_compile(card, name, cases):

@@ -8,6 +8,7 @@ import torch
 
 from sparsa import masks
 from sparsa.support.lowering import lowered, plans_on_device
+from sparsa.support.rules import Sequences
 from tests.attention.checking import Setup, check
 from tests.masks.checks import assert_lowered, assert_mask
 
@@ -96,7 +97,8 @@ def test_host_descriptions_become_sequences(device):
     packed = masks.documents([30, 0, 40], True, [9, 20, 50])
     for mask in packed, packed.mT, masks.padding([0, 9, 70], 70), masks.documents([30, 40]) & masks.causal(70):
         assert plans_on_device(mask._support)
-        (lo, hi), sequences, predicate = lowered(mask._support, mask.to(device).device)
+        (lo, hi), sequences, predicate, boxes = lowered(mask._support, mask.to(device).device)
+        sequences = sequences or Sequences(boxes[:, :2].contiguous(), boxes[:, 2:].contiguous())
         assert predicate is None and sequences.row_offsets.device.type == device.type
         dense = type(mask._support)(mask.shape, sequences).to_dense(torch.device("cpu"))
         assert torch.equal(dense.triu(lo).tril(hi), mask.to_dense())

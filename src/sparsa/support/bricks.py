@@ -15,7 +15,7 @@ import torch
 from sparsa.pattern import Pattern, bitmaps
 from sparsa.pattern.csr import offsets_of
 from sparsa.pattern.validate import ceil_div
-from sparsa.support.rules import Axis, Box, Rule, factors
+from sparsa.support.rules import Axis, Box, Rule, factors, negation
 from sparsa.support.rules.base import Array
 from sparsa.support.rules.logic import AnyOf, Not
 from sparsa.support.support import Support
@@ -50,8 +50,8 @@ def _corner(rule: Rule) -> int | None:
 def grid_of(support: Support) -> Grid | None:
     """For a product of windows along two or more axes, which `F.pad` may have lengthened."""
     rule, outside, (*_, length, columns) = support.rule, None, support.shape
-    if type(rule) is AnyOf and len(rule.parts) == 2 and isinstance(rule.parts[1], Not):
-        rule, outside = rule.parts[0], rule.parts[1].parts[0]
+    if isinstance(rule, AnyOf) and len(rule.parts) == 2 and isinstance(rule.parts[1], Not):
+        rule, outside = rule.parts[0], negation(rule.parts[1])
     given = sorted((part for part in factors(rule) if isinstance(part, Axis)), key=lambda axis: -axis.stride)
     others = [part for part in factors(rule) if not isinstance(part, Axis)]
     tokens = _corner(others[0]) if others else length
@@ -136,8 +136,8 @@ def renumbered(grid: Grid, brick: Brick, real: Array) -> Pattern:
         ids = np.append(ids, len(table) + shape_of[down] * len(shapes) + shape_of[across])
         table = np.concatenate([table, np.kron(shapes[:, :, None], shapes[:, None])])
     order = np.lexsort((columns, rows))
-    down, across, kinds = (torch.from_numpy(x[order]) for x in (rows, columns, ids))
-    pool, room = bitmaps.BitmapPool(size, size, down.device), down.new_full((len(table),), size)
+    block_rows, block_columns, kinds = (torch.from_numpy(x[order]) for x in (rows, columns, ids))
+    pool, room = bitmaps.BitmapPool(size, size, kinds.device), kinds.new_full((len(table),), size)
     pooled, occupied = (x[kinds] for x in pool.add(bitmaps.pack(torch.from_numpy(table)), room, room))
-    offsets = offsets_of(down[occupied], count)
-    return Pattern._from_csr(offsets, across[occupied], (len(real),) * 2, size, *pool.finish(pooled[occupied]))
+    offsets = offsets_of(block_rows[occupied], count)
+    return Pattern._from_csr(offsets, block_columns[occupied], (len(real),) * 2, size, *pool.finish(pooled[occupied]))

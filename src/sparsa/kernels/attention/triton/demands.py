@@ -45,7 +45,7 @@ def _schedule(problem: Problem, transposed: bool, packed_heads: int, head_bytes:
         transposed, **tiling, batch=q.shape[0], heads=q.shape[1] // packed_heads, packed_heads=packed_heads,
         group=q.shape[1] // k.shape[1], mask_lead=(1, 1), head_bytes=head_bytes,
     )  # fmt: skip
-    shape = problem.lengths[:: -1 if transposed else 1]
+    shape = (problem.lengths[1], problem.lengths[0]) if transposed else problem.lengths
     if (band := support.diagonals()) is not None and band[2] == 1:
         return band_schedule(demand, shape, *((-band[1], -band[0]) if transposed else band[:2]))
     if not transposed and skips_a_gap(problem) and tiling["gather"] == 1:
