@@ -104,7 +104,9 @@ class _Launcher:
         return _descriptor(x, rows, columns, 2 * columns)
 
     def shape(self, side: int) -> HeadShape:
-        return HeadShape(int((self.problem.k, self.problem.v)[side].shape[3]), 1 << (self.sizes[side] - 1).bit_length(), _ALIGN)
+        return HeadShape(
+            int((self.problem.k, self.problem.v)[side].shape[3]), 1 << (self.sizes[side] - 1).bit_length(), _ALIGN
+        )
 
     def scratch(self, schedule: Schedule, side: int, placeholder: Tensor) -> Tensor:
         return scratch_for(schedule, self.tiling["height"], self.shape(side), placeholder)
