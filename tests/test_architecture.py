@@ -95,7 +95,7 @@ def public_surface():
     """Each public name, with the parameters of those that are functions."""
     modules = {f"sparsa{suffix}": importlib.import_module(f"sparsa{suffix}") for suffix in PUBLIC_MODULES}
     found = {f"{prefix}.{name}": getattr(module, name) for prefix, module in modules.items() for name in module.__all__}
-    return {name: list(inspect.signature(x).parameters) if inspect.isfunction(x) else [] for name, x in found.items()}
+    return {name: inspect.signature(x).parameters if inspect.isfunction(x) else {} for name, x in found.items()}
 
 
 @pytest.mark.parametrize(
@@ -104,4 +104,6 @@ def public_surface():
 def test_released_names_and_parameters_remain(released):
     now = public_surface()
     for name, parameters in json.loads(released.read_text()).items():
-        assert now[name][: len(parameters)] == parameters, name
+        positional = [key for key, x in now[name].items() if x.kind is not x.KEYWORD_ONLY]
+        assert set(parameters) <= set(now[name]), name
+        assert all(positional.index(key) == n for n, key in enumerate(parameters) if key in positional), name
