@@ -12,6 +12,7 @@ from sparsa.functional.rows import map_rows, outer_add
 from sparsa.functional.shapes import merge_heads, split_heads
 from sparsa.masks import Mask
 from sparsa.nn.checkpoint import load_state_dict
+from sparsa.nn.densifying import densify
 from sparsa.nn.pruning import prune
 from sparsa.nn.regrowth import regrow
 from sparsa.pattern import Pattern
@@ -32,6 +33,7 @@ __all__ = [
     "attention",
     "backend",
     "compile",
+    "densify",
     "distributed",
     "explain",
     "export",

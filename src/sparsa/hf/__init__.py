@@ -1,5 +1,6 @@
-"""Sparse attention in models of the `transformers` library."""
+"""Sparse attention and sparse layers in models of the `transformers` library."""
 
-from sparsa.hf.registration import enable
+from sparsa.hf.loading import from_pretrained
+from sparsa.hf.registration import enable, register
 
-__all__ = ["enable"]
+__all__ = ["enable", "from_pretrained", "register"]

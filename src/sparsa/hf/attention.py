@@ -2,14 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from sparsa.functional.attention import attention
 from sparsa.hf.carrier import Carrier
 from sparsa.hf.sequences import MaskFunction, user_mask
 from sparsa.masks import Mask, causal
-
-CROSS_ATTENTION = "_sparsa_cross_attention"
+from sparsa.nn.pretrained import MASK
 
 # Models hand attention every keyword that they were called with. These do not change its result; any other might.
 _IRRELEVANT = frozenset(
@@ -23,7 +23,7 @@ _IRRELEVANT = frozenset(
 
 
 def attend(
-    restrict: MaskFunction | None,
+    functions: dict[str, MaskFunction],
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -53,12 +53,17 @@ def attend(
             "cu_seq_lens_q describes packed sequences that the model's mask does not; pass position_ids that restart "
             "with each sequence, use_cache=False and no attention_mask"
         )
-    if getattr(module, CROSS_ATTENTION, False):
-        restrict = None
+    if isinstance(attention_mask, Carrier) and attention_mask.may_hide_packing and not torch.compiler.is_compiling():
+        attention_mask.may_hide_packing = False  # One look, which waits for a GPU, serves all layers.
+        _refuse_packing(others.get("position_ids"), query.shape[2])
+    restrict_key = getattr(module, MASK, None) if functions else None
+    if restrict_key is not None and restrict_key not in functions:
+        raise RuntimeError(f"{layer} lost its mask when a model with the same config was enabled; enable it again")
+    restrict = None if restrict_key is None else functions[restrict_key]
 
     mask: Tensor | None
     if isinstance(attention_mask, Carrier):
-        mask = attention_mask.own if restrict is None else attention_mask.restricted
+        mask = attention_mask.own if restrict_key is None else attention_mask.restricted.get(restrict_key)
         if mask is None:
             raise NotImplementedError(f"{layer} attends across sequences, where a self-attention mask has no meaning")
     elif attention_mask is None:
@@ -77,6 +82,19 @@ def attend(
         query, key, value, mask, scale=scaling, bias=position_bias, dropout_p=dropout, softcap=softcap, sinks=s_aux
     )
     return out.transpose(1, 2).contiguous(), None
+
+
+def _refuse_packing(positions: Tensor | None, q_len: int) -> None:
+    """transformers looks for packed sequences only when there is no cache, and one is made by default."""
+    if (
+        positions is not None
+        and positions.shape[1:] == (q_len,)
+        and ((positions[:, 1:] == 0) & (positions[:, :-1] > 0)).any()
+    ):
+        raise NotImplementedError(
+            "position_ids restart, as for packed sequences, but the model's mask lets them see each other; "
+            "pass use_cache=False"
+        )
 
 
 def _mask_of_unmasked_layer(restrict: MaskFunction | None, is_causal: bool, q_len: int, kv_len: int) -> Mask | None:

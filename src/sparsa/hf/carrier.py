@@ -19,11 +19,12 @@ class Carrier(Tensor):
     """
 
     own: Mask  # the model's causal, window, padding and packing masks
-    restricted: Mask | None  # the same and the user's mask; None where queries and keys are different sequences
+    restricted: dict[str, Mask]  # the same and each of the user's masks; none between different sequences
     packed: bool
+    may_hide_packing = False
 
     @staticmethod
-    def of(own: Mask, restricted: Mask | None, packed: bool, device: torch.device) -> "Carrier":
+    def of(own: Mask, restricted: dict[str, Mask], packed: bool, device: torch.device) -> "Carrier":
         carrier = torch.zeros(1, 1, 1, 1, dtype=torch.bool, device=device).as_subclass(Carrier)
         carrier.own, carrier.restricted, carrier.packed = own, restricted, packed
         return carrier

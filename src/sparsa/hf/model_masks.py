@@ -23,7 +23,7 @@ _FAR = 1 << 40
 
 
 def build_masks(
-    restrict: MaskFunction | None,
+    functions: dict[str, MaskFunction],
     *,
     batch_size: int,
     q_length: int,
@@ -60,12 +60,17 @@ def build_masks(
     if unknown:
         own &= _evaluated(unknown, frame, use_vmap, device)
 
-    restricted = None
+    restricted = {}
     unseen_keys = frame.kv_offset + kv_length - frame.filled
     # A static cache has keys after the last query; in an encoder, so has another sequence.
-    if restrict is not None and (unseen_keys == 0 or (unseen_keys > 0 and not _is_bidirectional(mask_function))):
-        restricted = Mask._of(own & restriction(restrict, documents or unpadded(real, frame), frame), device)
-    return Carrier.of(Mask._of(own, device), restricted, documents is not None, device)
+    if functions and (unseen_keys == 0 or (unseen_keys > 0 and not _is_bidirectional(mask_function))):
+        sequences = [[document] for document in documents] if documents else unpadded(real, frame)
+        restricted = {key: Mask._of(own & restriction(x, sequences, frame), device) for key, x in functions.items()}
+    carrier = Carrier.of(Mask._of(own, device), restricted, documents is not None, device)
+    carrier.may_hide_packing = (
+        real is None and documents is None and q_length > 1 and not _is_bidirectional(mask_function)
+    )
+    return carrier
 
 
 def _real_tokens(attention_mask: Tensor, frame: Frame) -> Array:

@@ -1,27 +1,41 @@
-"""`sparsa.hf.enable`."""
+"""`sparsa.hf.enable` and `sparsa.hf.register`."""
 
 import functools
 import re
 import sys
 import uuid
+import warnings
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from sparsa.hf.attention import CROSS_ATTENTION, attend
+from sparsa.hf.attention import attend
 from sparsa.hf.model_masks import build_masks
 from sparsa.hf.sequences import MaskFunction
+from sparsa.nn.linear import SparseLinear
+from sparsa.nn.pretrained import MASK, guard_saving
+from sparsa.nn.selection import Include, picked
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _CROSS_ATTENTION_PATH = re.compile("cross_?att|encoder_attn|encdecatt", re.IGNORECASE)
 # A model that supports none of these needs something that only its own eager attention does.
 _FUSED_ATTENTION_FLAGS = ("_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")
-_names: dict[int, str] = {}
+_NAME = "sparsa"
+_functions: dict[str, MaskFunction] = {}  # by the key that layers hold
+_keys: dict[str, frozenset[str]] = {}  # by an implementation's name: the functions whose masks it builds
 
 
-def enable(model: Model, mask: MaskFunction | None = None) -> Model:
+def register() -> None:
+    """Makes `attn_implementation="sparsa"` work, in `from_pretrained` and wherever transformers takes it."""
+    _implementation(frozenset())
+
+
+def enable(
+    model: Model, mask: MaskFunction | Mapping[str, MaskFunction | None] | None = None, *, include: Include = None
+) -> Model:
     """Makes a transformers model compute its attention with `sparsa.attention`, in place.
 
     `model.set_attn_implementation("sdpa")` undoes it.
@@ -30,7 +44,9 @@ def enable(model: Model, mask: MaskFunction | None = None) -> Model:
         model: A `PreTrainedModel`, or a wrapper around one.
         mask: A function `(q_len, kv_len) -> Mask` that restricts every self-attention layer further than the model's
             own masks do. It describes one sequence: padding is left out of both lengths, `kv_len` counts the keys
-            filled so far, and the last query lines up with the last key.
+            filled so far, and the last query lines up with the last key. Or a dict from globs on the attention layers'
+            names to such functions, or to None, where a layer takes the first that matches.
+        include: Which attention layers get `mask`: globs on their names, or a function of `(name, layer)`.
 
     Returns:
         The model.
@@ -41,8 +57,9 @@ def enable(model: Model, mask: MaskFunction | None = None) -> Model:
     parts = [module for module in modules.values() if isinstance(module, PreTrainedModel)]
     if not parts:
         raise TypeError(f"model must be a transformers PreTrainedModel or contain one, got {type(model).__name__}")
-    if mask is not None and not callable(mask):
-        raise TypeError(f"mask must be a function (q_len, kv_len) -> Mask, got {type(mask).__name__}")
+    for function in mask.values() if isinstance(mask, Mapping) else [mask]:
+        if function is not None and not callable(function):
+            raise TypeError(f"mask must be a function (q_len, kv_len) -> Mask, got {type(function).__name__}")
     for part in parts:
         _check_served(part)
     if not any(map(_uses_attention_interface, modules.values())):
@@ -56,12 +73,40 @@ def enable(model: Model, mask: MaskFunction | None = None) -> Model:
             "pass the whole encoder-decoder model"
         )
 
-    name = _register(mask)
+    if callable(mask) and include is None and (towers := _other_towers(parts[0].config)):
+        warnings.warn(
+            f"sparsa: the mask also restricts the layers of {type(model).__name__}'s {' and '.join(towers)}; "
+            'pick layers with include=, such as include="*.language_model.*"',
+            stacklevel=2,
+        )
+    keys = {module: _key_of(function) for module, function in _functions_of(modules, mask, include).items()}
+    keys |= dict.fromkeys(crossing)
+    # A config may be shared with other models, whose masks must still be built.
+    replaced = {getattr(module, MASK, None) for module in modules.values()}
+    others = frozenset().union(*(_keys.get(part.config._attn_implementation, ()) for part in parts)) - replaced
+    name = _implementation(others | frozenset(filter(None, keys.values())))
     for part in parts:
         part.set_attn_implementation(name)
-    for module in crossing:
-        setattr(module, CROSS_ATTENTION, True)
+    for module in modules.values():
+        setattr(module, MASK, keys.get(module))
+    guard_saving(SparseLinear)
     return model
+
+
+def _other_towers(config: Any) -> list[str]:
+    return [name for name in config.sub_configs if name != "text_config" and "text_config" in config.sub_configs]
+
+
+def _functions_of(modules: dict[str, nn.Module], mask: Any, include: Include) -> dict[nn.Module, MaskFunction | None]:
+    if include is None and not isinstance(mask, Mapping):
+        return dict.fromkeys(modules.values(), mask)
+    layers = {name: module for name, module in modules.items() if "Attention" in type(module).__name__}
+    included = {inner for layer in picked(layers, include, "attention layer").values() for inner in layer.modules()}
+    found: dict[nn.Module, MaskFunction | None] = {}
+    for glob, function in reversed(list(mask.items())) if isinstance(mask, Mapping) else [("*", mask)]:
+        for layer in picked(layers, glob, "attention layer").values():
+            found |= dict.fromkeys(included.intersection(layer.modules()), function)
+    return found
 
 
 def _check_served(part: Any) -> None:
@@ -81,18 +126,23 @@ def _own_classes(module: nn.Module) -> list[type]:
     return [cls for cls in type(module).__mro__ if cls.__module__ != "transformers.modeling_utils"]
 
 
-def _register(mask: MaskFunction | None) -> str:
-    """The name under which transformers finds the functions that apply `mask`.
+def _key_of(function: MaskFunction | None) -> str | None:
+    """Models hold keys and names alone, so copies keep their masks. They are random, so that other processes fail."""
+    if function is None:
+        return None
+    key = next((key for key, known in _functions.items() if known is function), uuid.uuid4().hex[:12])
+    _functions[key] = function
+    return key
 
-    A model's config holds that name and nothing else, so copies of the model keep their mask and saved ones lose it.
-    """
+
+def _implementation(keys: frozenset[str]) -> str:
+    """The name under which transformers finds the attention function, and one that builds these masks."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    if id(mask) not in _names:
-        # Random, so that a model unpickled in another process fails instead of meeting another mask.
-        name = "sparsa" if mask is None else f"sparsa_{uuid.uuid4().hex[:12]}"
-        AttentionInterface.register(name, functools.partial(attend, mask))
+    if (name := "_".join([_NAME, *sorted(keys)])) not in _keys:
+        functions = {key: _functions[key] for key in keys}
+        AttentionInterface.register(name, functools.partial(attend, functions))
         # With no mask function of the same name, transformers would drop padding and causality without a word.
-        AttentionMaskInterface.register(name, functools.partial(torch.compiler.disable(build_masks), mask))
-        _names[id(mask)] = name
-    return _names[id(mask)]
+        AttentionMaskInterface.register(name, functools.partial(torch.compiler.disable(build_masks), functions))
+        _keys[name] = keys
+    return name

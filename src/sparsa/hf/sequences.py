@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,19 +31,19 @@ class Frame(NamedTuple):
 
 
 class Extent(NamedTuple):
-    """The positions of one sequence in a row of the batch."""
+    """Consecutive positions of one sequence, in a row of the batch."""
 
     row: int
     start: int
     stop: int
 
 
-def unpadded(real: Array | None, frame: Frame) -> list[Extent]:
-    """Each row from its first real token to its last."""
+def unpadded(real: Array | None, frame: Frame) -> list[list[Extent]]:
+    """Each row's runs of real tokens."""
     if real is None:
-        return [Extent(row, 0, frame.filled) for row in range(frame.batch)]
-    tokens = (np.flatnonzero(row[: frame.filled]) for row in real)
-    return [Extent(row, int(found[0]), int(found[-1]) + 1) for row, found in enumerate(tokens) if len(found)]
+        return [[Extent(row, 0, frame.filled)] for row in range(frame.batch)]
+    edges = (np.flatnonzero(np.diff(row[: frame.filled], prepend=False, append=False)) for row in real)
+    return [[Extent(row, *run) for run in found.reshape(-1, 2).tolist()] for row, found in enumerate(edges)]
 
 
 def documents_of(labels: Array) -> list[Extent]:
@@ -77,13 +77,14 @@ def user_mask(restrict: MaskFunction, q_len: int, kv_len: int) -> Mask:
     return mask
 
 
-def restriction(restrict: MaskFunction, sequences: list[Extent], frame: Frame) -> Support:
-    """The user's mask over each sequence, as if it were alone. What lies outside the sequences is unspecified."""
-    support = functools.cache(lambda q_len, kv_len: user_mask(restrict, q_len, kv_len)._support)
-    pieces = []
-    for row, start, stop in sequences:
-        first_query = max(start, frame.q_offset)
-        if first_query < stop:
-            corner = first_query - frame.q_offset, start - frame.kv_offset
-            pieces.append(Piece(row, *corner, support(stop - first_query, stop - start)))
+def restriction(restrict: MaskFunction, sequences: list[list[Extent]], frame: Frame) -> Support:
+    """The user's mask over each sequence, as if its runs were joined and alone. What lies outside is unspecified."""
+    mask_of, pieces = functools.cache(functools.partial(user_mask, restrict)), []
+    for keys in sequences:
+        queries = [run._replace(start=max(run.start, frame.q_offset)) for run in keys if run.stop > frame.q_offset]
+        down, across = ([0, *itertools.accumulate(run.stop - run.start for run in runs)] for runs in (queries, keys))
+        for (n, rows), (m, columns) in itertools.product(enumerate(queries), enumerate(keys)):
+            mask: Any = mask_of(down[-1], across[-1])
+            part = mask if len(keys) == 1 else mask[..., down[n] : down[n + 1], across[m] : across[m + 1]]
+            pieces.append(Piece(rows.row, rows.start - frame.q_offset, columns.start - frame.kv_offset, part._support))
     return placed(pieces, frame.batch, frame.q_len, frame.kv_len, exact=False)

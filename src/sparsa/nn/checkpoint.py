@@ -12,6 +12,7 @@ from sparsa.nn.dense import dense_types
 from sparsa.nn.linear import SparseLinear
 from sparsa.nn.parameters import is_sharded, run_to_completion
 from sparsa.nn.patterned import PATTERN_KEY
+from sparsa.nn.pretrained import is_marker
 from sparsa.nn.selection import check_model, obstacle, owners, places, put
 
 
@@ -52,7 +53,9 @@ def load_state_dict(model: nn.Module, state: Mapping[str, Any], strict: bool = T
 def _sparse_replacements(model: nn.Module, state: Mapping[str, Any]) -> dict[nn.Module, nn.Module]:
     names, replacements = owners(model), {}
     for name, layer in model.named_modules():
-        if isinstance(layer, dense_types()) and f"{name}.{PATTERN_KEY}" in state and f"{name}.weight" not in state:
+        if not isinstance(layer, dense_types()) or f"{name}.{PATTERN_KEY}" not in state:
+            continue
+        if f"{name}.weight" not in state or is_marker(state[f"{name}.weight"]):
             try:
                 if reason := obstacle(name, layer, names):
                     raise ValueError(reason)

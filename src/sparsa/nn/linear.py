@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sparsa.functional.linear import linear_from_values
-from sparsa.nn import blocks, parameters, pattern_format, provenance
+from sparsa.nn import blocks, parameters, pattern_format, pretrained, provenance
 from sparsa.nn.dense import dense_types, present_weights
 from sparsa.nn.parameters import check_state, check_whole, is_sharded, run_to_completion
 from sparsa.nn.patterned import PATTERN_KEY, PatternedValues
@@ -40,6 +40,7 @@ class SparseLinear(PatternedValues):
     """
 
     bias: nn.Parameter | None
+    _was_transposed = False  # It replaced a `Conv1D`, which `densify` must give back.
 
     def __init__(
         self,
@@ -57,6 +58,7 @@ class SparseLinear(PatternedValues):
         self.register_parameter("bias", nn.Parameter(self.values.new_empty(out_features)) if bias else None)
         self._hold(pattern)
         self.reset_parameters()
+        pretrained.guard_saving(SparseLinear)
 
     @classmethod
     def from_dense(cls, linear: nn.Module, sparsity: float, block_size: int = 32) -> Self:
@@ -73,12 +75,16 @@ class SparseLinear(PatternedValues):
         (chosen,) = blocks.survivors({"the layer": scores}, len(scores), sparsity)
         pattern = blocks.full_blocks(chosen, weight.shape, block_size)
         bias = None if bias is None else nn.Parameter(bias.detach().clone(), bias.requires_grad)
-        return cls._sampling(weight, bias, pattern).train(linear.training)
+        return cls._sampling(weight, bias, pattern)._like(linear)
 
     @classmethod
     def _replacing(cls, dense: nn.Module, pattern: Pattern) -> Self:
         """A layer with a dense one's weights on `pattern`, and its very bias."""
-        return cls._sampling(*present_weights(dense), pattern).train(dense.training)
+        return cls._sampling(*present_weights(dense), pattern)._like(dense)
+
+    def _like(self, dense: nn.Module) -> Self:
+        self._was_transposed = not isinstance(dense, nn.Linear)
+        return self.train(dense.training)
 
     @classmethod
     def _sampling(cls, weight: Tensor, bias: Any, pattern: Pattern) -> Self:
@@ -188,6 +194,10 @@ class SparseLinear(PatternedValues):
             )
         super().__setattr__(name, value)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        pretrained.guard_saving(SparseLinear)
+
     def set_extra_state(self, state: Tensor) -> None:
         if (pattern := self._saved_pattern(state)) is not self._pattern:
             self.set_pattern(pattern)
@@ -221,6 +231,8 @@ class SparseLinear(PatternedValues):
         """Takes a checkpoint's pattern together with its values, before PyTorch loads the rest."""
         saved, values, bias = (state_dict.get(prefix + key) for key in (PATTERN_KEY, "values", "bias"))
         try:
+            if pretrained.is_marker(state_dict.get(prefix + "weight")):
+                del state_dict[prefix + "weight"]
             pattern = self._pattern_to_load(saved, values, bias)
         except (TypeError, ValueError) as error:
             raise type(error)(f"cannot load the sparse layer {prefix[:-1]!r}: {error}") from None

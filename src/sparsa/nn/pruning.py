@@ -1,7 +1,7 @@
-"""Magnitude pruning, at once or over the course of training."""
+"""Pruning, at once or over the course of training."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sparsa.nn import blocks
+from sparsa.nn import blocks, ranking
+from sparsa.nn.calibration import checked_inputs, grams, input_norms
 from sparsa.nn.dense import as_out_by_in
 from sparsa.nn.linear import SparseLinear
 from sparsa.nn.parameters import check_state, check_whole, hand_over, moved_state, run_to_completion
-from sparsa.nn.report import PrunedLayer, PruneReport
-from sparsa.nn.selection import Include, linear_layers, obstacle, owners, places, put
-from sparsa.pattern.algebra import count_entries
+from sparsa.nn.report import PruneReport, report_of
+from sparsa.nn.selection import Include, adapters, linear_layers, obstacle, owners, places, put, shape_of
+from sparsa.pattern import Pattern
 from sparsa.pattern.validate import check_block_size
 
 Scope = Literal["layer", "global"]
@@ -30,8 +31,10 @@ def prune(
     *,
     scope: Scope = "layer",
     optimizer: Optimizer | None = None,
+    calibration: Iterable[Any] | None = None,
+    scores: Mapping[str, Tensor] | None = None,
 ) -> PruneReport:
-    """Removes the blocks of smallest magnitude from a model's linear layers, which become `SparseLinear`, in place.
+    """Removes blocks from a model's linear layers, which become `SparseLinear`, in place. By default the smallest go.
 
     Args:
         model: Any module that holds `nn.Linear`, transformers' `Conv1D` or `SparseLinear` layers.
@@ -41,28 +44,50 @@ def prune(
         include: Which layers: globs on their names, or a function of `(name, layer)`. All by default.
         scope: `"layer"` prunes each layer by that share; `"global"` ranks the blocks of all layers together.
         optimizer: An optimizer that already trains the model. It gets the new parameters, with their state.
+        calibration: Inputs of the model, each a tensor, a tuple or a dict. Blocks are then ranked by their effect on
+            each layer's output, and the weights that stay are refitted. A trained model needs this, or more training.
+        scores: By a layer's name, a tensor shaped like its weight. Its blocks of the lowest mean go.
 
     Returns:
-        A printable report, which also names the layers that were left alone, such as those with tied weights.
+        A printable report, which also says what stayed dense, and why.
     """
     sparsity = _check_settings(sparsity, block_size, scope)
     layers, names = linear_layers(model, include), owners(model)
     if not layers:
         raise ValueError(f"found no linear layer to prune in {type(model).__name__}")
     skipped = {name: reason for name, layer in layers.items() if (reason := obstacle(name, layer, names))}
+    adapting = adapters(model)
+    skipped |= {name: "it is an adapter" for name, layer in layers.items() if layer in adapting}
     layers = {name: layer for name, layer in layers.items() if name not in skipped}
-    chosen: list[Tensor] = []
-    for group in [layers] if scope == "global" and layers else [{name: layer} for name, layer in layers.items()]:
-        scores = {f"layer {name!r}": _scores(name, layer, block_size, optimizer) for name, layer in group.items()}
-        total = sum(blocks.block_count(_shape(layer), block_size) for layer in group.values())
-        chosen += blocks.survivors(scores, total, sparsity)
+    given = {} if scores is None else ranking.checked_scores(scores, layers, block_size)
+    inputs = None if calibration is None else checked_inputs(calibration)
+    if scope == "global" and given and len(given) < len(layers):
+        raise ValueError(f"with scope='global', scores must name every layer, and lacks {layers.keys() - given.keys()}")
+    norms = input_norms(model, layers, inputs) if inputs and scope == "global" and not given else None
 
-    where, pruned, changes = places(model), {}, []
-    for (name, layer), kept in zip(layers.items(), chosen, strict=True):
-        pruned[name], change = _plan(layer, kept, block_size, optimizer, where[layer])
+    def ranked(name: str) -> Tensor:
+        magnitudes = _scores(name, layers[name], block_size, optimizer)
+        if norms is not None:
+            return ranking.shares_of_output(layers[name], norms.get(name), block_size)
+        return given.get(name, magnitudes)
+
+    chosen: dict[str, Tensor] = {}
+    for group in [list(layers)] if scope == "global" and layers else [[name] for name in layers]:
+        total = sum(blocks.block_count(shape_of(layers[name]), block_size) for name in group)
+        survivors = blocks.survivors({f"layer {name!r}": ranked(name) for name in group}, total, sparsity)
+        chosen.update(zip(group, survivors, strict=True))
+
+    where, pruned, changes, unreached = places(model), {}, [], []
+    for name, gram in dict.fromkeys(layers).items() if inputs is None else grams(model, layers, inputs):
+        layer, kept, weight = layers[name], chosen.pop(name), None
+        if gram is not None:
+            kept, weight = ranking.refit(layer, gram, kept, block_size, name not in given)
+        elif inputs is not None:
+            unreached.append(name)
+        pruned[name], change = _plan(layer, kept, weight, block_size, optimizer, where[layer])
         changes.append(change)
     run_to_completion(lambda: [change() for change in changes])
-    return PruneReport({name: _summary(layer) for name, layer in pruned.items()}, skipped)
+    return report_of(model, pruned, skipped, unreached)
 
 
 def _check_settings(sparsity: float, block_size: int, scope: str) -> float:
@@ -70,10 +95,6 @@ def _check_settings(sparsity: float, block_size: int, scope: str) -> float:
     if scope not in ("layer", "global"):
         raise ValueError(f"scope must be 'layer' or 'global', got {scope!r}")
     return blocks.checked_share("sparsity", sparsity)
-
-
-def _shape(layer: Any) -> torch.Size:
-    return layer.pattern.shape if isinstance(layer, SparseLinear) else as_out_by_in(layer, layer.weight).shape
 
 
 def _scores(name: str, layer: Any, block_size: int, optimizer: Optimizer | None) -> Tensor:
@@ -93,13 +114,21 @@ def _scores(name: str, layer: Any, block_size: int, optimizer: Optimizer | None)
 
 
 def _plan(
-    layer: Any, chosen: Tensor, block_size: int, optimizer: Optimizer | None, at: list[tuple[nn.Module, str]]
-) -> tuple[SparseLinear, Callable[[], None]]:
-    """The layer that keeps the chosen blocks, and the change that makes it so, which is harmless to repeat."""
+    layer: Any,
+    chosen: Tensor,
+    weight: Tensor | None,
+    block_size: int,
+    optimizer: Optimizer | None,
+    at: list[tuple[nn.Module, str]],
+) -> tuple[SparseLinear, Callable[[], object]]:
+    """The layer that keeps the chosen blocks of `weight` or its own, and the change to it, which is safe to repeat."""
     if isinstance(layer, SparseLinear):
         pattern = layer.pattern if chosen.all() else blocks.kept_blocks(layer.pattern, chosen)
-        return layer, functools.partial(layer.set_pattern, pattern, optimizer)
-    sparse = SparseLinear._replacing(layer, blocks.full_blocks(chosen, _shape(layer), block_size))
+        values = None if weight is None else blocks.sampled(weight, pattern).to(layer.values.dtype)
+        return layer, functools.partial(_thin, layer, pattern, values, optimizer)
+    sparse = SparseLinear._replacing(layer, blocks.full_blocks(chosen, shape_of(layer), block_size))
+    if weight is not None:
+        sparse.values.copy_(blocks.sampled(weight, sparse.pattern))
 
     def sample(tensor: Tensor) -> Tensor:
         return blocks.sampled(as_out_by_in(layer, tensor), sparse.pattern)
@@ -113,11 +142,10 @@ def _plan(
     return sparse, change
 
 
-def _summary(layer: SparseLinear) -> PrunedLayer:
-    pattern, (rows, columns) = layer.pattern, layer.pattern.shape
-    sparse_bytes = layer.values.nbytes + sum(tensor.nbytes for tensor in pattern._tensors)
-    dense_bytes = rows * columns * layer.values.element_size()
-    return PrunedLayer((rows, columns), pattern.block_size, count_entries(pattern), dense_bytes, sparse_bytes)
+def _thin(layer: SparseLinear, pattern: Pattern, values: Tensor | None, optimizer: Optimizer | None) -> None:
+    layer.set_pattern(pattern, optimizer)
+    if values is not None:
+        layer.values.copy_(values)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from sparsa.nn.dense import dense_types
+from sparsa.nn.dense import as_out_by_in, dense_types
 from sparsa.nn.linear import SparseLinear
 
 Include = str | Sequence[str] | Callable[[str, nn.Module], bool] | None
@@ -24,7 +25,10 @@ def linear_layers(model: nn.Module, include: Include) -> dict[str, nn.Module]:
     """The dense and sparse linear layers that `include` picks, each under its first name."""
     check_model(model)
     kinds = (*dense_types(), SparseLinear)
-    layers: dict[str, Any] = {name: module for name, module in model.named_modules() if isinstance(module, kinds)}
+    return picked({name: x for name, x in model.named_modules() if isinstance(x, kinds)}, include, "linear layer")
+
+
+def picked(layers: dict[str, Any], include: Include, kind: str) -> dict[str, nn.Module]:
     if include is None:
         return layers
     if callable(include):
@@ -34,8 +38,24 @@ def linear_layers(model: nn.Module, include: Include) -> dict[str, nn.Module]:
         raise TypeError(f"include must be a glob, a list of globs or a function of (name, layer), got {include!r}")
     for glob in globs:
         if not any(fnmatch.fnmatchcase(name, glob) for name in layers):
-            raise ValueError(f"{glob!r} matches no linear layer; the first few are {list(layers)[:4]}")
+            raise ValueError(f"{glob!r} matches no {kind}; the first few are {list(layers)[:4]}")
     return {name: layer for name, layer in layers.items() if any(fnmatch.fnmatchcase(name, glob) for glob in globs)}
+
+
+def shape_of(layer: Any) -> torch.Size:
+    """`(out_features, in_features)`."""
+    return layer.pattern.shape if isinstance(layer, SparseLinear) else as_out_by_in(layer, layer.weight).shape
+
+
+def adapters(model: nn.Module) -> set[nn.Module]:
+    """The layers of peft's adapters, which it loads by their dense shapes."""
+    holders = (getattr(x, name, None) for x in model.modules() for name in getattr(x, "adapter_layer_names", ()))
+    return {layer for holder in holders if isinstance(holder, nn.Module) for layer in holder.modules()}
+
+
+def has_hooks(layer: nn.Module) -> bool:
+    hooks = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
+    return any(hooks) or "forward" in vars(layer)
 
 
 def owners(model: nn.Module) -> dict[Tensor, list[str]]:
@@ -52,8 +72,7 @@ def obstacle(name: str, layer: Any, names: dict[Tensor, list[str]]) -> str | Non
     if not isinstance(layer, SparseLinear):
         if type(layer) not in dense_types():
             return f"{type(layer).__name__} is a subclass, which may do more than a product"
-        hooks = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
-        if any(hooks) or "forward" in vars(layer):
+        if has_hooks(layer):
             return "it has hooks, which a new layer would lose"
     elif "values" not in layer._parameters:
         return "its values are computed by a hook"
