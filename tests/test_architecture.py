@@ -104,6 +104,6 @@ def public_surface():
 def test_released_names_and_parameters_remain(released):
     now = public_surface()
     for name, parameters in json.loads(released.read_text()).items():
-        positional = [key for key, x in now[name].items() if x.kind is not x.KEYWORD_ONLY]
+        positional = [key for key, x in now[name].items() if x.kind < x.KEYWORD_ONLY]
         assert set(parameters) <= set(now[name]), name
         assert all(positional.index(key) == n for n, key in enumerate(parameters) if key in positional), name

@@ -174,18 +174,18 @@ PREDICATES = {
 
 @pytest.mark.parametrize("name", PREDICATES)
 def test_tables_of_predicates(name):
-    for rows, columns in [(70, 100), (999, 1500)][: 1 + (DEVICE.type == "cuda")]:
+    for rows, columns in [(40, 70), (999, 1500)][: 1 + (DEVICE.type == "cuda")]:
         support = PREDICATES[name](rows, columns)._support
         assert plans_on_device(support)
-        for transposed in False, True:
-            check_table(support, 32, 64 if transposed else 32, transposed)
+        check_table(support, 32, 16, False)
+        check_table(support, 64, 64, True)
 
 
 def test_tables_of_rows_that_are_long_empty_or_out_of_bitmaps(monkeypatch):
     """More tiles than the planner bounds at once."""
     monkeypatch.setattr(planner, "_BITMAP_WORDS", 0)
     ids, kv_ids = torch.tensor([0] * 32 + [-1] * 32 + [1] * 9), torch.zeros(300 * 32 - 5, dtype=torch.int64)
-    kv_ids[100::1000] = 1
+    kv_ids[100::1900] = 1
     support = masks.segments(ids[None], kv_ids=kv_ids[None], device=DEVICE)._support
     items, kinds = check_table(support, 32, 32, False)
     assert {FULL, SPANS, EVALUATED.value, 3} <= kinds and any(slot >= 0 for *_, slot in items)
@@ -196,7 +196,7 @@ def test_attention_under_a_function(every_setup, monkeypatch, bitmaps):
     """Partial tiles get their entries from bitmaps while those last, and then from the expression."""
     monkeypatch.setattr(planner, "_BITMAP_WORDS", 0)
     monkeypatch.setattr(planner, "_FEWEST_BITMAPS", bitmaps)
-    rows, columns = every_setup.size((70, 100), gpu=(999, 1500))
+    rows, columns = every_setup.size((70, 100), interpreted=(40, 60), gpu=(999, 1500))
     mask, inputs = _function(rows, columns), every_setup.inputs(rows, columns)
     check_counts(*inputs, mask)
     check(*inputs, mask)

@@ -81,7 +81,7 @@ def _shape(q: Any, k: Any, *_: Any, block_size: Any, causal: Any = False, **__: 
         warnings.warn(
             "sparsa: top_blocks(causal=True) pools whole blocks, so later tokens of a block help to choose the keys of "
             "earlier ones. A model that is trained on it can learn to read them",
-            stacklevel=6,
+            stacklevel=4,
         )
     return *q.shape[:3], k.shape[2]
 
