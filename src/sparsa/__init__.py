@@ -8,6 +8,7 @@ from sparsa.functional.attention import Relative, attention
 from sparsa.functional.linear import linear
 from sparsa.functional.masked_matmul import masked_matmul
 from sparsa.functional.matmul import matmul
+from sparsa.functional.matrices import diag, eye
 from sparsa.functional.rows import map_rows, outer_add
 from sparsa.functional.shapes import merge_heads, split_heads
 from sparsa.masks import Mask
@@ -34,9 +35,11 @@ __all__ = [
     "backend",
     "compile",
     "densify",
+    "diag",
     "distributed",
     "explain",
     "export",
+    "eye",
     "from_edge_index",
     "from_scipy",
     "from_torch",

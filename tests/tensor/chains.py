@@ -41,6 +41,7 @@ CUTTING = """
     torch.{C("cat", "concat", "concatenate")}([a, {S()}], {dim}) ; a.repeat({[C(1, 2) for _ in (*L, M, N)]})
     a.repeat_interleave(2, {dim}) ; sparsa.split_heads(a, 2) ; sparsa.merge_heads(a)
     a.gather({dim}, ({S()} > 3).long()) ; a.scatter_add(-1, (a > 3).long(), a) ; a.scatter(-1, (a > 3).long(), 1.5)
+    a.{C("triu", "tril")}({C(-2, 0, 1)}) ; torch.block_diag(a, {S()}) ; torch.kron(a, {S(2, 3)})
 """
 PATTERNS = """
     a.reblock({C(1, 2, 4, 16)}) ; a.with_pattern({P(M, N)}) ; a.with_pattern({P(*L, M, N)}) ; a.with_pattern(b.pattern)
@@ -53,13 +54,17 @@ ROWS = """
     a.softmax({dim}) ; a.log_softmax({dim}) ; F.layer_norm(a, ({N},), {D(N)}, {D(N)}) ; F.rms_norm(a, ({N},))
     sparsa.masked_matmul(a @ {D(N, 3)}, {D(3, N)}, {C("a", "a.pattern", "a > 2")}) ; a @ {S(N, 5)} ; a @ b.mT
     sparsa.masked_matmul(a @ {D(N, 3)}, {D(3, N)}, {C(P, K)(M, N)}) ; sparsa.matmul(a, a.mT, pattern={P(M, M)})
-    a * a.{C("sum", "mean")}({dim}, keepdim=True) ; sparsa.map_rows(torch.sin, a)
+    a * a.{C("sum", "mean")}({dim}, keepdim=True) ; sparsa.map_rows(torch.sin, a) ; F.normalize(a, dim={dim})
+    a.with_values(a.values().cos()) ; torch.sparse.sampled_addmm(a, {D(M, 3)}, {D(3, N)})
 """
 DENSE = """
     a.to_dense() ; a.values() ; a @ {D(N, 3)} ; {D(2, M)} @ a ; a @ {D(N)} ; a.mv({D(N)}) ; a.mm({D(N, 2)})
     a.bmm({D(*L, N, 2)}) ; torch.addmm({D(2)}, a, {D(N, 2)}) ; F.linear({D(3, N)}, a, {D(M)})
-    sparsa.matmul(a, {D(N, 2)}, reduce={C("mean", "amax")!r}) ; a.sum() ; a.norm() ; torch.linalg.vector_norm(a, 1)
+    sparsa.matmul(a, {D(N, 2)}, reduce={C("mean", "amax", "amin")!r}) ; a.sum() ; a.norm() ; torch.linalg.vector_norm(a, 1)
     a.{C("sum", "mean", "amax", "logsumexp")}({dim}).clamp(min=-9) ; a[..., 0, :] ; a.count_nonzero() ; (a > 3).any()
+    a.{C("max", "min")}({dim}).values.clamp(-9, 9) ; a.amin({dim}).clamp(max=9) ; a.{C("argmax", "argmin")}({dim})
+    a.topk(1, {dim}).values.clamp(min=-9) ; a.diagonal(1, -2, -1) ; a.trace() ; a.nonzero() ; a[..., [0, 2], [3, 1]]
+    a.norm(dim={dim}) ; a.count_nonzero({dim}) ; torch.einsum('...ij,ki->...kj', a, {D(2, M)})
     a.sum(-1) * torch.{C("equal", "allclose")}(a, b)
     F.scaled_dot_product_attention({D(*L, M, 4)}, {D(*L, N, 4)}, {D(*L, N, 4)}, {C("a", "a > 2")})
 """

@@ -107,7 +107,7 @@ def test_bad_input():
         (ValueError, "step", lambda: s[..., ::-1]),
         (ValueError, r"\(2, 7, 10\).*\(2, 10, 7\)", lambda: torch.cat([s, s.mT])),
         (NotImplementedError, "to_dense", lambda: torch.cat([s, dense])),
-        (NotImplementedError, "to_dense", lambda: s[:, [1], [2]]),
+        (NotImplementedError, "to_dense", lambda: s[[0], [1], [2]]),
         (NotImplementedError, "to_dense", lambda: torch.stack([s, s], -1)),
         (ValueError, r"\(2, 2\)", lambda: s.repeat(2, 2)),
         (ValueError, "limit", lambda: s.repeat(1, 2**40, 1)),

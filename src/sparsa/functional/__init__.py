@@ -2,10 +2,15 @@
 
 from sparsa.functional import (  # noqa: F401
     attention,
+    einsum,
+    extremes,
     indexed,
     leading,
     linear,
+    lookups,
+    masked_matmul,
     matmul,
+    matrices,
     memory,
     pointwise,
     reduce,

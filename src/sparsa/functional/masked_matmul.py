@@ -13,6 +13,7 @@ from sparsa.masks import Mask
 from sparsa.pattern import Pattern
 from sparsa.runtime.autocast import autocast
 from sparsa.runtime.backend import forced_backend
+from sparsa.runtime.dispatch import implements
 from sparsa.tensor import SparseTensor, entries, traced, unwrap, wrap
 from sparsa.tensor.checks import check_dense
 
@@ -112,3 +113,11 @@ def _outline(values: Tensor, *arguments: Any) -> Outline:
 
 
 _traced_true_entries = define_pattern_op(f"true_entries(Tensor values, {PATTERN_SCHEMA})", _true_entries, _outline)
+
+
+@implements(torch.sparse.sampled_addmm)
+def _sampled_addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    if not isinstance(input, SparseTensor):
+        return NotImplemented
+    product = masked_matmul(mat1, mat2, input.pattern) * alpha
+    return product if beta == 0 else product + input * beta  # As in PyTorch, even NaN in the input is then ignored.

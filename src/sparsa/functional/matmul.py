@@ -19,7 +19,7 @@ from sparsa.tensor import SparseTensor, entries, traced, unwrap_stored
 
 __all__ = ["matmul"]
 
-REDUCTIONS = ("sum", "mean", "amax")
+REDUCTIONS = ("sum", "mean", "amax", "amin")
 # A batch of narrower dense operands is quicker as one wide operand, even at the cost of a copy.
 _NARROW = 16
 
@@ -31,7 +31,7 @@ def matmul(a: Tensor, b: Tensor, *, reduce: str = "sum", pattern: Pattern | None
     Two sparse operands give every entry that their patterns can reach, or those of `pattern`.
 
     With a sparse `a` and a dense `b`, `reduce` says how a row's terms `a[i, j] * b[j, k]` are combined over its
-    stored entries: "sum", "mean" or "amax". A row with none gives 0.
+    stored entries: "sum", "mean", "amax" or "amin". A row with none gives 0.
     """
     if reduce not in REDUCTIONS:
         raise ValueError(f"reduce must be one of {', '.join(REDUCTIONS)}, got {reduce!r}")
@@ -86,6 +86,10 @@ def _sparse_dense(sparse: SparseTensor, dense: Tensor, reduce: str) -> Tensor:
     columns = dense if dense.ndim > 1 else dense.unsqueeze(-1)
     if reduce == "sum":
         out = _sum(values, pattern, transposed, columns)
+    elif reduce == "amin":
+        if not dense.dtype.is_signed:
+            raise TypeError(f"reduce='amin' needs a signed dtype, got {dense.dtype}")
+        out = 0 - _amax(-values, pattern, transposed, columns)
     else:
         out = (_mean if reduce == "mean" else _amax)(values, pattern, transposed, columns)
     return (out if dense.ndim > 1 else out.squeeze(-1)).contiguous()
@@ -130,7 +134,7 @@ def _row_counts(pattern: Pattern) -> Tensor:
 
 def _amax(values: Tensor, pattern: Pattern, transposed: bool, dense: Tensor) -> Tensor:
     if dense.is_complex():
-        raise TypeError(f"reduce='amax' needs real operands, got {dense.dtype}")
+        raise TypeError(f"reduce='amax' or 'amin' needs real operands, got {dense.dtype}")
     if pattern.block_size > 1:
         values, pattern = entries.resample(values, pattern, pattern.reblock(1)), pattern.reblock(1)
     if transposed:
@@ -219,7 +223,7 @@ def _sparse_mm(sparse: Tensor, dense: Tensor, reduce: str = "sum") -> Any:
     return matmul(sparse, dense, reduce=reduce)
 
 
-@implements(torch.addmm, Tensor.addmm)
+@implements(torch.addmm, Tensor.addmm, torch.sparse.addmm)
 def _addmm(
     input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1, out: Tensor | None = None
 ) -> Any:

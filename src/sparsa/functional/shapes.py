@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sparsa.functional.dimensions import checked_dimension
 from sparsa.functional.leading import WHOLE, rearrange, spelled_out
+from sparsa.functional.lookups import paired
 from sparsa.pattern import Pattern, relocation
 from sparsa.pattern.relocation import Relocation
 from sparsa.pattern.validate import INDEX_LIMIT
@@ -26,7 +27,7 @@ from sparsa.tensor.tracing import in_settled_graph, require_indices, specialized
 __all__ = ["merge_heads", "split_heads"]
 
 
-def _moved(values: Tensor, plan: Relocation, block_size: int) -> SparseTensor:
+def moved(values: Tensor, plan: Relocation, block_size: int) -> SparseTensor:
     pattern = plan.pattern
     values = entries.fill_absent(values.index_select(entries.block_dimension(pattern), plan.sources), pattern)
     target = pattern.reblock(block_size)
@@ -37,7 +38,7 @@ def _relocated(
     values: Tensor, pattern: Pattern, grain: int, key: Hashable, plan: Callable[[Pattern], Relocation]
 ) -> SparseTensor:
     fine = pattern.reblock(grain)
-    return _moved(entries.resample(values, pattern, fine), fine._cached(key, lambda: plan(fine)), pattern.block_size)
+    return moved(entries.resample(values, pattern, fine), fine._cached(key, lambda: plan(fine)), pattern.block_size)
 
 
 def _take_runs(sparse: SparseTensor, dim: int, starts: Tensor, lengths: Tensor) -> SparseTensor:
@@ -79,11 +80,17 @@ def _take(sparse: SparseTensor, dim: int, item: Any) -> SparseTensor:
     return _take_lines(sparse, dim, torch.atleast_1d(torch.as_tensor(item)))
 
 
+def _are_paired(*items: Any) -> bool:
+    return all(isinstance(x, Tensor) or type(x) is int for x in items) and any(isinstance(x, Tensor) for x in items)
+
+
 @implements(Tensor.__getitem__)
 def _getitem(sparse: Tensor, index: Any) -> Any:
     """A single row or column is no matrix, and so comes back dense."""
     if not isinstance(sparse, SparseTensor) or (items := spelled_out(index, sparse.dim())) is None:
         return NotImplemented
+    if len(items) >= 2 and all(x is WHOLE for x in items[:-2]) and _are_paired(*items[-2:]):
+        return paired(sparse, *items[-2:])
     if len(items) < 2 or any(isinstance(x, Tensor) and x.dim() > 1 for x in items[-2:]):
         raise unsupported("an index of several dimensions for rows or columns")
     lists = [x for x in items if isinstance(x, Tensor) and x.dim()]
@@ -200,7 +207,7 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None, ou
     fine = [pattern.reblock(grain) for _, pattern in parts]
     plan = fine[0]._cached_with(tuple(fine[1:]), ("cat", dim), lambda: relocation.concatenate(fine, dim))
     values = [entries.resample(*part, pattern) for part, pattern in zip(parts, fine, strict=True)]
-    return _moved(torch.cat(values, entries.block_dimension(fine[0])), plan, size)
+    return moved(torch.cat(values, entries.block_dimension(fine[0])), plan, size)
 
 
 @implements(torch.stack)

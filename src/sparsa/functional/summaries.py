@@ -1,4 +1,4 @@
-"""One answer about a whole sparse tensor, the same as about its dense copy."""
+"""Comparisons, counts and norms of a sparse tensor, which are those of its dense copy."""
 
 from typing import Any
 
@@ -7,9 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsa.functional.alignment import Join, align
+from sparsa.functional.dimensions import checked_dimensions
+from sparsa.kernels.common.dtypes import wide_dtype
 from sparsa.masks import Mask
 from sparsa.runtime.dispatch import implements, unsupported
-from sparsa.tensor import SparseTensor, entries, unwrap_stored
+from sparsa.runtime.torch_private.testing import compare_through
+from sparsa.tensor import SparseTensor, entries, unwrap_stored, wrap
 
 __all__: list[str] = []
 
@@ -41,10 +44,23 @@ def _allclose(input: Tensor, other: Tensor, *args: Any, **kwargs: Any) -> Any:
         return torch.allclose(*align("allclose", (input, other), Join.UNION).operands, *args, **kwargs)
 
 
-def _all_values(name: str, sparse: SparseTensor, dim: Any) -> Tensor:
-    dims = [dim] if isinstance(dim, int) else dim
-    if dims is not None and sorted(d + sparse.dim() if d < 0 else d for d in dims) != list(range(sparse.dim())):
-        raise unsupported(f"{name} along a dimension")
+@torch.no_grad()
+def _compared(actual: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
+    """For `torch.testing.assert_close`. Beside a dense tensor, a dense copy costs nothing new."""
+    if isinstance(actual, SparseTensor) and isinstance(expected, SparseTensor):
+        first, second = align("assert_close", (actual, expected), Join.UNION).operands
+        return torch.broadcast_tensors(first, second)
+    return actual.to_dense(), expected.to_dense()
+
+
+compare_through(SparseTensor, _compared)
+
+
+def _is_whole(sparse: SparseTensor, dim: Any) -> bool:
+    return len(checked_dimensions(dim, sparse.dim())) == sparse.dim()
+
+
+def _all_values(sparse: SparseTensor) -> Tensor:
     return unwrap_stored(sparse, clean_gradient=True)[0]
 
 
@@ -56,14 +72,16 @@ def _kept(result: Tensor, sparse: Tensor, keepdim: bool) -> Tensor:
 def _any(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
     if not isinstance(input, SparseTensor):
         return NotImplemented
-    return _kept(_all_values("any", input, dim).any(), input, keepdim)
+    if _is_whole(input, dim):
+        return _kept(_all_values(input).any(), input, keepdim)
+    return (input != 0).sum(dim, keepdim) > 0
 
 
 @implements(torch.count_nonzero, Tensor.count_nonzero)
 def _count_nonzero(input: Tensor, dim: Any = None) -> Any:
     if not isinstance(input, SparseTensor):
         return NotImplemented
-    return _all_values("count_nonzero", input, dim).count_nonzero()
+    return _all_values(input).count_nonzero() if _is_whole(input, dim) else (input != 0).sum(dim)
 
 
 @implements(torch.linalg.vector_norm)
@@ -72,10 +90,42 @@ def _vector_norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = Fal
         return NotImplemented
     if ord < 0:
         raise unsupported(f"a norm of order {ord}")
-    values = _all_values("a norm", x, dim)
+    if not _is_whole(x, dim):
+        return _norm_along(x, ord, dim, keepdim, **kwargs)
+    values = _all_values(x)
     if ord == torch.inf:
         values = F.pad(values.flatten(), (0, 1))  # The largest of no values is that of the absent entries.
     return _kept(torch.linalg.vector_norm(values, ord, **kwargs), x, keepdim)
+
+
+def _norm_along(x: SparseTensor, ord: float, dim: Any, keepdim: bool, dtype: Any = None, out: Any = None) -> Tensor:
+    if out is not None:
+        raise unsupported("a norm with out=")
+    if not (x.is_floating_point() or x.is_complex()):
+        raise TypeError(f"a norm needs floating-point or complex values, got {x.dtype}")
+    values, pattern, transposed = unwrap_stored(x)
+    dtype = dtype or x.dtype
+    sizes = values.to(wide_dtype(dtype)).abs()
+    if ord == torch.inf:
+        return wrap(sizes, pattern, transposed).amax(dim, keepdim).clamp(min=0).to(dtype.to_real())
+    powers = (sizes != 0).to(sizes.dtype) if ord == 0 else _power(sizes, ord)
+    sums = wrap(powers, pattern, transposed).sum(dim, keepdim)
+    return (sums if ord == 0 else _power(sums, 1 / ord)).to(dtype.to_real())
+
+
+def _power(sizes: Tensor, exponent: float) -> Tensor:
+    """Its gradient at 0 is 0, as in PyTorch's norms."""
+    return (
+        sizes**exponent if exponent >= 1 else (sizes.masked_fill(sizes == 0, 1) ** exponent).masked_fill(sizes == 0, 0)
+    )
+
+
+@implements(F.normalize)
+def _normalize(input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: Any = None) -> Any:
+    if not isinstance(input, SparseTensor) or out is not None:
+        return NotImplemented
+    norms = _vector_norm(input, p, dim, True).clamp(min=eps)
+    return input / norms
 
 
 @implements(torch.norm, Tensor.norm)

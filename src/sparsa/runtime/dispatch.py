@@ -6,6 +6,23 @@ from typing import Any, TypeVar
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 HANDLERS: dict[Callable[..., Any], list[Callable[..., Any]]] = {}
+_NEAREST = {
+    name: nearest
+    for names, nearest in {
+        "sort argsort kthvalue median": "topk",
+        "std var": "mean of the tensor and of its square",
+        "all prod unique cumsum": "values(), which has the stored entries",
+        "aminmax": "amin and amax",
+        "__setitem__ index_put index_put_ fill_diagonal_": "with_values, or a sum of sparse tensors",
+        "numpy __array__ tolist": "to_scipy()",
+        "to_sparse to_sparse_coo to_sparse_csr coalesce": "to_torch()",
+        "linalg_solve linalg_inv inverse linalg_eigh linalg_svd linalg_cholesky": "to_scipy() and scipy.sparse.linalg",
+        "tensordot inner baddbmm addmv linalg_matrix_power matrix_power": "matmul or einsum",
+        "flip roll pad": "index_select or cat",
+        "masked_select": "nonzero and indexing",
+    }.items()
+    for name in names.split()
+}
 
 
 def implements(*functions: Callable[..., Any]) -> Callable[[Handler], Handler]:
@@ -35,4 +52,6 @@ def dispatch(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[
 def unsupported(operation: object, kind: str = "sparse tensors") -> NotImplementedError:
     """The error for an operation that would need a dense copy."""
     name = getattr(operation, "__name__", operation)
-    return NotImplementedError(f"{name} is not supported for sparsa's {kind}; call to_dense() first")
+    nearest = _NEAREST.get(name) if kind == "sparse tensors" else None  # type: ignore[call-overload]
+    advice = "call to_dense() first" if nearest is None else f"use {nearest}, or call to_dense() first"
+    return NotImplementedError(f"{name} is not supported for sparsa's {kind}; {advice}")

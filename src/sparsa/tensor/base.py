@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsa.pattern import Pattern
+from sparsa.pattern.algebra import count_entries
 from sparsa.runtime.dispatch import HANDLERS, dispatch, unsupported
 from sparsa.runtime.torch_private.interception import (
     forward_mode_is_active,
@@ -22,7 +23,15 @@ from sparsa.runtime.torch_private.interception import (
 )
 from sparsa.runtime.torch_private.subclass import eager_after_breaks, fake_mode_of, make_wrapper, plain_calls, view_base
 from sparsa.tensor import entries, foreign, printing, saving
-from sparsa.tensor.tracing import dispatch_in_graph, is_handled, note_use, require_indices, specialized, traced
+from sparsa.tensor.tracing import (
+    dispatch_in_graph,
+    is_handled,
+    note_use,
+    require_indices,
+    specialized,
+    traced,
+    untraced,
+)
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -160,6 +169,33 @@ class SparseTensor(Tensor):
     def with_pattern(self, pattern: Pattern) -> SparseTensor:
         """This tensor on another pattern: entries outside it are dropped, and new ones are 0. Differentiable."""
         return _with_pattern(self, pattern)
+
+    @eager_after_breaks
+    def with_values(self, values: Tensor) -> SparseTensor:
+        """Other values on this pattern, shaped like `values()` but for their batch dimensions. Differentiable."""
+        return SparseTensor._block_class(values, self.pattern)
+
+    @property
+    @untraced
+    def nnz(self) -> int:
+        """The number of stored entries. `pattern.nnz` counts blocks, once for the whole batch."""
+        pattern = self._contents.pattern
+        return pattern._cached(count_entries, count_entries, pattern) * self.shape[: -len(pattern.shape)].numel()
+
+    @untraced
+    def indices(self) -> Tensor:
+        """The stored entries' coordinates, `(dimensions, nnz)`, in row-major order."""
+        return self.detach().to_torch(torch.sparse_coo).indices()
+
+    @untraced
+    def crow_indices(self) -> Tensor:
+        """The offsets of a matrix's rows among its stored entries."""
+        return self.detach().to_torch().crow_indices()
+
+    @untraced
+    def col_indices(self) -> Tensor:
+        """The columns of a matrix's stored entries."""
+        return self.detach().to_torch().col_indices()
 
     @eager_after_breaks
     def reblock(self, block_size: int) -> SparseTensor:

@@ -39,12 +39,13 @@ def from_coordinates(indices: Sequence[Tensor], values: Tensor, shape: Sequence[
 
 @untraced
 def from_edge_index(
-    edge_index: Tensor, values: Tensor | None = None, shape: Sequence[int] | None = None
-) -> SparseTensor:
+    edge_index: Tensor, values: Tensor | None = None, shape: Sequence[int] | None = None, *, return_order: bool = False
+) -> Any:
     """The CSR matrix with an entry at `(edge_index[0, e], edge_index[1, e])` for each edge. Differentiable.
 
     `values` is `(*batch, edges)`, is copied, and defaults to ones; repeated edges are summed. `shape` defaults to the
     smallest square. Row `i` of `a @ x` gathers from the columns of its edges, so flip a (source, target) list first.
+    With `return_order`, it also returns the place of each edge's entry in `values()`.
     """
     if values is not None:
         check_dense("values", values)
@@ -58,7 +59,10 @@ def from_edge_index(
         raise ValueError(f"shape must be (rows, columns), got {tuple(shape)}")
     if values is None:
         values = torch.ones(edges.shape[1], device=edges.device)
-    return from_coordinates(edges.unbind(), values, shape)
+    matrix = from_coordinates(edges.unbind(), values, shape)
+    if not return_order:
+        return matrix
+    return matrix, torch.searchsorted(matrix.pattern._keys(), edges[0].long() * shape[1] + edges[1])
 
 
 def _from_compressed(t: Tensor) -> SparseTensor:
