@@ -56,9 +56,9 @@ def _hopper_serves(q, k, v, mask, options):
         and q.dtype in (torch.bfloat16, torch.float16)
         and q.shape[3] == v.shape[3] in (64, 128, 256)
         and options.get("activation", "softmax") == "softmax"
-        and options.get("bias") is None
+        and not is_sparse(options.get("bias"))
         and not options.get("relative")
-        and not (isinstance(mask, torch.Tensor) and mask.is_floating_point())
+        and not (is_sparse(mask) and mask.is_floating_point())
     )
 
 
@@ -99,6 +99,7 @@ def allowed_by(mask, q_len, kv_len):
 def _float_tensors(q, k, v, mask, options):
     named = {"q": q, "k": k, "v": v, "mask": mask} | {name: options.get(name) for name in ("bias", *_PER_HEAD)}
     named |= {f"table {number}": term.table for number, term in enumerate(options.get("relative", ()))}
+    named |= {f"captured {number}": x for number, x in enumerate(options.get("score_mod", (None, ()))[1])}
     return {name: x for name, x in named.items() if isinstance(x, torch.Tensor) and x.is_floating_point()}
 
 
@@ -107,6 +108,9 @@ def _options_with(leaves, options):
     if "relative" in options:
         terms = enumerate(options["relative"])
         replaced["relative"] = [dataclasses.replace(term, table=leaves[f"table {number}"]) for number, term in terms]
+    if "score_mod" in options:
+        make, captured = options["score_mod"]
+        replaced["score_mod"] = make(*(leaves.get(f"captured {number}", x) for number, x in enumerate(captured)))
     return replaced
 
 
@@ -143,7 +147,10 @@ def _summed_over_queries(exact, plain, shape):
 
 
 def check(q, k, v, mask=None, *, return_lse=False, grad_out=None, **options):
-    """Compares the results and all gradients with dense float64, and returns them by name."""
+    """Compares the results and all gradients with dense float64, and returns them by name.
+
+    `score_mod` is a function that makes one from tensors, and those tensors.
+    """
     tensors = _float_tensors(q, k, v, mask, options)
     leaves = {name: x.detach().requires_grad_() for name, x in tensors.items()}
     incoming = [torch.randn(*q.shape[:3], v.shape[3]).to(q) if grad_out is None else grad_out]

@@ -24,9 +24,16 @@ def _relative_scores(q, term):
     return scores
 
 
+def modified(score_mod, scores, allowed):
+    """The function of scalars, for each allowed score. It works in float32 at least, as FlexAttention does."""
+    places = allowed.expand_as(scores).nonzero(as_tuple=True)
+    given = scores[places].to(torch.promote_types(scores.dtype, torch.float32))
+    return scores.index_put(places, torch.vmap(score_mod)(given, *places).to(scores.dtype))
+
+
 def dense_attention(
     q, k, v, allowed, *, scale=None, bias=None, dropout_p=0.0, survivors=None, softcap=None, alibi_slopes=None,
-    sinks=None, relative=(), activation="softmax", out_scale=None,
+    sinks=None, relative=(), activation="softmax", out_scale=None, score_mod=None,
 ):  # fmt: skip
     """`out` and `lse` in the dtype of the inputs. Slopes and sinks are given per query, as `(B, H, Lq, 1)`."""
     heads, q_len, kv_len = q.shape[1], q.shape[2], k.shape[2]
@@ -43,6 +50,8 @@ def dense_attention(
         scores = scores - alibi_slopes * (i[:, None] - j).abs()
     if bias is not None:
         scores = scores + bias
+    if score_mod is not None:
+        scores = modified(score_mod, scores, allowed)
     lse = None
     if activation == "softmax":
         scores = scores.masked_fill(~allowed, -math.inf)

@@ -48,7 +48,7 @@ def decode(take: Callable[[int], Any]) -> tuple[Expression, tuple[int | float, .
         _require(0 <= arity <= 64, f"node {n} has {arity} arguments")
         node = Node(_NAMES[code], DTYPES[dtype], tuple(read(arity)), slot)
         _require(all(0 <= arg < n for arg in node.args), f"node {n} reads the nodes {node.args}")
-        _require(_is_typed(node, [nodes[arg].dtype for arg in node.args]), f"node {n} is {node}")
+        _require(is_typed(node, [nodes[arg].dtype for arg in node.args]), f"node {n} is {node}")
         nodes.append(node)
     _require(nodes[-1].dtype is torch.bool, f"its result is {nodes[-1].dtype}")
     for ops in _INPUTS:
@@ -79,7 +79,7 @@ def _require(condition: object, fault: str) -> None:
         raise ValueError(f"invalid expression of a mask: {fault}")
 
 
-def _is_typed(node: Node, operands: list[torch.dtype]) -> bool:
+def is_typed(node: Node, operands: list[torch.dtype]) -> bool:
     op, dtype, _, slot = node
     if op == "lookup":
         return len(operands) > 0 and all(x in INTEGERS for x in operands)
@@ -89,7 +89,8 @@ def _is_typed(node: Node, operands: list[torch.dtype]) -> bool:
         return not operands and slot == 0 and dtype is torch.int32
     if op == "cast":
         return len(operands) == 1 and slot == 0 and dtype is not torch.bool
-    operation = OPERATIONS[op]
+    if (operation := OPERATIONS.get(op)) is None:
+        return False
     if slot != 0 or len(operands) != operation.arity or (op == "where" and operands.pop(0) is not torch.bool):
         return False
     result = torch.bool if operation.compares else operands[0]

@@ -25,12 +25,12 @@ def is_simple(index: tuple[Any, ...]) -> bool:
 def indexed(trace: Any, container: Any, index: tuple[Any, ...]) -> Value:
     """An index out of range is an error where that can be seen without waiting for a GPU."""
     if type(container) is Value:
-        table, leading = trace.tensor_of(container), (*trace.indices[:2], trace.indices[1 + max(container.side, 1)])
-        index = *(0 if size == 1 else x for x, size in zip(leading, table.shape, strict=False)), *index
+        table, first = trace.tensor_of(container), (*trace.indices[:2], trace.indices[1 + max(container.side, 1)])
+        index = *(0 if size == 1 else x for x, size in zip(first, table.shape, strict=False)), *index
     else:
         table = trace.captured(container)
     index = tuple((int(x) if x.is_cpu else trace.wrapped(x)) if isinstance(x, Tensor) else x for x in index)
-    table, indices = _leading(table, index)
+    table, indices = leading(table, index)
     side = getattr(container, "side", 0)
     for x in indices:
         side |= x.side
@@ -51,7 +51,7 @@ def indexed(trace: Any, container: Any, index: tuple[Any, ...]) -> Value:
     return Value(trace, table.dtype, shape, side, None, view)
 
 
-def _leading(table: Tensor, index: tuple[Any, ...]) -> tuple[Tensor, list[Any]]:
+def leading(table: Tensor, index: tuple[Any, ...]) -> tuple[Tensor, list[Any]]:
     """Applies the plain items of an index, and moves the dimensions of the others to the front."""
     indices = [x for x in index if type(x) is Value]
     if len(indices) == len(index) <= table.ndim:

@@ -1,4 +1,4 @@
-"""A mask function as plain data, for a compiled graph.
+"""A mask or score function as plain data, for a compiled graph.
 
 Dynamo cannot follow the tracer, but it can follow a function whose indices only note the calls made on them. The graph
 holds those notes, and each of its runs plays them to the tracer, with that run's tensors and numbers.
@@ -20,15 +20,15 @@ _PROPERTIES = ("dtype", "shape", "ndim", "T", "mT")
 
 
 class _Tape:
-    """Each call is `[kind, name, args, keywords, their values]`. Its result follows the four indices in numbering."""
+    """Each call is `[kind, name, args, keywords, their values]`. Its result follows the function's arguments in numbering."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.calls, self.tensors = device, [], []  # type: ignore[var-annotated]
+    def __init__(self, device: torch.device, arity: int) -> None:
+        self.device, self.arity, self.calls, self.tensors = device, arity, [], []  # type: ignore[var-annotated]
 
     def note(self, kind: str, name: str, args: Any, kwargs: Any) -> "_Noted":
         args, values = [self.listed(x) for x in args], [self.listed(x) for x in kwargs.values()]
         self.calls.append([kind, name, args, list(kwargs.keys()), values])
-        return _Noted(self, len(self.calls) + 3)
+        return _Noted(self, len(self.calls) + self.arity - 1)
 
     def listed(self, x: Any) -> Any:
         if isinstance(x, _Noted):
@@ -64,7 +64,9 @@ class _Noted:
         return lambda *args, **kwargs: self.tape.note("method", name, (self, *args), kwargs)
 
     def __bool__(self) -> NoReturn:
-        raise TypeError("in a compiled graph, a mask function cannot branch on its indices or loop over them")
+        raise TypeError(
+            "in a compiled graph, a mask or score function cannot branch on its arguments or loop over them"
+        )
 
     __iter__ = __bool__
 
@@ -98,10 +100,10 @@ def _name_of(function: Callable[..., Any]) -> str:
     return torch.overrides.resolve_name(function) or f"{function.__module__}.{function.__name__}"
 
 
-def recorded(fn: Callable[..., Any], device: torch.device) -> tuple[list[Any], list[Tensor]]:
+def recorded(fn: Callable[..., Any], device: torch.device, arity: int = 4) -> tuple[list[Any], list[Tensor]]:
     """Nested lists of strings and numbers, and the tensors that they name."""
-    tape = _Tape(device)
-    result = tape.listed(fn(_Noted(tape, 0), _Noted(tape, 1), _Noted(tape, 2), _Noted(tape, 3)))
+    tape = _Tape(device, arity)
+    result = tape.listed(fn(*[_Noted(tape, number) for number in range(arity)]))
     return [tape.calls, result], tape.tensors
 
 

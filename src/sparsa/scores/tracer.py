@@ -5,7 +5,7 @@ two sides, and plain arithmetic on the indices, becomes nodes. Nothing here wait
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,9 @@ class _Moved(BaseException):
 class Trace:
     """A function's run for a mask of `shape`, which has entries. With `device` None, the trace is on the device of the
     function's first tensor off the CPU."""
+
+    functions: Mapping[str, Callable[..., Any]] = FUNCTIONS
+    elementwise: Collection[str] = ELEMENTWISE
 
     def __init__(self, shape: Sequence[int], device: torch.device | None) -> None:
         self.counts = math.prod(shape[:-3]), shape[-3] if len(shape) > 2 else 1, shape[-2], shape[-1]
@@ -85,12 +88,12 @@ class Trace:
         if name == "getitem":
             index = args[1] if type(args[1]) is tuple else (args[1],)
             if is_simple(index) and getattr(args[0], "side", 0) != BOTH:
-                return indexed(self, args[0], index)
+                return self.indexed(args[0], index)
             if side == BOTH and not all(x is None or x is ... or type(x) in (int, slice, list) for x in index):
                 raise Untraceable("indexing by a tensor with dimensions, or of what depends on both i and j")
         elif name in _FILLS and (filled := self._filled(name, function, args, kwargs)) is not None:
             return filled
-        if side == BOTH or (any_lazy and all_lazy and name in FUNCTIONS):
+        if side == BOTH or (any_lazy and all_lazy and name in self.functions):
             try:
                 result = self._as_nodes(name, function, *((args, kwargs) if plain else self._operands(args, kwargs)))
             except Untraceable:
@@ -104,6 +107,9 @@ class Trace:
                     return result
         return self._computed(name, function, args, kwargs)
 
+    def indexed(self, container: Any, index: tuple[Any, ...]) -> Value:
+        return indexed(self, container, index)
+
     def _operands(self, args: Any, kwargs: Any) -> Any:
         args = [x.item() if isinstance(x, np.generic) else x for x in args]
         return replaced((args, kwargs), lambda x: x if type(x) is Value else self.wrapped(x))
@@ -111,10 +117,10 @@ class Trace:
     def _as_nodes(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if name in MOVES:
             return moved(function, args, kwargs)
-        if name not in FUNCTIONS:
+        if name not in self.functions:
             raise Untraceable(f"{name} of what depends on both i and j")
         try:
-            return FUNCTIONS[name](*args, **kwargs)
+            return self.functions[name](*args, **kwargs)
         except TypeError:
             raise Untraceable(f"{name} with these arguments") from None
 
@@ -143,7 +149,7 @@ class Trace:
             return function(*filled[0], **filled[1])
 
         operands = *args, *kwargs.values()
-        direct = name in ELEMENTWISE or (name == "to" and not kwargs and type(args[-1]) is torch.dtype)
+        direct = name in self.elementwise or (name == "to" and not kwargs and type(args[-1]) is torch.dtype)
         # Among tensors that all have dimensions, dtypes combine as they do among scalars.
         if direct and not any(x.shape for x in values) and not any(isinstance(x, Tensor) for x in operands):
             result = call(*tensors)

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import linecache
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -43,32 +43,35 @@ def emitted(expression: Expression) -> Emitted:
     nodes, bounds = expression.nodes, bounds_of(expression)
     value = _body(expression, nodes, [len(nodes) - 1])
     interval = _body(expression, bounds.nodes, [bounds.some, bounds.every])
-    return Emitted(_jitted("value", "", value), _jitted("bounds", ", of_queries, of_keys", interval))
+    parameters = "inputs, entry, i, j"
+    return Emitted(
+        jitted("mask_value", parameters, value), jitted("mask_bounds", f"{parameters}, of_queries, of_keys", interval)
+    )
 
 
-def _jitted(kind: str, parameters: str, body: str) -> Any:
-    name = f"mask_{kind}_{hashlib.sha256(body.encode()).hexdigest()[:16]}"
-    source, path = f"def {name}(inputs, entry, i, j{parameters}):\n{body}", f"<sparsa {name}>"
+def jitted(kind: str, parameters: str, lines: Sequence[str], helpers: Mapping[str, Any] = {}) -> Any:
+    body = "".join(f"    {line}\n" for line in lines)
+    name = f"{kind}_{hashlib.sha256(body.encode()).hexdigest()[:16]}"
+    source, path = f"def {name}({parameters}):\n{body}", f"<sparsa {name}>"
     linecache.cache[path] = len(source), None, source.splitlines(True), path  # Triton reads a function's source.
-    namespace = {"__name__": __name__, "tl": tl}
+    namespace = {**helpers, "__name__": __name__, "tl": tl}
     exec(compile(source, path, "exec"), namespace)
     return triton.jit(namespace[name])  # type: ignore[call-overload]
 
 
-def _body(expression: Expression, nodes: Sequence[Node], results: list[int]) -> str:
+def _body(expression: Expression, nodes: Sequence[Node], results: list[int]) -> list[str]:
     needed = set(results)
     for n in reversed(range(len(nodes))):
         needed.update(nodes[n].args if n in needed else ())
-    lines = [
+    return [
         "entry = tl.cast(entry, tl.int64)",
         f"minus_zero = tl.cast(inputs[2][1][{len(expression.readers('number'))}], tl.float32)",
         *(f"v{n} = {_spelled(expression, nodes, nodes[n])}" for n in sorted(needed)),
         f"return {', '.join(f'v{n}' for n in results)}",
     ]
-    return "".join(f"    {line}\n" for line in lines)
 
 
-def _type(dtype: torch.dtype) -> str:
+def type_name(dtype: torch.dtype) -> str:
     return "tl.int1" if dtype is torch.bool else str(dtype).replace("torch", "tl")
 
 
@@ -79,7 +82,7 @@ def _spelled(expression: Expression, nodes: Sequence[Node], node: Node) -> str:
         operands = {name: f"v{arg}" for name, arg in zip("abc", args, strict=False)}
         return operation.special.get(held, operation.triton).format(bits=8 * held.itemsize, **operands)
     if op == "cast":
-        return f"v{args[0]}.to({_type(dtype)})"
+        return f"v{args[0]}.to({type_name(dtype)})"
     if op in ("i", "j"):
         return f"tl.cast({op}, tl.int32)"
     if op in ("query", "key"):
@@ -88,14 +91,14 @@ def _spelled(expression: Expression, nodes: Sequence[Node], node: Node) -> str:
     if op == "number":
         if dtype is torch.float64:
             return f"tl.cast(inputs[2][1][{slot}], tl.int64).to(tl.float64, bitcast=True)"
-        return f"tl.cast(inputs[2][1][{slot}], {_type(dtype)})"
+        return f"tl.cast(inputs[2][1][{slot}], {type_name(dtype)})"
     if op == "constant":
         number = f"float('{slot}')" if dtype.is_floating_point else slot
-        return f"tl.full([], {number}, {_type(dtype)})"
+        return f"tl.full([], {number}, {type_name(dtype)})"
     if op == "bound":
         leaf, end = expression.nodes[slot[0]], slot[1]
         pair = {"query": f"of_queries[{leaf.slot}]", "key": f"of_keys[{leaf.slot}]"}.get(leaf.op, leaf.op)
-        return f"tl.cast({pair}[{end}], {_type(dtype)})"
+        return f"tl.cast({pair}[{end}], {type_name(dtype)})"
     table = f"inputs[2][0][{slot}]"
     if op == "scalar":
         return f"tl.load({table}[0] + tl.minimum(entry, {table}[1] - 1))"

@@ -11,8 +11,9 @@ from sparsa.functional.attention.checks import check_activation, checked_inputs,
 from sparsa.functional.attention.masks import AnyMask, is_float_mask, resolve_bias, resolve_mask, split_float_mask
 from sparsa.functional.attention.plain import try_plain
 from sparsa.functional.attention.relative import Relative, flatten_terms, relative_operands
+from sparsa.functional.attention.score_mod import ScoreMod, passable, traced_function
 from sparsa.kernels.attention import op
-from sparsa.kernels.attention.call import Call, IntoCall
+from sparsa.kernels.attention.call import Call, IntoCall, scored
 from sparsa.pattern import Pattern
 from sparsa.runtime.backend import forced_backend
 from sparsa.runtime.torch_private.nested import jagged_values
@@ -35,11 +36,12 @@ def attention(
     activation: str = "softmax",
     out_scale: float | None = None,
     return_lse: bool = False,
+    score_mod: ScoreMod | None = None,
 ) -> Any:
     """Fused attention over the entries that `mask` keeps, differentiable in every float tensor.
 
-    Scores are built in this order: scale, soft cap, relative terms, ALiBi, bias, mask. A query with nothing to attend
-    to gives 0, and gets gradient 0.
+    Scores are built in this order: scale, soft cap, relative terms, ALiBi, bias, `score_mod`, mask. A query with
+    nothing to attend to gives 0, and gets gradient 0.
 
     Args:
         q: `(B, H, Lq, D)`, or a jagged nested tensor `(B, H, ragged, D)`.
@@ -58,12 +60,14 @@ def attention(
         activation: `"softmax"`, or `"silu"`, `"relu"` or `"identity"` applied to each score.
         out_scale: Multiplies the output; 1 by default.
         return_lse: Whether to return each row's log-sum-exp too.
+        score_mod: `score_mod(score, b, h, i, j)` gives each new score from scalars, as in FlexAttention. The tensors and
+            numbers that it reads are read at every call, and the tensors get gradients.
 
     Returns:
         The output `(B, H, Lq, Dv)`, in `q`'s memory order; with `return_lse`, also `lse` `(B, H, Lq)`, in float32
         (float64 for float64 inputs).
     """
-    is_plain = bias is softcap is alibi_slopes is sinks is relative is out_scale is None  # type: ignore[comparison-overlap]
+    is_plain = bias is softcap is alibi_slopes is sinks is relative is out_scale is score_mod is None  # type: ignore[comparison-overlap]
     is_plain = is_plain and activation == "softmax" and dropout_p == 0 and not return_lse
     if is_plain and (out := try_plain(q, k, v, mask, scale)) is not None:
         return out
@@ -71,6 +75,7 @@ def attention(
         q, k, v, mask, backend=forced_backend(), scale=scale, bias=bias, dropout_p=dropout_p, softcap=softcap,
         alibi_slopes=alibi_slopes, sinks=sinks, relative=() if relative is None else flatten_terms(relative),
         activation=activation, out_scale=out_scale, return_lse=return_lse,
+        score_mod=None if score_mod is None else passable(score_mod, q),
     )  # fmt: skip
 
 
@@ -111,6 +116,7 @@ def dense_attention(
     activation: str = "softmax",
     out_scale: float | None = None,
     return_lse: bool = False,
+    score_mod: Any = None,  # from `passable`
     is_causal: bool = False,  # PyTorch's: the first query lines up with the first key
     mask_shape: Sequence[int] | None = None,  # of a `Mask` with several batch dimensions, once those are merged
     offsets: list[Tensor] | None = None,  # of a packed jagged batch, as in `MaskSource`
@@ -146,7 +152,11 @@ def dense_attention(
         q, k, v, bias, alibi_slopes, sinks, table, q_coords, k_coords, seed, kept, bias_pattern, lead, bias_lead,
         bounds, scale, softcap, activation, out_scale, dropout_p, backend, split_lse=True,
     )  # fmt: skip
-    out, lse = op.attention(call) if out is None else (out, op.attention_into(IntoCall(out, *call)))
+    if score_mod is not None:
+        result, lse = op.scored_attention(scored(traced_function(score_mod, q, sizes, offsets), call))
+        out = result if out is None else out.copy_(result)
+    else:
+        out, lse = op.attention(call) if out is None else (out, op.attention_into(IntoCall(out, *call)))
     return (out, lse[0]) if return_lse else out
 
 

@@ -1,11 +1,12 @@
 """The arguments of the attention operators."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from sparsa.kernels.attention.mask_source import MaskSource
 from sparsa.pattern import Pattern
+from sparsa.scores.mods.program import MOST_TENSORS, Score, ScoreFunction
 from sparsa.support.support import Support
 
 NO_COORDINATE = -(2**63)
@@ -50,4 +51,26 @@ def _extended(name: str, **first: object) -> type:
 # `out` has a last stride of 1.
 IntoCall = _extended("IntoCall", out=Tensor)
 # `needed` has a bool for each of `DIFFERENTIABLE`.
-BackwardCall = _extended("BackwardCall", out=Tensor, lse=Tensor, grad_out=Tensor, grad_lse=Tensor | None, needed=list)
+_RESULTS = {"out": Tensor, "lse": Tensor, "grad_out": Tensor, "grad_lse": Tensor | None, "needed": list}
+BackwardCall = _extended("BackwardCall", **_RESULTS)
+
+# A call with a score function has operators of its own, so that the others pay nothing for its fields.
+CAPTURED = tuple(f"captured_{slot}" for slot in range(MOST_TENSORS))
+_SCORE = {"score": Score, **dict.fromkeys(CAPTURED, Tensor | None)}
+ScoredCall = _extended("ScoredCall", **_SCORE)
+# `needed` goes on with a bool for each of `CAPTURED`.
+ScoredBackwardCall = _extended("ScoredBackwardCall", **_RESULTS, **_SCORE)
+
+
+def scored(function: ScoreFunction, call: Call) -> Any:
+    program, numbers, tables, _ = function
+    return ScoredCall(Score(program, numbers), *tables, *(None,) * (MOST_TENSORS - len(tables)), *call)
+
+
+def function_of(call: Any) -> ScoreFunction | None:
+    if not hasattr(call, "score"):
+        return None
+    tables = [getattr(call, name) for name in CAPTURED]
+    while tables and tables[-1] is None:
+        tables.pop()
+    return ScoreFunction(call.score.program, call.score.numbers, tuple(tables))

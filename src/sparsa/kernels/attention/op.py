@@ -1,4 +1,4 @@
-"""The attention operators: `sparsa::attention`, its gradient, and its form that writes into a given tensor."""
+"""The attention operators: `sparsa::attention`, its gradient, and its forms with a score function or a given output."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -7,12 +7,21 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.attention import plan
-from sparsa.kernels.attention.call import DIFFERENTIABLE, BackwardCall, Call, IntoCall
+from sparsa.kernels.attention.call import (
+    CAPTURED,
+    DIFFERENTIABLE,
+    BackwardCall,
+    Call,
+    IntoCall,
+    ScoredBackwardCall,
+    ScoredCall,
+)
 from sparsa.kernels.attention.mask_source import JAGGED, MaskSource, source_of
 from sparsa.kernels.common.patterns import pattern_from
 from sparsa.pattern import Pattern
 from sparsa.runtime.ops import OUTSIDE_GRAPHS, Operator, Wire, with_batch
 from sparsa.runtime.plan import Planned
+from sparsa.scores.mods import program
 
 _ARGUMENTS = """
     Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? alibi_slopes, Tensor? sinks, Tensor? table,
@@ -29,6 +38,7 @@ def _flattened(pattern: Pattern | None) -> tuple[list[Tensor], list[int], int]:
 
 
 _WIRES = {
+    "score": Wire(2, program.flattened, program.restored),
     "mask": Wire(len(MaskSource._fields), source_of, MaskSource),
     "bias_pattern": Wire(
         3, _flattened, lambda tensors, *shape_and_size: pattern_from(*tensors, *shape_and_size) if tensors else None
@@ -36,8 +46,12 @@ _WIRES = {
 }
 
 
-def _runner(planner: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    planned = Planned(planner, lambda call: (call.q.shape[2] == 1, type(getattr(call.mask, "rule", None))))
+def _hint(call: Any) -> Any:
+    return call.q.shape[2] == 1, type(getattr(call.mask, "rule", None))
+
+
+def _runner(planner: Callable[[Any], Any], is_scored: bool) -> Callable[[Any], Any]:
+    planned = Planned(planner, (lambda call: (call.score.program, _hint(call))) if is_scored else _hint)
 
     def run(call: Any) -> Any:
         if type(call.mask) is MaskSource:
@@ -47,7 +61,7 @@ def _runner(planner: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return run
 
 
-def _save(ctx: Any, call: Call, results: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, call: Call, results: tuple[Tensor, ...]) -> None:
     # The backward pass reads a jagged batch's offsets again, so autograd must see them written.
     offsets = call.mask.offsets if isinstance(call.mask, MaskSource) else ()
     ctx.save_for_backward(*results, *call[:_TENSORS], *[x for x in offsets if not x.is_inference()])
@@ -64,6 +78,19 @@ def _gradient(ctx: Any, needed: Any, grad_out: Tensor | None, grad_lse: Tensor |
     wanted = list(needed[: len(DIFFERENTIABLE)])
     grads = attention_backward(BackwardCall(out, lse, grad_out, grad_lse, wanted, *tensors, *ctx.options))
     return dict(zip([name for name in DIFFERENTIABLE if getattr(needed, name)], grads, strict=True))
+
+
+def _save_scored(ctx: Any, call: Any, results: tuple[Tensor, Tensor]) -> None:
+    ctx.score = call.score
+    _save(ctx, Call._make(call[1 + len(CAPTURED) :]), (*results, *call[1 : 1 + len(CAPTURED)]))
+
+
+def _scored_gradient(ctx: Any, needed: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> dict[str, Tensor]:
+    out, lse, *tensors = ctx.saved_tensors[: 2 + len(CAPTURED) + _TENSORS]
+    grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+    wanted = {name: getattr(needed, name) for name in DIFFERENTIABLE + CAPTURED}
+    call = ScoredBackwardCall(out, lse, grad_out, grad_lse, list(wanted.values()), ctx.score, *tensors, *ctx.options)
+    return dict(zip(filter(wanted.get, wanted), scored_attention_backward(call), strict=True))
 
 
 def _refuse_second_derivative(*_: object) -> NoReturn:
@@ -102,7 +129,10 @@ def _batched_backward(size: int, dims: Any, call: Any) -> Any:
 
 def _define(name: str, first: str, results: str, call_type: type, planner: Any, fake: Any, **rules: Any) -> Any:
     """Two overloads. Inductor's CUDA graphs may hold only one, whose mask has no description on the host to look up."""
-    run, tags = _runner(planner), (torch.Tag.needs_exact_strides,)  # Results follow the inputs' memory order.
+    run, tags = (
+        _runner(planner, hasattr(call_type, "score")),
+        (torch.Tag.needs_exact_strides,),
+    )  # Results follow the inputs' memory order.
     usual, capturable = (
         Operator(
             f"{name}{overload}({first}{_ARGUMENTS}) -> {results}",
@@ -132,7 +162,17 @@ attention_into = _define(
     "attention_into", "Tensor(a!) out, ", "Tensor", IntoCall, lambda call: plan.forward(call, call.out)[1],
     lambda call: plan.allocate_results(call)[1],
 )  # fmt: skip
+_RESULTS = "Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, bool[] needed, "
+_SCORE = "str program, int[] numbers, " + "".join(f"Tensor? {name}, " for name in CAPTURED)
+scored_attention = _define(
+    "scored_attention", _SCORE, "(Tensor, Tensor)", ScoredCall, plan.forward, plan.allocate_results,
+    save=_save_scored, gradient=_scored_gradient,
+)  # fmt: skip
+scored_attention_backward = _define(
+    "scored_attention_backward", _RESULTS + _SCORE, "Tensor[]",
+    ScoredBackwardCall, plan.backward, plan.allocate_gradients, gradient=_refuse_second_derivative,
+)  # fmt: skip
 attention_backward = _define(
-    "attention_backward", "Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, bool[] needed, ", "Tensor[]",
+    "attention_backward", _RESULTS, "Tensor[]",
     BackwardCall, plan.backward, plan.allocate_gradients, gradient=_refuse_second_derivative, batched=_batched_backward,
 )  # fmt: skip

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsa.kernels.attention.call import DIFFERENTIABLE, Call
+from sparsa.kernels.attention.call import CAPTURED, DIFFERENTIABLE, Call, function_of
 from sparsa.kernels.attention.problem import Bias, Gradients, Problem, Results, Scoring
 from sparsa.kernels.attention.routes import dilated, entrywise, gathered, relative, tiled
 from sparsa.kernels.common.dtypes import wide_dtype
 from sparsa.runtime.plan import step
+from sparsa.scores.mods.program import check_tables
 
 
 def empty_in_order_of(x: Tensor, width: int) -> Tensor:
@@ -35,8 +36,12 @@ def allocate_results(call: Call) -> tuple[Tensor, Tensor]:
     return empty_in_order_of(q, call.v.shape[3]), lse
 
 
+def _needed(call: Any) -> list[str]:
+    return [name for name, needed in zip(DIFFERENTIABLE + CAPTURED, call.needed, strict=False) if needed]
+
+
 def allocate_gradients(call: Any) -> list[Tensor]:
-    wanted = [(name, getattr(call, name)) for name, needed in zip(DIFFERENTIABLE, call.needed, strict=True) if needed]
+    wanted = [(name, getattr(call, name)) for name in _needed(call)]
     return [empty_in_order_of(x, x.shape[3]) if name in ("q", "k", "v") else x.new_empty(x.shape) for name, x in wanted]
 
 
@@ -45,6 +50,12 @@ def _problem(call: Call) -> Problem:
     bias = None
     if call.bias is not None and call.bias.numel() != 0:
         bias = Bias(call.bias, call.bias_pattern and call.bias_pattern.to(q.device), call.bias_lead)
+    if (function := function_of(call)) is not None:
+        check_tables(function, (*q.shape[:3], k.shape[2]))
+        if any(table.device != q.device for table in function.tables):
+            raise ValueError(
+                f"score_mod reads tensors on {[x.device for x in function.tables]}, but q is on {q.device}"
+            )
     scoring = Scoring(
         scale=1 / math.sqrt(q.shape[3]) if call.scale is None else call.scale,
         softcap=call.softcap,
@@ -55,6 +66,7 @@ def _problem(call: Call) -> Problem:
         out_scale=call.out_scale,
         dropout_p=call.dropout_p,
         seed=call.seed,
+        function=function,
     )
     return Problem(q, k, v, call.mask, call.mask_lead, scoring)
 
@@ -86,7 +98,7 @@ def forward(call: Call, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
 
 def backward(call: Any) -> list[Tensor]:
     """The gradients that are `needed`."""
-    lse, grad_lse, needed = call.lse.contiguous(), call.grad_lse, dict(zip(DIFFERENTIABLE, call.needed, strict=True))
+    lse, grad_lse, needed = call.lse.contiguous(), call.grad_lse, _needed(call)
     if not call.split_lse:
         lse = lse.new_zeros((2, *lse.shape))
         lse[0].copy_(call.lse)
@@ -94,15 +106,15 @@ def backward(call: Any) -> list[Tensor]:
         grad_lse = (grad_lse[0] if call.split_lse else grad_lse).contiguous()
     results = Results(call.out if call.out.stride(3) == 1 else call.out.contiguous(), lse, call.grad_out, grad_lse)
     found = {name: empty_in_order_of(x, x.shape[3]) for name, x in (("q", call.q), ("k", call.k), ("v", call.v))}
-    found |= {name: lse.new_zeros(getattr(call, name).shape) for name in DIFFERENTIABLE[3:] if needed[name]}
+    found |= {name: lse.new_zeros(getattr(call, name).shape) for name in needed if name not in found}
     if all(size != 0 for size in (*call.out.shape, call.k.shape[2])):
         _plan_gradients(call, results, found)
     else:
         for name in ("q", "k", "v"):
             found[name].zero_()
-    if needed["sinks"]:
+    if "sinks" in needed:
         step(_write_sink_gradient, call.sinks, results, found["sinks"])
-    return [found[name].to(getattr(call, name).dtype) for name in DIFFERENTIABLE if needed[name]]
+    return [found[name].to(getattr(call, name).dtype) for name in needed]
 
 
 def _plan_gradients(call: Any, results: Results, found: dict[str, Tensor]) -> None:
@@ -112,12 +124,15 @@ def _plan_gradients(call: Any, results: Results, found: dict[str, Tensor]) -> No
         bias
         and grad_bias is not None
         and call.activation == "softmax"
+        and problem.scoring.function is None
         and not bias.pattern
         and bias.values.shape[3] == 1
     ):
         step(_write_shift_gradient, call.sinks, results, grad_bias)
         grad_bias = None
     grads = Gradients(found["q"], found["k"], found["v"], grad_bias, None, found.get("alibi_slopes"))
+    if found.keys() & CAPTURED:
+        grads = grads._replace(captured=tuple(map(found.get, CAPTURED)))
     if call.table is not None:
         step(relative.backward, problem, _terms(call), call.backend, results, grads, found.get("table"))
     else:

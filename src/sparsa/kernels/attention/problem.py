@@ -19,6 +19,7 @@ from torch import Tensor
 
 from sparsa.pattern import Pattern
 from sparsa.runtime.specs import low_bits
+from sparsa.scores.mods.program import ScoreFunction
 
 LONGEST = 2**30 - 256  # on a GPU, so that the sum of two positions fits 32 bits
 ACTIVATIONS = ("softmax", "silu", "relu", "identity")
@@ -56,7 +57,10 @@ INVALID_COORDINATE = -(2**31)
 
 
 class Scoring(NamedTuple):
-    """How a product of a query and a key becomes a weight: scale, soft cap, relative, ALiBi, bias, mask."""
+    """How a product of a query and a key becomes a weight: scale, soft cap, relative, ALiBi, bias, function, mask.
+
+    A back end gets no soft cap and no slopes, and on a GPU no dense bias: built_in.py makes them part of the function.
+    """
 
     scale: float
     softcap: float | None = None
@@ -68,6 +72,7 @@ class Scoring(NamedTuple):
     out_scale: float = 1.0  # multiplies the output, with every activation
     dropout_p: float = 0.0  # in [0, 1); kept weights are divided by 1 - p, and lse ignores dropout
     seed: Tensor | None = None  # int64 (2,), each below 2**31, on q's device; see dropout.py
+    function: ScoreFunction | None = None
 
 
 class Problem(NamedTuple):
@@ -100,6 +105,7 @@ class Gradients(NamedTuple):
     bias: Tensor | None = None  # shaped like the bias's values; the caller clears absent entries
     projected: Tensor | None = None
     alibi_slopes: Tensor | None = None
+    captured: Any = None  # if any is wanted, a tensor or None for each slot of the score function's tables
 
 
 def needs_remainder(problem: Problem) -> bool:
@@ -108,9 +114,18 @@ def needs_remainder(problem: Problem) -> bool:
     Without an addend, scores must pass 30,000 before the remainder shows in half precision.
     """
     scoring = problem.scoring
-    return problem.q.element_size() > 2 or any(
-        x is not None for x in (scoring.bias, scoring.alibi_slopes, scoring.relative)
-    )
+    may_shift = scoring.function is not None and scoring.function.program.may_shift
+    return problem.q.element_size() > 2 or may_shift or scoring.bias is not None or scoring.relative is not None
+
+
+def may_renumber(scoring: Scoring) -> bool:
+    """Whether the score function, if there is one, reads nothing but the score and numbers."""
+    return scoring.function is None or not (scoring.function.program.reads_positions or scoring.function.tables)
+
+
+def looks_up_each_score(scoring: Scoring) -> bool:
+    """Whether the score function reads a table by both sides, which takes a kernel many registers."""
+    return scoring.function is not None and scoring.function.program.has_joint_lookups
 
 
 def alignment(*tensors: Tensor) -> int:

@@ -36,7 +36,7 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     with without_autocast(out.device):
         for strip in _strips(problem):
             q, k, v = _operands(problem, strip, lse.dtype)
-            scores = weighting.capped(scoring, q @ k.mT) + weighting.addends(problem, strip.grid)
+            scores = weighting.scores_of(problem, strip.grid, q @ k.mT)
             if scoring.activation == "softmax":
                 of_rows, remainders = (plane[strip.queries] for plane in lse)
                 with_sinks = torch.cat([scores.masked_fill(~strip.allowed, -math.inf), of_rows[..., None]], -1)
@@ -54,8 +54,8 @@ def backward(problem: Problem, results: Results, grads: Gradients) -> None:
     with without_autocast(out.device):
         for strip in _strips(problem):
             q, k, v = _operands(problem, strip, lse.dtype)
-            products = weighting.capped(scoring, q @ k.mT)
-            scores = products + weighting.addends(problem, strip.grid)
+            products = q @ k.mT
+            scores = weighting.scores_of(problem, strip.grid, products)
             weights, factors = _weights(problem, strip, scores, lse), weighting.factors(problem, strip.grid, lse.dtype)
             incoming = grad_out[strip.queries].to(lse.dtype)
             grad_weights = incoming @ v.mT * factors
@@ -64,14 +64,9 @@ def backward(problem: Problem, results: Results, grads: Gradients) -> None:
                 if grad_lse is not None:
                     grad_weights += grad_lse[strip.queries][..., None]
             grad_scores = torch.where(strip.allowed, grad_weights * weighting.derivative(scoring, scores, weights), 0)
-            weighting.add_table_gradients(problem, strip.grid, grad_scores, grads)
-            if grads.alibi_slopes is not None:
-                distances = weighting.distances(problem, strip.grid)
-                grads.alibi_slopes[strip.queries[:2]] -= (grad_scores * distances).sum((2, 3))
-            if scoring.softcap is not None:
-                grad_scores = torch.where(strip.allowed, grad_scores * (1 - (products / scoring.softcap) ** 2), 0)
-            grads.q[strip.queries] = grad_scores @ k * scoring.scale
-            _add_to_keys(key_sums, strip, grad_scores.mT @ q * scoring.scale)
+            grad_products = weighting.gradient_of_products(problem, strip.grid, products, grad_scores, grads)
+            grads.q[strip.queries] = grad_products @ k
+            _add_to_keys(key_sums, strip, grad_products.mT @ q)
             _add_to_keys(value_sums, strip, (weights * factors).mT @ incoming)
     grads.k.copy_(key_sums)
     grads.v.copy_(value_sums)

@@ -1,5 +1,6 @@
 """What decides which attention problems share a tuned choice."""
 
+import hashlib
 from typing import Any
 
 from sparsa.kernels.attention.problem import Problem
@@ -18,9 +19,9 @@ def describe_problem(problem: Problem, *_: Any) -> str:
         mask = f"band={bucket(smaller(band[1], kv_len) - larger(band[0], -q_len) + 1)}"
     else:
         mask = _describe_tiles(support)
-    features = [
-        name for name in ("softcap", "relative", "alibi_slopes", "bias", "seed") if getattr(scoring, name) is not None
-    ]
+    features = [name for name in ("relative", "bias", "seed") if getattr(scoring, name) is not None]
+    if scoring.function is not None:
+        features.append(hashlib.sha256(scoring.function.program.text.encode()).hexdigest()[:12])
     return (
         f"{str(q.dtype)[6:]} heads={bucket(batch * heads)} group={heads // k.shape[1]} "
         f"length={bucket(q_len)}x{bucket(kv_len)} size={size}/{v.shape[3]} shared={mask_lead[1] == 1} "

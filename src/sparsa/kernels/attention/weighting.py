@@ -9,6 +9,7 @@ from torch import Tensor
 from sparsa.kernels.attention.dropout import kept
 from sparsa.kernels.attention.problem import INVALID_COORDINATE, Bias, Gradients, Problem, RelativeTerms, Scoring
 from sparsa.pattern import Pattern
+from sparsa.scores.mods import evaluation
 
 Index = tuple[Tensor, ...]
 
@@ -40,42 +41,42 @@ def _bias_entries(bias: Bias, grid: Index) -> tuple[Index, Tensor]:
     return (b % items, h % heads, blocks, i % rows, j % columns), stored
 
 
-def capped(scoring: Scoring, products: Tensor) -> Tensor:
-    """Products of queries and keys, scaled and under the soft cap."""
-    products, cap = products * scoring.scale, scoring.softcap
-    return products if cap is None else cap * torch.tanh(products / cap)
-
-
-def distances(problem: Problem, grid: Index) -> Tensor:
-    """What an ALiBi slope multiplies."""
-    return (grid[2] + problem.k.shape[2] - problem.q.shape[2] - grid[3]).abs()
-
-
-def addends(problem: Problem, grid: Index) -> Tensor | float:
-    """The sum of the relative terms, ALiBi and the bias."""
-    scoring = problem.scoring
-    total: Tensor | float = 0.0
+def _addend(problem: Problem, grid: Index) -> Tensor | None:
+    """The sum of the relative terms and the bias."""
+    scoring, terms = problem.scoring, []
     if scoring.relative is not None:
         for index, valid in _relative_entries(scoring.relative, grid):
-            total = total + torch.where(valid, scoring.relative.projected[index], 0)
-    if scoring.alibi_slopes is not None:
-        total = total - scoring.alibi_slopes[grid[:2]] * distances(problem, grid)
+            terms.append(torch.where(valid, scoring.relative.projected[index], 0))
     if scoring.bias is not None:
         index, stored = _bias_entries(scoring.bias, grid)
         dtype = torch.promote_types(problem.q.dtype, torch.float32)
-        total = total + torch.where(stored, scoring.bias.values[index], 0).to(dtype)
-    return total
+        terms.append(torch.where(stored, scoring.bias.values[index], 0).to(dtype))
+    return sum(terms[1:], terms[0]) if terms else None
 
 
-def add_table_gradients(problem: Problem, grid: Index, grad_scores: Tensor, grads: Gradients) -> None:
-    """Adds to the gradients of the addends that are looked up: the projected queries and the bias."""
-    scoring = problem.scoring
+def scores_of(problem: Problem, grid: Index, products: Tensor) -> Tensor:
+    """From the products of queries and keys."""
+    scoring, scores, addend = problem.scoring, products * problem.scoring.scale, _addend(problem, grid)
+    if scoring.function is not None:
+        return evaluation.modified(scoring.function, grid, scores, addend)
+    return scores if addend is None else scores + addend
+
+
+def gradient_of_products(
+    problem: Problem, grid: Index, products: Tensor, grad_scores: Tensor, grads: Gradients
+) -> Tensor:
+    """The reverse of `scores_of`. It adds to the gradients of all that is looked up."""
+    scoring, grad_addend = problem.scoring, grad_scores
+    if scoring.function is not None:
+        given = products * scoring.scale, _addend(problem, grid), grad_scores, grads.captured or ()
+        grad_scores, grad_addend = evaluation.propagated(scoring.function, grid, *given)
     if scoring.relative is not None and grads.projected is not None:
         for index, valid in _relative_entries(scoring.relative, grid):
-            grads.projected.index_put_(index, torch.where(valid, grad_scores, 0), accumulate=True)
+            grads.projected.index_put_(index, torch.where(valid, grad_addend, 0), accumulate=True)
     if scoring.bias is not None and grads.bias is not None:
         index, stored = _bias_entries(scoring.bias, grid)
-        grads.bias.index_put_(index, torch.where(stored, grad_scores, 0), accumulate=True)
+        grads.bias.index_put_(index, torch.where(stored, grad_addend, 0), accumulate=True)
+    return grad_scores * scoring.scale
 
 
 def weights(scoring: Scoring, scores: Tensor, lse: Tensor, spread: Callable[[Tensor], Tensor]) -> Tensor:

@@ -48,6 +48,10 @@ class Library:
         """
         return _invoke(getattr(self._handle, name), *[_to_c(argument) for argument in args])
 
+    def address(self, name: str) -> int:
+        """Of an exported function, for another kernel to call."""
+        return ctypes.cast(getattr(self._handle, name), ctypes.c_void_p).value or 0
+
     def bind(self, name: str, *types: Any) -> Callable[..., int]:
         """An exported function whose arguments have these ctypes types. It costs less per call than `call`."""
         return functools.partial(_invoke, ctypes.CFUNCTYPE(ctypes.c_int, *types)((name, self._handle)))

@@ -26,7 +26,8 @@ class Backward {
   Backward(const Call& call, const Gradients& grads)
       : call_(call), grads_(grads), queries_(call.dim), grad_out_(call.value_dim), outputs_(call.value_dim), grad_queries_(call.dim),
         keys_(call.k, call.dim, call.by_entry), values_(call.v, call.value_dim, call.by_entry), weights_(kScoresSize),
-        grad_scores_(kScoresSize), cap_slopes_(call.softcap ? kScoresSize : 0) {
+        grad_scores_(kScoresSize), products_(call.function.value ? kScoresSize : 0),
+        addends_(call.function.value ? kScoresSize : 0) {
     std::fill_n(ones_, kMaxLanes, 1.0f);
   }
 
@@ -57,8 +58,8 @@ class Backward {
     for (int64_t row = first_row; row < last_row; ++row) {
       for (int64_t head = first_head; head < first_head + group; head += call_.heads_per_tile) {
         const QueryTile tile(call_, batch, head, row);
-        if (call_.by_entry) run_tile<EntryProducts>(tile, sums, part);
-        else run_tile<PanelProducts>(tile, sums, part);
+        if (call_.by_entry) run_tile<EntryProducts>(tile, sums, part, slot);
+        else run_tile<PanelProducts>(tile, sums, part, slot);
       }
     }
     return sums;
@@ -110,7 +111,7 @@ class Backward {
     delta_[lane] = grads_.lse ? -grads_.lse[index] : 0;
   }
 
-  template <class Products> void run_tile(const QueryTile& tile, const KeySums& sums, int64_t part) {
+  template <class Products> void run_tile(const QueryTile& tile, const KeySums& sums, int64_t part, int64_t slot) {
     for (int lane = 0; lane < tile.count; ++lane) read_query(tile, lane);
     for (int lane = tile.count; lane < tile.pitch; ++lane) lse_[lane] = kInfinity, remainder_[lane] = delta_[lane] = 0;
     Products::prepare_operand(tile, queries_);
@@ -126,12 +127,13 @@ class Backward {
     KeyChunk chunk(call_, tile);
     const Scorer scorer(call_, tile, chunk);
     float *const weights = weights_, *const grad_scores = grad_scores_;
+    float* const dots = call_.function.value ? products_ : weights_;
     while (chunk.advance()) {
       const Products products(tile, chunk);
       products.dot(grad_scores, values_.select(tile, chunk), grad_out_);
       scorer.drop(grad_scores);
-      products.dot(weights, keys_.select(tile, chunk), queries_);
-      scorer.adjust(weights, cap_slopes_);
+      products.dot(dots, keys_.select(tile, chunk), queries_);
+      scorer.adjust(dots, addends_, weights);
       if (call_.softmax()) {
         scorer.for_each_vector([=, lse = lse_, remainder = remainder_, delta = delta_](int at, int, int lane) {
           const Vec weight = exp(load(weights + at) - load(lse + lane) - load(remainder + lane));
@@ -149,7 +151,7 @@ class Backward {
       chunk.fill_masked(grad_scores, 0);
       scorer.drop(weights);
       products.add_to_keys(sums.of_values, weights, grad_out_);
-      scorer.propagate(grad_scores, cap_slopes_, grads_, part);
+      scorer.propagate(dots, addends_, grad_scores, grads_, part, slot);
       products.add_to_keys(sums.of_keys, grad_scores, queries_);
       products.add_to_queries(grad_queries_, ones_, grad_scores, keys_);
     }
@@ -165,7 +167,7 @@ class Backward {
   const Gradients& grads_;
   LaneMatrix queries_, grad_out_, outputs_, grad_queries_;
   KeyRows keys_, values_;
-  Buffer weights_, grad_scores_, cap_slopes_;
+  Buffer weights_, grad_scores_, products_, addends_;
   // The gradient of a score is its weight times (the gradient of the weight - delta).
   alignas(Vec) float lse_[kMaxLanes], remainder_[kMaxLanes], delta_[kMaxLanes], ones_[kMaxLanes];
 };

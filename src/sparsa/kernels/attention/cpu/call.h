@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "common/simd.h"
+#include "function.h"
 
 namespace sparsa::attention {
 
@@ -60,13 +61,14 @@ struct Call {
   int64_t batch, heads, kv_heads, q_len, kv_len, dim, value_dim;
   Tiles tiles;
   int64_t heads_per_tile, by_entry, threads;
-  double scale, softcap, out_scale;  // out_scale includes dropout's 1 / (1 - p)
+  double scale, out_scale;  // out_scale includes dropout's 1 / (1 - p)
   Activation activation;
-  const float *alibi_slopes, *sinks;
+  const float* sinks;
   const int64_t* seed;
   int64_t drop_threshold;
   Bias bias;
   Relative relative;
+  ScoreFunction function;  // last, for what follows it
 
   int64_t tile_rows() const { return divide_up(q_len, tiles.height); }
   bool softmax() const { return activation == Activation::kSoftmax; }
@@ -79,8 +81,7 @@ struct Gradients {
   View<float> bias;
   int64_t bias_part_stride;  // a bias that all queries share gets one gradient for each part
   float* projected;
-  float* alibi_slopes;  // one for each query
-  float* key_sums;      // slots of kv_len * (padded(dim) + padded(value_dim))
+  float* key_sums;  // slots of kv_len * (padded(dim) + padded(value_dim))
   int64_t parts, heads_per_wave;
 };
 

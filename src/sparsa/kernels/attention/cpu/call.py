@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsa.kernels.attention.cpu.emitter import addresses_of
 from sparsa.kernels.attention.dropout import drop_threshold
 from sparsa.kernels.attention.problem import ACTIVATIONS, Bias, Problem, RelativeTerms
+from sparsa.scores.mods.program import MOST_DIMENSIONS, ScoreFunction
 from sparsa.support.tiles import Tiles
 
 Structure = tuple[Any, ...]
@@ -45,6 +47,23 @@ def _relative(terms: RelativeTerms | None) -> Structure:
     return view(projected), q_coords, k_coords, ranges, ranges.shape[0], first_query, projected.shape[2]
 
 
+def _table(x: Tensor | None, slot_stride: int = 0) -> Structure:
+    sizes, strides = ((), ()) if x is None else (x.shape, x.stride())
+    padding = (0,) * (MOST_DIMENSIONS - len(sizes))
+    return x, slot_stride, *sizes, *padding, *strides, *padding
+
+
+def _function(function: ScoreFunction | None) -> Structure:
+    if function is None:
+        return None, None, 0
+    program, numbers, tables, sums = function
+    sums = sums or (None,) * len(tables)
+    return (
+        *addresses_of(program, tuple(x is not None for x in sums)), len(tables), *map(_table, tables),
+        *(_table(None) if x is None else _table(x[0], x.stride(0)) for x in sums), *numbers,
+    )  # fmt: skip
+
+
 def describe(
     problem: Problem, out: Tensor | None, lse: Tensor | None, tiles: Tiles, config: Any, threads: int
 ) -> Structure:
@@ -54,9 +73,8 @@ def describe(
         view(q), view(k), view(v), view(out), *((None, None) if lse is None else (lse[0], lse[1])),
         q.shape[0], q.shape[1], k.shape[1], q.shape[2], k.shape[2], q.shape[3], v.shape[3],
         _tiles(tiles, mask_lead), config.heads_per_tile, config.by_entry, threads,
-        scoring.scale * 1.0, 0.0 if scoring.softcap is None else scoring.softcap * 1.0,
-        scoring.out_scale / (1 - scoring.dropout_p), ACTIVATIONS.index(scoring.activation),
-        scoring.alibi_slopes, scoring.sinks, scoring.seed,
+        scoring.scale * 1.0, scoring.out_scale / (1 - scoring.dropout_p), ACTIVATIONS.index(scoring.activation),
+        scoring.sinks, scoring.seed,
         0 if scoring.seed is None else drop_threshold(scoring.dropout_p),
-        _bias(scoring.bias), _relative(scoring.relative),
+        _bias(scoring.bias), _relative(scoring.relative), _function(scoring.function),
     )  # fmt: skip

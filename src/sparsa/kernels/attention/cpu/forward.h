@@ -113,7 +113,7 @@ class Forward {
  public:
   explicit Forward(const Call& call)
       : call_(call), queries_(call.dim), sums_(call.value_dim), keys_(call.k, call.dim, call.by_entry),
-        values_(call.v, call.value_dim, call.by_entry), scores_(kScoresSize) {}
+        values_(call.v, call.value_dim, call.by_entry), scores_(kScoresSize), addends_(call.function.value ? kScoresSize : 0) {}
 
   template <class Products> void run(const QueryTile& tile, int64_t split, const Splits& splits) {
     for (int lane = 0; lane < tile.count; ++lane)
@@ -128,7 +128,7 @@ class Forward {
     while (chunk.advance()) {
       const Products products(tile, chunk);
       products.dot(scores, keys_.select(tile, chunk), queries_);
-      scorer.adjust(scores);
+      scorer.adjust(scores, addends_, scores);
       if (call_.softmax()) {
         chunk.fill_masked(scores, -kInfinity);
         softmax.update(scores, chunk.count);
@@ -153,7 +153,7 @@ class Forward {
   const Call& call_;
   LaneMatrix queries_, sums_;
   KeyRows keys_, values_;
-  Buffer scores_;
+  Buffer scores_, addends_;
 };
 
 inline void forward(const Call& call, int64_t splits) {

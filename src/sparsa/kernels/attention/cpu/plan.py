@@ -15,7 +15,7 @@ from sparsa.kernels.common.dtypes import ELEMENT_NAMES
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.build.cpp import Library, load_library
 from sparsa.runtime.cpu_launch import call_kernel
-from sparsa.runtime.env import thread_count
+from sparsa.runtime.env import is_deterministic, thread_count
 from sparsa.runtime.plan import Planned, step
 from sparsa.runtime.symbols import larger, smaller
 from sparsa.runtime.tables import derived
@@ -23,6 +23,7 @@ from sparsa.runtime.tuning.tuner import named, tuned
 from sparsa.support.support import Support
 
 _WIDEST_VECTOR = 16
+_MOST_SUMS = 1 << 24
 _MIN_WORK_PER_THREAD = 1 << 18  # multiplications; less is not worth waking a thread for
 
 
@@ -45,7 +46,9 @@ def _config(support: Support, sharing: int, dtype: torch.dtype) -> Config:
     return rules.choose_config(support, sharing, lambda config: Survey(*_survey(problem, config).tolist()))
 
 
-def _call(problem: Problem, out: Tensor, lse: Tensor, config: Config | None) -> tuple[Structure, Config, int, int]:
+def _call(
+    problem: Problem, out: Tensor, lse: Tensor, config: Config | None, alone: bool = False
+) -> tuple[Structure, Config, int, int]:
     """The call, its configuration and threads, and the forward pass's number of key splits."""
     q, queries = problem.q, math.prod(out.shape[:3])
     config = config or _config(problem.support, rules.heads_sharing(problem), q.dtype)
@@ -54,7 +57,7 @@ def _call(problem: Problem, out: Tensor, lse: Tensor, config: Config | None) -> 
         math.prod(q.shape[:2]) // config.heads_per_tile // math.prod(problem.mask_lead)
     )
     work = (all_tiles * rules.TILE_WIDTH * larger(config.height, 8) + 8 * queries) * (q.shape[3] + out.shape[3])
-    threads = larger(smaller(thread_count(), work // _MIN_WORK_PER_THREAD), 1)
+    threads = 1 if alone else larger(smaller(thread_count(), work // _MIN_WORK_PER_THREAD), 1)
     splits = rules.key_splits(all_tiles, longest_row, queries, threads)
     return describe(problem, out, lse, tiles, config, threads), config, threads, splits
 
@@ -78,28 +81,40 @@ def _independent_key_heads(problem: Problem, grad_bias: Tensor | None) -> int:
 def _backward(problem: Problem, results: Results, grads: Gradients, config: Config | None = None) -> None:
     (q, k, v), (out, lse, grad_out, grad_lse) = problem[:3], results
     library, (call, config, threads, _) = _library(out.dtype), _call(problem, out, lse, config)
+    sums = [None if x is None else _sums_for(x, threads) for x in grads.captured or ()]
+    if sums and (function := problem.scoring.function):
+        problem = problem._replace(scoring=problem.scoring._replace(function=function._replace(sums=tuple(sums))))
+        # Which thread takes which head varies, and with it the order of the sums.
+        call, _, threads, _ = _call(problem, out, lse, config, alone=is_deterministic())
     slot_size = k.shape[2] * sum(ceil_div(x.shape[3], _WIDEST_VECTOR) * _WIDEST_VECTOR for x in (q, v))
     parts, wave = rules.backward_waves(
         _independent_key_heads(problem, grads.bias), ceil_div(q.shape[2], config.height), 4 * slot_size, threads
     )
     key_sums = lse.new_empty((smaller(wave * parts, threads), slot_size))
-    grad_slopes = None if grads.alibi_slopes is None else lse.new_zeros(q.shape[:3])
     bias_parts, grad_bias = None, grads.bias
     if grad_bias is not None and grad_bias.ndim == 4 and grad_bias.shape[2] == 1 and parts > 1:
         bias_parts = grad_bias.new_zeros((parts, *grad_bias.shape))
         grad_bias = bias_parts[0]
     targets = (
         view(grad_out), grad_lse, view(grads.q), view(grads.k), view(grads.v), broadcast_view(grad_bias),
-        0 if bias_parts is None else bias_parts.stride(0), grads.projected, grad_slopes, key_sums, parts, wave,
+        0 if bias_parts is None else bias_parts.stride(0), grads.projected, key_sums, parts, wave,
     )  # fmt: skip
     call_kernel(library, "attention_backward", call, targets)
-    for partial, dim, grad in ((bias_parts, 0, grads.bias), (grad_slopes, -1, grads.alibi_slopes)):
+    for partial, grad in zip((bias_parts, *sums), (grads.bias, *(grads.captured or ())), strict=True):
         if partial is not None:
-            step(_add_sum, partial, dim, grad)
+            step(_add_sum, partial, grad)
 
 
-def _add_sum(partial: Tensor, dim: int, grad: Tensor) -> None:
-    grad.add_(partial.sum(dim))
+def _sums_for(grad: Tensor, threads: int) -> Tensor:
+    """A copy of a small table's gradient for each thread. Threads share that of a large one."""
+    if grad.numel() * threads <= _MOST_SUMS:
+        return grad.new_zeros((threads, *grad.shape), torch.float64)
+    shared = grad.new_zeros(grad.shape, torch.float64)
+    return shared.as_strided((1, *shared.shape), (0, *shared.stride()))
+
+
+def _add_sum(partial: Tensor, grad: Tensor) -> None:
+    grad.add_(partial.sum(0))
 
 
 forward, backward = (

@@ -41,8 +41,6 @@ template <class Word> SPARSA_INLINE Word word_of(Word origin, uint32_t index, ui
 class Scorer {
  public:
   Scorer(const Call& call, const QueryTile& tile, const KeyChunk& chunk) : call_(call), tile_(tile), chunk_(chunk) {
-    for (int lane = 0; call.alibi_slopes && lane < tile.pitch; ++lane)
-      slopes_[lane] = call.alibi_slopes[tile.stream(call, lane)];
     for (int lane = 0; call.seed && lane < tile.pitch; ++lane) {
       using namespace dropout;
       const uint32_t first = call.seed[0], second = call.seed[1], stream = tile.stream(call, lane);
@@ -51,38 +49,24 @@ class Scorer {
     }
   }
 
-  // Everything between the scaled product and the mask. `cap_slopes`, if given, receives the soft cap's derivative.
-  void adjust(float* scores, float* cap_slopes = nullptr) const {
-    if (call_.softcap) {
-      const float cap = call_.softcap, inverse = 1 / call_.softcap;
-      for_each_vector([&](int at, int, int) {
-        const Vec squashed = tanh(load(scores + at) * inverse);
-        store(scores + at, squashed * cap);
-        if (cap_slopes) store(cap_slopes + at, 1.0f - squashed * squashed);
-      });
+  // Everything between the scaled product and the mask. `products` may be `scores`, and must be without a function.
+  void adjust(const float* products, float* addends, float* scores) const {
+    if (Addends::present(call_)) {
+      if (call_.function.value) std::fill_n(addends, chunk_.count * tile_.pitch, 0.0f);
+      Addends(call_, tile_, chunk_).add_to(call_.function.value ? addends : scores);
     }
-    if (call_.alibi_slopes) {
-      for_each_vector([&](int at, int j, int lane) {
-        store(scores + at, load(scores + at) - load(slopes_ + lane) * distance(j, lane));
-      });
-    }
-    if (Addends::present(call_)) Addends(call_, tile_, chunk_).add_to(scores);
+    if (call_.function.value) call_.function.value(call_.function, for_function(0), products, addends, scores);
   }
 
-  // The reverse of adjust: hands the gradient of the scores to each addend, and leaves that of the products.
-  void propagate(float* grad_scores, const float* cap_slopes, const Gradients& grads, int64_t part) const {
-    if (grads.bias.data || grads.projected) Addends(call_, tile_, chunk_).add_gradients(grad_scores, grads, part);
-    if (grads.alibi_slopes) {
-      alignas(Vec) float sums[kMaxLanes] = {};
-      for_each_vector([&](int at, int j, int lane) {
-        store(sums + lane, load(sums + lane) - load(grad_scores + at) * distance(j, lane));
-      });
-      for (int lane = 0; lane < tile_.count; ++lane) grads.alibi_slopes[tile_.index(call_, lane)] += sums[lane];
+  // The reverse of adjust: hands the gradient of the scores to what was looked up, and leaves that of the products.
+  void propagate(const float* products, float* addends, float* grad_scores, const Gradients& grads, int64_t part,
+                 int64_t slot) const {
+    if (call_.function.value) {
+      addends = Addends::present(call_) ? addends : nullptr;
+      call_.function.gradient(call_.function, for_function(slot), products, addends, grad_scores);
     }
-    if (call_.softcap) {
-      for_each_vector([&](int at, int, int) { store(grad_scores + at, load(grad_scores + at) * load(cap_slopes + at)); });
-      chunk_.fill_masked(grad_scores, 0);
-    }
+    if (grads.bias.data || grads.projected)
+      Addends(call_, tile_, chunk_).add_gradients(call_.function.value ? addends : grad_scores, grads, part);
   }
 
   // Zeroes the dropped entries. The factor for the kept ones is part of out_scale.
@@ -104,15 +88,13 @@ class Scorer {
   }
 
  private:
-  SPARSA_INLINE Vec distance(int j, int lane) const {
-    const WordVec gap = load_words<WordVec>(tile_.query + lane) + uint32_t(call_.kv_len - call_.q_len - chunk_.key[j]);
-    return absolute(__builtin_convertvector((IntVec)gap, Vec));
+  ScoreChunk for_function(int64_t slot) const {
+    return {tile_.batch, slot, tile_.head, tile_.query, chunk_.key, tile_.count, tile_.pitch, chunk_.count};
   }
 
   const Call& call_;
   const QueryTile& tile_;
   const KeyChunk& chunk_;
-  float slopes_[kMaxLanes];
   uint32_t query_words_[kMaxLanes], key_words_[kMaxLanes];
 };
 

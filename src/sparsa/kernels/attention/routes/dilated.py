@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsa.kernels.attention.problem import Gradients, Problem, Results
+from sparsa.kernels.attention.problem import Gradients, Problem, Results, may_renumber
 from sparsa.kernels.attention.routes import tiled
 from sparsa.runtime.plan import step
 from sparsa.runtime.tables import derived
@@ -56,7 +56,7 @@ def applies(problem: Problem) -> bool:
         return False
     if scoring.alibi_slopes is not None and (problem.k.shape[2] - problem.q.shape[2] - band[0]) % band[2] != 0:
         return False
-    return scoring.bias is None and scoring.seed is None
+    return scoring.bias is None and scoring.seed is None and may_renumber(scoring)
 
 
 @derived

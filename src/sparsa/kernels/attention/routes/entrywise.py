@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.attention import weighting
-from sparsa.kernels.attention.problem import Gradients, Problem, Results, needs_remainder
+from sparsa.kernels.attention.built_in import as_function
+from sparsa.kernels.attention.problem import Gradients, Problem, Results, may_renumber, needs_remainder
 from sparsa.kernels.lines.op import reduce_lines, spread_lines
 from sparsa.kernels.matmul.op import sampled_product, sparse_matmul
 from sparsa.runtime.plan import step
@@ -43,10 +44,11 @@ def _tiles_around(support: Support) -> int:
 
 
 def forward(problem: Problem, forced: str | None, out: Tensor, lse: Tensor) -> None:
-    step(_forward, problem, forced, out, lse)
+    step(_forward, as_function(problem, keep_bias=True)[0], forced, out, lse)
 
 
 def backward(problem: Problem, forced: str | None, results: Results, grads: Gradients) -> None:
+    problem, grads = as_function(problem, grads, keep_bias=True)
     step(_backward, problem, forced, results, grads)
 
 
@@ -94,7 +96,7 @@ class _Entries:
     def grid(self, problem: Problem) -> weighting.Index:
         """Each value's position, if anything depends on it."""
         scoring = problem.scoring
-        if scoring.alibi_slopes is None and scoring.bias is None and scoring.seed is None:
+        if scoring.bias is None and scoring.seed is None and may_renumber(scoring):
             return ()
         lead, i, j = self.pattern._coordinates()
         streams = torch.arange(math.prod(self.split), device=lead.device).view(-1, self.heads)
@@ -110,15 +112,11 @@ def _is_renormalised(problem: Problem) -> bool:
     return problem.scoring.activation == "softmax" and needs_remainder(problem)
 
 
-def _scores(problem: Problem, products: Tensor, grid: weighting.Index) -> Tensor:
-    return products + weighting.addends(problem, grid) if grid else products
-
-
 def _forward(problem: Problem, forced: str | None, out: Tensor, lse: Tensor) -> None:
     entries, scoring = _Entries(problem, forced, lse.dtype), problem.scoring
     q, k, v = map(entries.arranged, problem[:3])
     grid = entries.grid(problem)
-    scores = _scores(problem, weighting.capped(scoring, entries.products(q, k)), grid)
+    scores = weighting.scores_of(problem, grid, entries.products(q, k))
     of_rows = entries.of_rows(scores, "logsumexp")
     if scoring.sinks is not None:
         sinks = entries.arranged(scoring.sinks.expand(out.shape[:2])[..., None])
@@ -144,8 +142,8 @@ def _backward(problem: Problem, forced: str | None, results: Results, grads: Gra
         shares = entries.arranged(remainders).neg().exp_()
         incoming = incoming * shares[..., None]
     grid = entries.grid(problem)
-    products = weighting.capped(scoring, entries.products(q, k))
-    scores, factors = _scores(problem, products, grid), weighting.factors(problem, grid, lse.dtype)
+    products = entries.products(q, k)
+    scores, factors = weighting.scores_of(problem, grid, products), weighting.factors(problem, grid, lse.dtype)
     weights = weighting.weights(scoring, scores, entries.arranged(lse), entries.spread)
     entries.restore(entries.times(_times(weights, factors), incoming, transpose=True), grads.v)
 
@@ -156,12 +154,6 @@ def _backward(problem: Problem, forced: str | None, results: Results, grads: Gra
             through_totals -= entries.arranged(grad_lse)
         grad_scores -= entries.spread(_times(through_totals, shares))
     grad_scores *= weighting.derivative(scoring, scores, weights)
-    weighting.add_table_gradients(problem, grid, grad_scores, grads)
-    if grads.alibi_slopes is not None:
-        of_rows = entries.of_rows(grad_scores * weighting.distances(problem, grid), "sum")
-        entries.restore(-of_rows.sum(-1), grads.alibi_slopes)
-    if scoring.softcap is not None:
-        grad_scores *= 1 - (products / scoring.softcap) ** 2
-    grad_scores *= scoring.scale
+    grad_scores = weighting.gradient_of_products(problem, grid, products, grad_scores, grads)
     entries.restore(entries.times(grad_scores, k), grads.q)
     entries.restore(entries.times(grad_scores, q, transpose=True), grads.k)

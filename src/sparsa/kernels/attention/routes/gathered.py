@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsa.kernels.attention.problem import LONGEST, Gradients, Problem, Results
+from sparsa.kernels.attention.problem import LONGEST, Gradients, Problem, Results, may_renumber
 from sparsa.kernels.attention.routes import tiled
 from sparsa.kernels.common.dtypes import wide_dtype
 from sparsa.pattern.validate import ceil_div
@@ -41,7 +41,7 @@ def applies(problem: Problem) -> bool:
     scoring = problem.scoring
     if not isinstance(problem.support, Support) or not _is_worthwhile(problem.support):
         return False
-    return scoring.alibi_slopes is None and scoring.bias is None and scoring.seed is None
+    return scoring.alibi_slopes is None and scoring.bias is None and scoring.seed is None and may_renumber(scoring)
 
 
 def _columns_in(rule: Rule) -> list[Lines]:

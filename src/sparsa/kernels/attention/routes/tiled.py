@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from sparsa.kernels.attention.built_in import as_function
 from sparsa.kernels.attention.problem import LONGEST, Gradients, Problem, Results, alignment
 from sparsa.kernels.common.dtypes import KERNEL_DTYPES
 from sparsa.kernels.common.routing import plan_kernel
@@ -27,7 +28,7 @@ def _obstacles(problem: Problem, forced: str | None) -> dict[str, str | None]:
     elif q.shape[3] not in (64, 128, 256) or v.shape[3] != q.shape[3]:
         hopper = f"it takes equal head sizes of 64, 128 or 256, got {q.shape[3]} and {v.shape[3]}"
     elif scoring.bias is not None or scoring.relative is not None or scoring.activation != "softmax":
-        hopper = "it takes no bias, relative terms or activation other than softmax"
+        hopper = "it takes no sparse bias, relative terms or activation other than softmax"
     elif alignment(q, k, v) == 1:
         # Only an error may show the strides: a plan that did would serve no others.
         strides = f", got strides {q.stride()}, {k.stride()} and {v.stride()}" if forced == "hopper" else ""
@@ -35,12 +36,19 @@ def _obstacles(problem: Problem, forced: str | None) -> dict[str, str | None]:
     return {"hopper": portable or hopper, "triton": portable, "cpu": None}
 
 
+def _adds_bias(problem: Problem, forced: str | None) -> bool:
+    """The C++ kernel holds scores transposed, and reads a dense bias as it does a sparse one, in runs of keys."""
+    return problem.q.is_cpu and forced in (None, "cpu")
+
+
 def forward(problem: Problem, forced: str | None, out: Tensor, lse: Tensor) -> None:
+    problem = as_function(problem, keep_bias=_adds_bias(problem, forced))[0]
     plan_kernel("attention", "attention.forward", forced, _obstacles(problem, forced), problem, out, lse)
 
 
 def backward(problem: Problem, forced: str | None, results: Results, grads: Gradients) -> None:
-    adds_atomically = any(x is not None for x in (grads.bias, grads.projected, grads.alibi_slopes))
+    problem, grads = as_function(problem, grads, _adds_bias(problem, forced))
+    adds_atomically = any(x is not None for x in (grads.bias, grads.projected, grads.captured))
     if adds_atomically and (problem.q.is_cuda or forced == "triton") and is_deterministic():
         forced = "reference"
     plan_kernel("attention", "attention.backward", forced, _obstacles(problem, forced), problem, results, grads)

@@ -1,4 +1,4 @@
-"""The addends that are looked up entry by entry: a dense or sparse bias, and relative positions."""
+"""The addends that are looked up entry by entry: a sparse bias, and relative positions."""
 
 from typing import NamedTuple
 
@@ -46,12 +46,9 @@ def bias_offsets(s: Scores, places: Places, at: Spot, F: tl.constexpr) -> tuple[
     """Each spot's offset in the bias or its gradient, and whether it has one."""
     start = at.batch * places.batch.to(tl.int64) + at.head * places.head.to(tl.int64)
     inside = (at.query < s.q_len) & (at.key < s.kv_len)
-    if F.bias_block == 0:
-        return start + at.query * places.query.to(tl.int64) + at.key * places.key.to(tl.int64), inside
-    else:
-        block = _find_block(s, at, F.bias_block)
-        row = block.to(tl.int64) * F.bias_block + at.query % F.bias_block
-        return start + row * F.bias_block + at.key % F.bias_block, inside & (block >= 0)
+    block = _find_block(s, at, F.bias_block)
+    row = block.to(tl.int64) * F.bias_block + at.query % F.bias_block
+    return start + row * F.bias_block + at.key % F.bias_block, inside & (block >= 0)
 
 
 @triton.jit

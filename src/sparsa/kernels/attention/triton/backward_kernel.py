@@ -11,8 +11,17 @@ from sparsa.kernels.attention.triton.arguments import Tokens, load_rows, zero_ro
 from sparsa.kernels.attention.triton.combine import store_result
 from sparsa.kernels.attention.triton.features import Places, Scores
 from sparsa.kernels.attention.triton.forward_kernel import search_groups
+from sparsa.kernels.attention.triton.function_parts import BY_KEYS, BY_QUERIES
 from sparsa.kernels.attention.triton.schedule import Walk
-from sparsa.kernels.attention.triton.scores import distance, drop, exponent_shift, head_state, score, weights_again
+from sparsa.kernels.attention.triton.scores import (
+    drop,
+    exponent_shift,
+    head_state,
+    score,
+    score_gradient,
+    score_terms,
+    weights_again,
+)
 from sparsa.kernels.attention.triton.walk import (
     HIDDEN,
     full_columns,
@@ -31,7 +40,6 @@ class AddendGradients(NamedTuple):
     bias: Tensor | None
     bias_places: Places | None
     projected: Tensor | None
-    slopes: Tensor | None
 
 
 @triton.jit
@@ -87,7 +95,7 @@ def attn_bwd_dq(
             products = tl.where(down[:, None] == down[None, :], products, 0.0)
         delta = softmax_delta(products, grad_lse, offsets, inside)
         tl.store(deltas + offsets, delta, inside)
-    result, grad_slope = zero_rows(C.height, K.padded), tl.zeros_like(rows).to(tl.float32)
+    result = zero_rows(C.height, K.padded)
 
     for number in range(tl.cdiv(item.tiles, C.gather)):
         step = step_columns(walk, item, number, full, C)
@@ -96,26 +104,21 @@ def attn_bwd_dq(
         values = load_rows(v, item.batch, key_head, columns, exist, V)
         row_group, column_group = search_groups(item.row * C.height, rows, corner, columns, F, C)
         at = Spot(item.batch, head, rows[:, None], columns[None, :], row_group, column_group)
-        scores, squashed = score(tl.dot(queries, keys.T, input_precision=F.precision), s, state, at, F)
-        scores = hide(scores, walk, item, bounds, down, step, C)
+        dots, terms = tl.dot(queries, keys.T, input_precision=F.precision), score_terms(s, state, at, False, F)
+        scores = hide(score(dots, terms, s, at, F), walk, item, bounds, down, step, C)
         derivative = weights_again(scores, shift[:, None], remainder[:, None], s, F)[1]
         d_weights = tl.dot(grad_outputs, values.T, input_precision=F.precision)
         if s.seed is not None:
             d_weights = drop(d_weights, d_weights, s, state, at, F)[0]
         d_scores = derivative * (d_weights * s.gain - delta[:, None])
+        d_scores, d_addends = score_gradient(d_scores, dots, terms, s, at, BY_QUERIES, F)
         if grads.bias is not None:
-            add_bias_gradient(grads.bias, grads.bias_places, d_scores, s, at, F)
+            add_bias_gradient(grads.bias, grads.bias_places, d_addends, s, at, F)
         if grads.projected is not None:
-            add_relative_gradient(grads.projected, d_scores, s, at, F)
-        if grads.slopes is not None:
-            grad_slope -= tl.sum(d_scores * distance(s, at), 1)
-        if s.softcap is not None:
-            d_scores *= 1 - squashed * squashed
+            add_relative_gradient(grads.projected, d_addends, s, at, F)
         result = tl.dot(d_scores.to(keys.dtype), keys, result, input_precision=F.precision)
 
     store_result(grad_q, scratch, item, head, rows, inside, result * s.scale, K)
-    if grads.slopes is not None:
-        tl.atomic_add(grads.slopes + stream, tl.sum(tl.where(inside, grad_slope, 0.0), 0), sem="relaxed")
 
 
 @triton.jit(do_not_specialize_on_alignment=["lse", "remainders"])
@@ -165,15 +168,15 @@ def attn_bwd_dkdv(
                 delta = tl.load(deltas + first + columns, exist, 0.0)[None, :]
             row_group, column_group = search_groups(item.row * C.height, rows, corner, columns, F, C)
             at = Spot(item.batch, head, columns[None, :], rows[:, None], column_group, row_group)
-            scores, squashed = score(tl.dot(keys, queries.T, input_precision=F.precision), s, state, at, F)
+            dots, terms = tl.dot(keys, queries.T, input_precision=F.precision), score_terms(s, state, at, False, F)
+            scores = score(dots, terms, s, at, F)
             weights, derivative = weights_again(hide(scores, walk, item, bounds, down, step, C), shift, remainder, s, F)
             d_weights = tl.dot(values, grad_outputs.T, input_precision=F.precision)
             if s.seed is not None:
                 weights, d_weights = drop(weights, d_weights, s, state, at, F)
             d_values = tl.dot(weights.to(values.dtype), grad_outputs, d_values, input_precision=F.precision)
             d_scores = derivative * (d_weights * s.gain - delta)
-            if s.softcap is not None:
-                d_scores *= 1 - squashed * squashed
+            d_scores = score_gradient(d_scores, dots, terms, s, at, BY_KEYS, F)[0]
             d_keys = tl.dot(d_scores.to(keys.dtype), queries, d_keys, input_precision=F.precision)
 
     owner = item.head // walk.packed_heads

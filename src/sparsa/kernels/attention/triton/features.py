@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sparsa.kernels.attention.dropout import drop_threshold
 from sparsa.kernels.attention.problem import Bias, Problem, needs_remainder
+from sparsa.kernels.attention.triton.function import Function, arguments_of
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.env import card_of, uses_tf32
 from sparsa.runtime.symbols import smaller
@@ -23,7 +24,7 @@ class Features:
     ptx: bool  # NVIDIA's assembly may be used.
     activation: str
     terms: int
-    bias_block: int  # 0 for a dense bias, or none
+    bias_block: int  # 0 without a sparse bias
 
     @property
     def statistics(self) -> int:
@@ -32,12 +33,10 @@ class Features:
 
 
 class Places(NamedTuple):
-    """Strides, 0 where broadcast. For a sparse bias, only the first two count."""
+    """The strides of a sparse bias's values, 0 where broadcast."""
 
     batch: int
     head: int
-    query: int
-    key: int
 
 
 class BiasIndex(NamedTuple):
@@ -65,8 +64,7 @@ class Scores(NamedTuple):
     q_len: int
     kv_len: int
     threshold: int
-    softcap: float | None
-    slopes: Tensor | None
+    function: Function | None
     sinks: Tensor | None
     seed: Tensor | None
     bias: Tensor | None
@@ -76,7 +74,7 @@ class Scores(NamedTuple):
 
 
 def places_of(values: Tensor) -> Places:
-    return Places(*(stride * (size > 1) for size, stride in zip(values.shape[:4], values.stride(), strict=False)))
+    return Places(*(stride * (size > 1) for size, stride in zip(values.shape[:2], values.stride(), strict=False)))
 
 
 def _index_of(bias: Bias) -> BiasIndex | None:
@@ -108,8 +106,7 @@ def describe(problem: Problem) -> tuple[Scores, Features]:
         q_len=q.shape[2],
         kv_len=problem.k.shape[2],
         threshold=0 if scoring.seed is None else drop_threshold(scoring.dropout_p),
-        softcap=scoring.softcap,
-        slopes=scoring.alibi_slopes,
+        function=scoring.function and arguments_of(scoring.function),
         sinks=scoring.sinks,
         seed=scoring.seed,
         bias=bias and bias.values,
@@ -117,7 +114,7 @@ def describe(problem: Problem) -> tuple[Scores, Features]:
         bias_index=bias and _index_of(bias),
         relative=relative and Relative(*relative, *relative.projected.shape[2:]),
     )
-    is_shaped = any(x is not None for x in (scoring.softcap, scoring.alibi_slopes, bias, relative))
+    is_shaped = any(x is not None for x in (scoring.function, bias, relative))
     return scores, Features(
         raw=not is_shaped and scoring.activation == "softmax" and _precision(q) is None and bool(scoring.scale > 0),
         remainder=needs_remainder(problem),

@@ -8,7 +8,15 @@ from sparsa.kernels.attention.triton.arguments import Tokens, load_rows, zero_ro
 from sparsa.kernels.attention.triton.combine import store_result, store_split_lse
 from sparsa.kernels.attention.triton.features import Scores
 from sparsa.kernels.attention.triton.schedule import Walk
-from sparsa.kernels.attention.triton.scores import activate, drop, head_state, score, softmax_result, softmax_step
+from sparsa.kernels.attention.triton.scores import (
+    activate,
+    drop,
+    head_state,
+    score,
+    score_terms,
+    softmax_result,
+    softmax_step,
+)
 from sparsa.kernels.attention.triton.walk import (
     HIDDEN,
     full_columns,
@@ -71,7 +79,9 @@ def attn_fwd(
         values = load_rows(v, item.batch, key_head, columns, exist, V)
         row_group, column_group = search_groups(item.row * C.height, rows, corner, columns, F, C)
         at = Spot(item.batch, head_by_row, rows[:, None], columns[None, :], row_group, column_group)
-        scores = score(tl.dot(queries, keys.T, input_precision=F.precision), s, state, at, F)[0]
+        scores = score(
+            tl.dot(queries, keys.T, input_precision=F.precision), score_terms(s, state, at, False, F), s, at, F
+        )
         scores = hide(scores, walk, item, bounds, down, step, C)
         if F.activation == "softmax":
             weights, decay, row_max, row_sum = softmax_step(scores, row_max, row_sum, s, F)

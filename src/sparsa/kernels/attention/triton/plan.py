@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from sparsa.kernels.attention.problem import LONGEST, Gradients, Problem, Results, alignment
+from sparsa.kernels.attention.problem import LONGEST, Gradients, Problem, Results, alignment, looks_up_each_score
 from sparsa.kernels.attention.triton import demands
 from sparsa.kernels.attention.triton.arguments import tokens
 from sparsa.kernels.attention.triton.backward_kernel import AddendGradients, attn_bwd_dkdv, attn_bwd_dq
@@ -23,6 +23,7 @@ from sparsa.kernels.attention.triton.config import (
 )
 from sparsa.kernels.attention.triton.features import describe, places_of
 from sparsa.kernels.attention.triton.forward_kernel import attn_fwd
+from sparsa.kernels.attention.triton.function import summing
 from sparsa.kernels.attention.triton.schedule import Schedule, greatest_divisor, packable_heads
 from sparsa.kernels.attention.tuning import describe_problem
 from sparsa.runtime.env import card_of
@@ -38,7 +39,7 @@ def rule(kernel: str, problem: Problem) -> Config:
     if kernel == "forward" and q.shape[2] <= MOST_PACKED_QUERIES:
         many = q.shape[2] * packable_heads(problem) > 16 and head * q.element_size() <= 256
         return packed_config(grain, head, q.element_size(), 64 if many else 16)
-    looks_up = scoring.bias is not None or scoring.relative is not None
+    looks_up = scoring.bias is not None or scoring.relative is not None or looks_up_each_score(scoring)
     return choose_config(kernel, grain, head, q.element_size(), looks_up, q.device)
 
 
@@ -87,7 +88,7 @@ def backward_with(
     if grad_out.stride(3) != 1 or grad_out.stride(2) > LONGEST:
         grad_out = grad_out.new_empty(grad_out.shape).copy_(grad_out)
     deltas = lse.new_empty(q.shape[:3])
-    with demands.key_gradients(problem, grads) as (grad_k, grad_v):
+    with demands.key_gradients(problem, grads) as (grad_k, grad_v), summing(problem, grads) as problem:
         tensors = q, k, v, out, grad_out, grads.q, grad_k, grad_v
         align = alignment(*tensors)
         *inputs, outputs, incoming, d_queries, d_keys, d_values = (tokens(x, align) for x in tensors)
@@ -99,7 +100,7 @@ def backward_with(
             places = None if grads.bias is None else places_of(grads.bias)
             _launch(
                 attn_bwd_dq, schedule, config, problem, align, *inputs, outputs, incoming, d_queries, lse[0], lse[1],
-                grad_lse, deltas, scratch, AddendGradients(grads.bias, places, grads.projected, grads.alibi_slopes),
+                grad_lse, deltas, scratch, AddendGradients(grads.bias, places, grads.projected),
             )  # fmt: skip
             combine(schedule, scratch, d_queries, shapes[0])
 

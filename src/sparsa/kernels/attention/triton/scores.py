@@ -11,6 +11,7 @@ import triton.language as tl
 from sparsa.kernels.attention import dropout
 from sparsa.kernels.attention.triton.addends import Spot, add_looked_up
 from sparsa.kernels.attention.triton.features import Scores
+from sparsa.kernels.attention.triton.function_parts import BY_QUERIES
 from sparsa.kernels.attention.triton.walk import HIDDEN
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -23,7 +24,8 @@ MIX_FIRST, MIX_SECOND = tl.constexpr(dropout.MIX_FIRST), tl.constexpr(dropout.MI
 class HeadState(NamedTuple):
     """What scoring needs of one head, loaded once."""
 
-    slope: tl.tensor
+    batch: tl.tensor
+    head: tl.tensor
     query_word: tl.tensor
     key_word: tl.tensor
 
@@ -38,14 +40,12 @@ def _mix(word: tl.tensor) -> tl.tensor:
 @triton.jit
 def head_state(s: Scores, batch: tl.tensor, head: tl.tensor) -> HeadState:
     stream = batch * s.heads + head
-    slope, query_word, key_word = stream, stream, stream
-    if s.slopes is not None:
-        slope = tl.load(s.slopes + stream)
+    query_word, key_word = stream, stream
     if s.seed is not None:
         first, second = tl.load(s.seed).to(tl.uint32), tl.load(s.seed + 1).to(tl.uint32)
         query_word = _mix(_mix(first ^ stream.to(tl.uint32)) ^ second)
         key_word = _mix(_mix(second ^ stream.to(tl.uint32)) + first)
-    return HeadState(slope, query_word, key_word)
+    return HeadState(batch, head, query_word, key_word)
 
 
 @triton.jit
@@ -71,41 +71,39 @@ def drop(
 
 
 @triton.jit
-def _tanh(x: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    if F.ptx and F.precision is None:  # 11 bits are enough for half types.
-        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+def score_terms(s: Scores, state: HeadState, at: Spot, inside: tl.tensor, F: tl.constexpr) -> tl.tuple:
+    """What the score function needs of a tile's rows and columns. `inside` may say that they all exist."""
+    if s.function is not None:
+        return s.function.terms(s.function.inputs, state.batch, state.head, at.query, at.key, s.scale, inside, F)
     else:
-        # Near zero the exponential form cancels, and the series does not.
-        square = x * x
-        series = -17 / 315 + square * (62 / 2835 + square * (-1382 / 155925 + square * (21844 / 6081075)))
-        series = x + x * square * (-1 / 3 + square * (2 / 15 + square * series))
-        size = 1 - 2 / (tl.exp2(tl.abs(x) * (2 * LOG2_E)) + 1)
-        return tl.where(square < 0.16, series, tl.where(x < 0, -size, size))
+        return (state.batch,)
 
 
 @triton.jit
-def distance(s: Scores, at: Spot) -> tl.tensor:
-    """ALiBi's `|i - j|`, with the last query lined up with the last key."""
-    query = at.query + (s.kv_len - s.q_len)
-    # Floats hold the multiples of 256 and the remainders exactly, and subtract at a quarter of a conversion's cost.
-    coarse = (query & -256).to(tl.float32) - (at.key & -256).to(tl.float32)
-    return tl.abs(coarse + (query & 255).to(tl.float32) - (at.key & 255).to(tl.float32))
+def score(products: tl.tensor, terms: tl.tuple, s: Scores, at: Spot, F: tl.constexpr) -> tl.tensor:
+    """The scores before masking. Raw scores stay unscaled."""
+    if s.function is not None:
+        return s.function.value(s.function.inputs, terms, products, add_looked_up(0.0, s, at, F), F)
+    elif F.raw:
+        return products
+    else:
+        return add_looked_up(products * s.scale, s, at, F)
 
 
 @triton.jit
-def score(products: tl.tensor, s: Scores, state: HeadState, at: Spot, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The scores before masking, and the soft cap's hyperbolic tangent if there is one. Raw scores stay unscaled."""
-    scores, squashed = products, products
-    if not F.raw:
-        if s.softcap is not None:
-            squashed = _tanh(products * (s.scale / s.softcap), F)
-            scores = squashed * s.softcap
+def score_gradient(
+    d_scores: tl.tensor, products: tl.tensor, terms: tl.tuple, s: Scores, at: Spot, PASS: tl.constexpr, F: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The gradients of the scaled products and of the addends. It adds this pass's part to the tables' gradients."""
+    if s.function is not None:
+        if PASS == BY_QUERIES:
+            rows, live = at.query, at.query < s.q_len
         else:
-            scores = products * s.scale
-        if s.slopes is not None:
-            scores -= state.slope * distance(s, at)
-        scores = add_looked_up(scores, s, at, F)
-    return scores, squashed
+            rows, live = at.key, at.key < s.kv_len
+        addend = add_looked_up(0.0, s, at, F)
+        return s.function.gradient(s.function.inputs, terms, products, addend, d_scores, rows, live, PASS, F)
+    else:
+        return d_scores, d_scores
 
 
 @triton.jit

@@ -1,0 +1,250 @@
+"""Follows `score_mod(score, b, h, i, j)`. Unlike a mask, a score reads the function's tensors where they lie.
+
+PyTorch computes, and differentiates, what a function makes of tensors along one side. The rest becomes a program.
+"""
+
+import math
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparsa.runtime.torch_private.shortcuts import may_skip_dispatcher
+from sparsa.scores.encoding import float_bits
+from sparsa.scores.expression import BOTH, KEYS, QUERIES
+from sparsa.scores.functions import ELEMENTWISE
+from sparsa.scores.indexing import leading
+from sparsa.scores.mods.functions import COMPOSED, FUNCTIONS
+from sparsa.scores.mods.program import INDICES, MOST_DIMENSIONS, MOST_NODES, MOST_TENSORS, ScoreFunction, program_of
+from sparsa.scores.mods.rewriting import REWRITTEN, rewritten
+from sparsa.scores.operations import DTYPES
+from sparsa.scores.scalars import FLOAT64, INT32, INT64, Scalar, Untraceable, converted, number, widened
+from sparsa.scores.tracer import Trace
+from sparsa.scores.values import Value
+
+# Ranges come from one of these, and not from the lengths, so that a new length finds the old program.
+USUAL_LENGTH = 2**22
+_USUAL, _LONGEST = (0, USUAL_LENGTH), (0, 2**31 - 1)
+_LIBRARIES = str(Path(__file__).parents[2]), str(Path(torch.__file__).parent)
+
+
+class ScoreTrace(Trace):
+    """A function's run for scores of `dtype`, with these numbers of items, heads, queries and keys."""
+
+    functions, elementwise = FUNCTIONS, frozenset({*ELEMENTWISE, *COMPOSED})
+
+    def __init__(self, counts: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+        self.counts, self.device, self.doubts = tuple(counts), device, []  # type: ignore[assignment]
+        self._looked_up: dict[Value, tuple[Tensor, list[Any]]] = {}
+        self._span = _USUAL
+        for count in counts:
+            self._span = self._span if count <= USUAL_LENGTH else _LONGEST
+        self.score, indices = Value(self, dtype, (), BOTH, Scalar("score", dtype)), []
+        for axis, side in enumerate((0, 0, QUERIES, KEYS)):
+            indices.append(index := Value(self, INT64, (), side, Scalar(INDICES[axis], INT32, (), None, self._span)))
+            index.axis, index.recipe = axis, ()
+        self.indices = tuple(indices)
+
+    addend = property(lambda self: Value(self, self.score.dtype, (), BOTH, Scalar("addend", self.score.dtype)))
+
+    def unknown(self, name: str, dtype: torch.dtype) -> Value:
+        """A number whose slot holds this name. An integer must be the difference of two lengths."""
+        span = None if dtype.is_floating_point else (-self._span[1], self._span[1])
+        value = Value(self, dtype, (), 0, Scalar("number", INT32 if span else dtype, (), name, span))
+        value.recipe = ()
+        return value
+
+    def position(self, table: Tensor, axis: int) -> Value:
+        """An index that an int32 vector gives for each query or key. It lies in the range of the raw indices."""
+        value = self.indexed(table, (self.indices[axis],))
+        leaf = self.leaves_of(value)
+        value.dtype, (leaf.lo, leaf.hi) = INT64, self._span
+        return value
+
+    def run(self, fn: Callable[..., Any], *indices: Value) -> ScoreFunction:
+        try:
+            result = fn(self.score, *(indices or self.indices))
+            if isinstance(result, Tensor):
+                result = self.wrapped(result)
+            if type(result) is not Value or result.shape.count(1) != len(result.shape):
+                found = f"shape {result.shape}" if type(result) is Value else type(result).__name__
+                raise TypeError(f"score_mod must return a tensor of one element, got {found}")
+            if result.stale:
+                raise Untraceable("a tensor that was written through another name")
+            scalars = self.leaves_of(result)
+            return self._numbered(converted(scalars.item() if result.shape else scalars, self.score.dtype))
+        except Untraceable as error:
+            frames = [x for x in traceback.extract_tb(error.__traceback__) if not x.filename.startswith(_LIBRARIES)]
+            place = "".join(f", at {x.filename}:{x.lineno}: {x.line}" for x in frames[-1:])
+            raise NotImplementedError(f"score_mod cannot use {error}{place}") from None
+        finally:
+            vars(self).clear()  # Its values refer to it, and would keep the tensors until a collection.
+
+    def _operands(self, args: Any, kwargs: Any) -> Any:
+        """A number that a compiled graph varies becomes a tensor, so that no guard fixes it."""
+
+        def held(x: Any) -> Any:
+            if not isinstance(x, torch.SymInt | torch.SymFloat):
+                return x
+            return torch.full((), x, dtype=INT64 if isinstance(x, torch.SymInt) else None, device=self.device)
+
+        return Trace._operands(self, list(map(held, args)), {key: held(x) for key, x in kwargs.items()})
+
+    def _as_nodes(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if name not in COMPOSED or not _joins(args):
+            return Trace._as_nodes(self, name, function, args, kwargs)
+        try:
+            return COMPOSED[name](*args, **kwargs)
+        except TypeError:
+            raise Untraceable(f"{name} with these arguments") from None
+
+    def captured(self, tensor: Tensor, may_stay: bool = False) -> Tensor:
+        if tensor.layout is not torch.strided or tensor.is_nested or hasattr(tensor, "to_torch"):
+            raise Untraceable("a tensor that is sparse or nested")
+        if tensor.device == self.device:
+            return tensor
+        if tensor.ndim or not tensor.is_cpu:
+            raise ValueError(f"score_mod reads a tensor on {tensor.device}, but q is on {self.device}")
+        return tensor if may_stay else tensor.to(self.device)
+
+    def wrapped(self, tensor: Tensor) -> Value:
+        value = Value(self, tensor.dtype, tuple(tensor.shape), 0, None)
+        is_number = tensor.is_cpu and not tensor.ndim and not tensor.requires_grad and tensor.dtype in DTYPES
+        if is_number and may_skip_dispatcher((tensor,)):
+            value.scalars, value.recipe = number(tensor.item(), tensor.dtype), tensor
+        else:
+            self._looked_up[value] = self.captured(tensor), []
+        return value
+
+    def _filled(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Value | None:
+        fills = (*args[2 if name == "new_full" else 1 :], kwargs.get("fill_value"))
+        fill = fills[0] if "full" in name else int("ones" in name)
+        if (
+            type(fill) not in (int, float, bool)
+            or args[0].shape
+            or (name.startswith("new") and tuple(args[1:2]) != ((),))
+        ):
+            return None
+        dtype = kwargs.get("dtype") or args[0].dtype
+        value = Value(self, dtype, (), 0, number(fill, dtype))
+        value.recipe = fill
+        return value
+
+    def indexed(self, container: Any, index: tuple[Any, ...]) -> Value:
+        if type(container) is Value:
+            table, first = self._source_of(container)
+            index = *first, *index
+        else:
+            table = self.captured(container)
+        indices = [self.wrapped(x) if isinstance(x, Tensor) else x for x in index]
+        if len(indices) > table.ndim or not all(type(x) is Value or type(x) is int for x in indices):
+            table, indices = leading(table, tuple(indices))
+        side, sizes = getattr(container, "side", 0), table.shape
+        for x, size in zip(indices, sizes, strict=False):
+            if type(x) is int:
+                least = x + 1 if x >= 0 else -x
+            else:
+                side, least = side | x.side, 1 if x.axis is None else self.counts[x.axis]
+            if size < least:
+                raise IndexError(
+                    f"index {x if type(x) is int else size} is out of bounds for a dimension with size {size}"
+                )
+        value = Value(self, table.dtype, tuple(sizes[len(indices) :]), side, None)
+        self._looked_up[value] = table, indices
+        if side == BOTH:
+            self.leaves_of(value)
+        return value
+
+    def _source_of(self, value: Value) -> tuple[Tensor, list[Any]]:
+        """A tensor, and the indices that give the value."""
+        if value in self._looked_up:
+            return self._looked_up[value]
+        tensor = self.tensor_of(value)
+        raw = *self.indices[:2], self.indices[1 + max(value.side, 1)]
+        return tensor, [0 if size == 1 else x for x, size in zip(raw, tensor.shape, strict=False)]
+
+    def tensor_of(self, value: Value) -> Tensor:
+        if value.tensor is not None:
+            return value.tensor
+        if value.axis is not None:
+            sizes = [-1 if dim == min(value.axis, 2) else 1 for dim in range(3)]
+            value.tensor = torch.arange(self.counts[value.axis], device=self.device).view(sizes)
+        elif value in self._looked_up:
+            value.tensor = self._gathered(*self._looked_up[value]).to(value.dtype)
+        elif type(value.recipe) is tuple:
+            value.tensor = self._computed(*value.recipe).tensor
+        else:
+            fill = value.recipe.item() if isinstance(value.recipe, Tensor) else value.recipe
+            value.tensor = torch.full((1, 1, 1), fill, dtype=value.dtype, device=self.device)
+        return value.tensor
+
+    def _gathered(self, table: Tensor, indices: list[Any]) -> Tensor:
+        axes = [x.axis if type(x) is Value else None for x in indices]
+        if None not in axes and axes == sorted(set(axes)):  # type: ignore[type-var]
+            parts = {min(axis, 2): slice(self.counts[axis]) for axis in axes}  # type: ignore[type-var, index]
+            return table[tuple(parts.get(dim) for dim in range(3))]
+        places = [
+            x if type(x) is int else self.tensor_of(x).clamp(-size, size - 1)
+            for x, size in zip(indices, table.shape, strict=False)
+        ]
+        return table[tuple(places)][(None,) * 3 * all(type(x) is int for x in indices)]
+
+    def leaves_of(self, value: Value) -> Any:
+        if value.scalars is None:
+            if math.prod(value.shape) > MOST_NODES // 4:
+                raise Untraceable(f"a tensor of {math.prod(value.shape)} elements for each score")
+            table, indices = self._source_of(value)
+            if table.ndim > MOST_DIMENSIONS:
+                raise Untraceable(f"a tensor of {table.ndim} dimensions")
+            args = tuple([number(x, INT32) if type(x) is int else self.leaves_of(x) for x in indices])
+            if not value.shape:
+                value.scalars = widened(Scalar("lookup", table.dtype, args, table))
+                return value.scalars
+            value.scalars = np.empty(shape := tuple(map(int, value.shape)), object)
+            for place in np.ndindex(shape):
+                rest = (Scalar("constant", INT32, (), n, (n, n)) for n in place)
+                value.scalars[place] = widened(Scalar("lookup", table.dtype, (*args, *rest), table))
+        return value.scalars
+
+    def _numbered(self, result: Scalar) -> ScoreFunction:
+        nodes: dict[tuple[Any, ...], int] = {}
+        places: dict[Scalar, int] = {}
+        slots: dict[int, int] = {}
+        numbers, tables, pending, replacements = list[Any](), list[Tensor](), [result], dict[Scalar, Scalar]()
+        while pending:
+            given = x = pending.pop()
+            if x in places:
+                continue
+            if x.op in REWRITTEN:
+                x = replacements.get(x) or replacements.setdefault(x, rewritten(x))
+            args = tuple(map(places.get, x.args))
+            if None in args:
+                pending += given, *x.args[::-1]
+                continue
+            slot: Any = 0
+            if x.op == "number":
+                slot = len(numbers)
+                numbers.append(float_bits(x.source) if x.dtype is FLOAT64 and type(x.source) is float else x.source)
+            elif x.op == "lookup":
+                if slots.setdefault(id(x.source), len(tables)) == len(tables):
+                    tables.append(x.source)
+                slot = slots[id(x.source)], sum([(arg.lo < 0) << n for n, arg in enumerate(x.args)])
+            elif x.op == "constant":
+                slot = x.source
+            places[given] = nodes.setdefault((x.op, x.dtype, args, slot), len(nodes))
+        if len(nodes) > MOST_NODES or len(tables) > MOST_TENSORS:
+            raise Untraceable(
+                f"{len(nodes)} operations and {len(tables)} tensors, where the most are {MOST_NODES} and {MOST_TENSORS}"
+            )
+        return ScoreFunction(program_of(tuple(nodes)), tuple(numbers), tuple(tables))
+
+
+def _joins(args: Sequence[Any]) -> bool:
+    side = 0
+    for x in args:
+        side |= getattr(x, "side", 0)
+    return side == BOTH
