@@ -38,6 +38,53 @@ def _check_attention(rank, world_size, mask, device, dtype=torch.float32, **opti
     return made
 
 
+def _check_features(rank, world_size, device):
+    """Every rank holds the learned tensors, and their gradients add up to the whole."""
+    mask, length = masks.causal(200), 200
+    made = distributed.plan(mask, world_size)
+    q, k, v, grad = (torch.randn(2, heads, length, 32, device=device) for heads in (4, 2, 2, 4))
+    learned = [torch.rand(shape, device=device) * 0.2 for shape in (4, 4, (4, length), 2 * length)]
+
+    def results(attend, tensors, grad):
+        q, k, v, slopes, sinks, gate, table = leaves = [x.detach().requires_grad_() for x in tensors]
+        out = attend(q, k, v, slopes, sinks, lambda s, b, h, i, j: s * (1 + table[i - j]) - gate[h, j] * (i % 3))
+        return out, *torch.autograd.grad(out, leaves, grad.to(out.dtype))
+
+    def ring(q, k, v, slopes, sinks, fn):
+        return distributed.attention(q, k, v, made, softcap=4.0, alibi_slopes=slopes, sinks=sinks, score_mod=fn)
+
+    def dense(q, k, v, slopes, sinks, fn):
+        slopes, sinks = (x[:, None, None].expand(2, 4, length, 1) for x in (slopes, sinks))
+        allowed = mask.to_dense().to(device)
+        return dense_attention(q, k, v, allowed, softcap=4.0, alibi_slopes=slopes, sinks=sinks, score_mod=fn)[0]
+
+    actual = results(ring, [*(made.shard(x, rank) for x in (q, k, v)), *learned], made.shard(grad, rank))
+    exact = results(dense, [x.double() for x in (q, k, v, *learned)], grad)
+    for number, (found, expected) in enumerate(zip(actual, exact, strict=True)):
+        if number < 4:
+            found = expected.detach().float().index_copy(2, made.positions(rank).to(device), found)
+        else:
+            dist.all_reduce(found := found.to(_wire_device(None, found.device)))
+        assert (found.cpu() - expected.cpu()).abs().max() <= 1e-5 * expected.abs().max(), number
+
+
+def _check_dropout(rank, world_size, device):
+    """With the identity for values, the output shows which weights were kept."""
+    made = distributed.plan(masks.causal(64), world_size)
+    q, k, grad = (torch.randn(1, 2, 64, 64, device=device) for _ in range(3))
+    v, allowed = torch.eye(64, device=device).repeat(1, 2, 1, 1), masks.causal(64).to_dense().to(device)
+    shards = [made.shard(x, rank).requires_grad_() for x in (q, k, v)]
+    out = distributed.attention(*shards, made, dropout_p=0.25)
+    survivors = torch.zeros_like(q).index_copy(2, made.positions(rank).to(device), (out != 0).float())
+    dist.all_reduce(survivors := survivors.to(_wire_device(None, q.device)))
+    assert 0.7 < survivors.sum() / allowed.sum() / 2 < 0.8
+    leaves = [x.double().requires_grad_() for x in (q, k, v)]
+    whole = dense_attention(*leaves, allowed, dropout_p=0.25, survivors=survivors.to(device))[0]
+    exact = whole, *torch.autograd.grad(whole, leaves, grad.double())
+    for found, expected in zip((out, *torch.autograd.grad(out, shards, made.shard(grad, rank))), exact, strict=True):
+        torch.testing.assert_close(found, made.shard(expected, rank).float())
+
+
 def _check_matmul(rank, world_size, block_size, reduce, device):
     a, dense, stored = example(size=(45, 45), block_size=block_size, device=device, density=0.1, grad=True)
     x, weights = (torch.randn(45, 7, dtype=a.dtype).to(device).requires_grad_() for _ in range(2))
@@ -98,6 +145,8 @@ def operations(rank, world_size, device):
     ):
         _check_attention(rank, world_size, mask, device)
     _check_attention(rank, world_size, masks.causal(400), device, torch.bfloat16, scale=0.2, softcap=4.0)
+    _check_features(rank, world_size, device)
+    _check_dropout(rank, world_size, device)
     if world_size > 1:
         assert 0 in _check_attention(rank, world_size, masks.causal(11), device).lengths
         assert 0 in _check_attention(rank, world_size, masks.documents([16, 60], kv_lengths=[76, 0]), device).work

@@ -31,6 +31,7 @@ class Step(NamedTuple):
     support: Support | None  # of the rank's queries over those tokens
     target: int
     sent: Tensor  # places in the rank's own shard
+    positions: Tensor  # of the tokens received, as int32
 
 
 class Plan:
@@ -115,7 +116,9 @@ class Plan:
             if rows is not None and keys.any():
                 support = Support.of(take_runs(rows, -1, *self._runs(keys)).pattern).to(device)
             sent = np.flatnonzero(self._reads[target, own].repeat(self._sizes[own]) & (turn > 0))
-            steps.append(Step(source, int(self._sizes[keys].sum()), support, target, torch.from_numpy(sent).to(device)))
+            positions = np.flatnonzero(keys.repeat(self._sizes)).astype(np.int32)
+            places = (torch.from_numpy(x).to(device) for x in (sent, positions))
+            steps.append(Step(source, len(positions), support, target, *places))
         return steps
 
     def _rows_of(self, blocks: Array) -> Pattern:

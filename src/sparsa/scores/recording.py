@@ -23,7 +23,7 @@ class _Tape:
     """Each call is `[kind, name, args, keywords, their values]`. Its result follows the function's arguments in numbering."""
 
     def __init__(self, device: torch.device, arity: int) -> None:
-        self.device, self.arity, self.calls, self.tensors = device, arity, [], []  # type: ignore[var-annotated]
+        self.device, self.arity, self.calls, self.tensors = device, arity, list[Any](), list[Tensor]()
 
     def note(self, kind: str, name: str, args: Any, kwargs: Any) -> "_Noted":
         args, values = [self.listed(x) for x in args], [self.listed(x) for x in kwargs.values()]

@@ -60,8 +60,8 @@ def attention(
         activation: `"softmax"`, or `"silu"`, `"relu"` or `"identity"` applied to each score.
         out_scale: Multiplies the output; 1 by default.
         return_lse: Whether to return each row's log-sum-exp too.
-        score_mod: `score_mod(score, b, h, i, j)` gives each new score from scalars, as in FlexAttention. The tensors and
-            numbers that it reads are read at every call, and the tensors get gradients.
+        score_mod: `score_mod(score, b, h, i, j)` gives each new score from scalars, as in FlexAttention. The tensors
+            and numbers that it reads are read at every call, and the tensors get gradients.
 
     Returns:
         The output `(B, H, Lq, Dv)`, in `q`'s memory order; with `return_lse`, also `lse` `(B, H, Lq)`, in float32

@@ -146,7 +146,7 @@ def _clear_absent(values: Tensor, pattern: Any) -> None:
         values.masked_fill_(~present, 0)
 
 
-def _sink_gradient(sinks: Tensor, results: Results) -> Tensor:
+def sink_gradient(sinks: Tensor, results: Results) -> Tensor:
     """For each row. A sink is a key of value zero: it raises `lse` by its weight, and shrinks the output by as much."""
     out, (lse, remainder), grad_out, grad_lse = results
     weights = torch.exp(sinks[:, None] - lse - remainder).masked_fill_(lse == -math.inf, 0)
@@ -155,7 +155,7 @@ def _sink_gradient(sinks: Tensor, results: Results) -> Tensor:
 
 
 def _write_sink_gradient(sinks: Tensor, results: Results, grad: Tensor) -> None:
-    torch.sum(_sink_gradient(sinks, results), (0, 2), out=grad)
+    torch.sum(sink_gradient(sinks, results), (0, 2), out=grad)
 
 
 def _write_shift_gradient(sinks: Tensor | None, results: Results, grad: Tensor) -> None:
@@ -163,5 +163,5 @@ def _write_shift_gradient(sinks: Tensor | None, results: Results, grad: Tensor) 
     lse, grad_lse = results.lse[0], results.grad_lse
     of_rows = torch.zeros_like(lse) if grad_lse is None else grad_lse.masked_fill(lse == -math.inf, 0)
     if sinks is not None:
-        of_rows -= _sink_gradient(sinks, results)
+        of_rows -= sink_gradient(sinks, results)
     grad.copy_(of_rows.unsqueeze(3).sum_to_size(grad.shape))

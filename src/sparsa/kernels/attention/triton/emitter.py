@@ -121,7 +121,8 @@ class _Source:
         elif {"i", "j"} <= {self.nodes[arg].op for arg in node.args}:
             call = f"add_each({arguments}, {offsets})"
         elif len(varying) == 1:
-            call = f"add_bins({arguments}, {self._scaled(self._index(node, varying[0]), '1', node)}, {strides[varying[0]]})"
+            bins = self._scaled(self._index(node, varying[0]), "1", node)
+            call = f"add_bins({arguments}, {bins}, {strides[varying[0]]})"
         else:
             offsets = " + ".join(self._offsets(node, [f"({x} // {sums}[1])" for x in strides], QUERIES, KEYS, BOTH))
             call = f"add_bins({arguments}, {offsets}, {sums}[1])"

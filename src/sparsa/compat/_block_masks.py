@@ -1,0 +1,109 @@
+"""FlexAttention's block masks as sparsa's masks, converted once for as long as they mean the same."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import flex_attention as flex
+
+from sparsa.masks import Mask, from_flex, from_function
+from sparsa.masks.function import MaskFunction
+from sparsa.runtime.torch_private.subclass import in_fake_mode
+from sparsa.runtime.torch_private.versions import versions
+from sparsa.scores.recording import recorded
+
+_LISTS = "kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"
+
+
+def _is_traced() -> bool:
+    return torch.compiler.is_dynamo_compiling() or in_fake_mode()
+
+
+def _state(mask_mod: MaskFunction, device: torch.device, lists: list[Tensor]) -> tuple[Any, list[Tensor]]:
+    """What changes when a number or a tensor that a mask reads does. The tensors must be kept, for their addresses."""
+    try:
+        record, tensors = recorded(mask_mod, device)
+    except Exception:  # It needs real tensors.
+        record, tensors = [mask_mod], []
+    if any(x.is_inference() for x in tensors):  # They count no writes.
+        return object(), []
+    tensors += lists
+    writes = versions(x for x in tensors if not x.is_inference())
+    return (record, writes, [(x.data_ptr(), x.shape, x.stride()) for x in tensors]), tensors
+
+
+class DescribedBlockMask(flex.BlockMask):
+    """PyTorch builds the lists of blocks, from every entry, when one is first read."""
+
+    def __init__(self, mask_mod: MaskFunction, shape: tuple[int, ...], device: Any, size: Any, *more: Any) -> None:
+        self.mask_mod, self.seq_lengths = mask_mod, (shape[2], shape[3])
+        self.BLOCK_SIZE = (size, size) if isinstance(size, int) else size
+        self._original, self._more = mask_mod, more
+        self._mask = from_function(mask_mod, shape, device=device)
+        self._read = None if _is_traced() else _state(mask_mod, self._mask.device, [])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._mask.shape)
+
+    @classmethod
+    def from_kv_blocks(cls, *args: Any, **kwargs: Any) -> Any:
+        return flex.BlockMask.from_kv_blocks(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or "kv_indices" in self.__dict__:
+            raise AttributeError(name)
+        (more, options), where = self._more, (self._mask.device, self.BLOCK_SIZE)
+        listed = flex.create_block_mask(self._original, *self.shape, *where, False, *more, **options)  # type: ignore[call-arg, arg-type]
+        self.__dict__ = vars(listed) | self.__dict__
+        return getattr(self, name)
+
+
+def mask_of(block_mask: Any, q_len: int, kv_len: int) -> Mask:
+    if not isinstance(block_mask, flex.BlockMask):
+        raise TypeError(f"block_mask must be a BlockMask, got {type(block_mask).__name__}")
+    if block_mask.seq_lengths[0] != q_len or block_mask.seq_lengths[1] != kv_len:
+        raise ValueError(f"block_mask has shape {block_mask.shape}, but there are {q_len} queries and {kv_len} keys")
+    if isinstance(block_mask, DescribedBlockMask) and block_mask.mask_mod is block_mask._original:
+        return block_mask._mask if _is_traced() else _described(block_mask)
+    return _in_graph(block_mask) if _is_traced() else _listed(block_mask)
+
+
+def _described(block_mask: DescribedBlockMask) -> Mask:
+    mask = block_mask._mask
+    state = _state(block_mask.mask_mod, mask.device, [])
+    if block_mask._read is not None and state[0] != block_mask._read[0]:
+        block_mask._mask = from_function(block_mask.mask_mod, mask.shape, device=mask.device)
+    block_mask._read = state
+    return block_mask._mask
+
+
+def _listed(block_mask: Any) -> Mask:
+    lists = [x for name in _LISTS if (x := getattr(block_mask, name)) is not None]
+    state, known = _state(block_mask.mask_mod, lists[0].device, lists), vars(block_mask).get("_sparsa")
+    if known is None or known[0][0] != state[0] or known[1].shape != block_mask.shape:
+        known = block_mask._sparsa = state, from_flex(block_mask)
+    return known[1]
+
+
+def _in_graph(block_mask: Any) -> Mask:
+    """A graph cannot wait to read the lists, so they become tables that a function looks up."""
+    (height, width), mask_mod = block_mask.BLOCK_SIZE, block_mask.mask_mod
+    columns = max(math.ceil(block_mask.seq_lengths[1] / width), block_mask.kv_indices.shape[-1])
+
+    def table(counts: Tensor, indices: Tensor) -> Tensor:
+        is_listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
+        blocks = is_listed.new_zeros(*counts.shape, columns + 1)
+        blocks = blocks.scatter(-1, torch.where(is_listed, indices, columns).long(), True)
+        return blocks[(None,) * (4 - blocks.dim())]
+
+    partial = table(block_mask.kv_num_blocks, block_mask.kv_indices)
+    full = torch.zeros_like(partial)
+    if block_mask.full_kv_num_blocks is not None:
+        full = table(block_mask.full_kv_num_blocks, block_mask.full_kv_indices)
+
+    def kept(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return full[b, h, i // height, j // width] | (partial[b, h, i // height, j // width] & mask_mod(b, h, i, j))
+
+    return from_function(kept, block_mask.shape, device=partial.device)

@@ -1,0 +1,70 @@
+"""`score_mod` in compiled and exported graphs, and under `torch.func`."""
+
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import sparsa
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.table = (torch.nn.Parameter(torch.randn(2, size)) for size in (64, 8))
+        self.factor = 0.5
+
+    def forward(self, q, k):
+        shift = k.shape[2] - q.shape[2]
+
+        def fn(s, b, h, i, j):
+            near = self.table[h, ((i + shift - j) // 2).clamp(0, 7)]
+            return s * self.factor + F.logsigmoid(self.gate[h, j]) + near.to(s.dtype)
+
+        return sparsa.attention(q, k, k, "causal", score_mod=fn)
+
+
+def _inputs(q_len, kv_len, device):
+    return [torch.randn(2, 2, length, 32, device=device, requires_grad=True) for length in (q_len, kv_len)]
+
+
+def _results(function, model, inputs):
+    out = function(*inputs)
+    return out, *torch.autograd.grad(out.square().sum(), [*inputs, *model.parameters()])
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled(dynamic, device):
+    torch.compiler.reset()
+    model = Model().to(device)
+    compiled = torch.compile(model, fullgraph=True, dynamic=dynamic, backend="aot_eager" if dynamic else "inductor")
+    inputs = _inputs(20, 30, device)
+    torch.testing.assert_close(_results(compiled, model, inputs), _results(model, model, inputs))
+    model.gate.data.normal_()
+    inputs = _inputs(25, 41, device) if dynamic else inputs
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close(_results(compiled, model, inputs), _results(model, model, inputs))
+    if dynamic:
+        model.factor = 2.0
+        torch.testing.assert_close(_results(compiled, model, inputs), _results(model, model, inputs))
+
+
+def test_exported(device):
+    model, inputs, file = Model().to(device), _inputs(20, 30, device), io.BytesIO()
+    torch.export.save(sparsa.export(model, tuple(inputs)), file)
+    loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
+    assert "scored_attention" in loaded.code
+    torch.testing.assert_close(_results(loaded, loaded, inputs), _results(model, model, inputs))
+
+
+def test_gradients_of_each_sample(device):
+    q, gates = torch.randn(3, 1, 2, 20, 32, device=device), torch.randn(3, 2, 20, device=device)
+
+    def loss(gate, q):
+        return sparsa.attention(q, q, q, score_mod=lambda s, b, h, i, j: s * gate[h, j]).square().sum()
+
+    expected = [
+        torch.autograd.grad(loss(gate, x), gate)[0] for gate, x in zip(gates.clone().requires_grad_(), q, strict=True)
+    ]
+    torch.testing.assert_close(torch.vmap(torch.func.grad(loss))(gates, q), torch.stack(expected))
