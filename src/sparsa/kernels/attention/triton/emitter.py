@@ -56,7 +56,7 @@ class _Source:
             "if inside:",
             f"    v{n} = tl.load({address})",
             "else:",
-            f"    v{n} = tl.load({address}, v{node.args[-1]} < {table}[{rank}], 0)",
+            f"    v{n} = tl.load({address}, exists(v{node.args[-1]}, {table}[{rank}]), 0)",
         ]
 
     def _index(self, node: Node, dim: int) -> str:

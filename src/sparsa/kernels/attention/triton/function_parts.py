@@ -33,6 +33,11 @@ def quotient(x: tl.tensor, factor: tl.tensor, shift: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def exists(index: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return index.to(tl.uint32) < size.to(tl.uint32)
+
+
+@triton.jit
 def limited(index: tl.tensor, size: tl.tensor) -> tl.tensor:
     """For an index that should not be negative. If it is, it is taken for a large one."""
     if index.dtype == tl.int64:

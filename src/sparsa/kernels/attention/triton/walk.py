@@ -105,6 +105,16 @@ def full_columns(walk: Walk, item: Item, HEIGHT: tl.constexpr) -> tuple[tl.tenso
 
 
 @triton.jit
+def reached_columns(walk: Walk, item: Item, HEIGHT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """An interval with every column that some row of a tile row keeps."""
+    if walk.tiles_at is not None:
+        return item.row * 0, walk.columns
+    else:
+        top, bottom = _edge_bounds(walk, item.entry, item.row, HEIGHT)
+        return top[0], bottom[1]
+
+
+@triton.jit
 def column_at(walk: Walk, position: tl.tensor) -> tl.tensor:
     """A tile's column, in tiles."""
     if walk.column_bits is not None:
@@ -123,6 +133,12 @@ def kind_at(walk: Walk, position: tl.tensor, full: tl.tuple, WIDTH: tl.constexpr
         return tl.load(walk.table + walk.tiles_at + position.to(tl.int64) * 2 + 1)
     else:
         return tl.where((position * WIDTH >= full[0]) & ((position + 1) * WIDTH <= full[1]), FULL, SPANS)
+
+
+@triton.jit
+def is_inside(walk: Walk, bottom: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Whether all rows and columns of a tile that ends before these exist."""
+    return (bottom <= walk.rows) & (right <= walk.columns)
 
 
 @triton.jit
