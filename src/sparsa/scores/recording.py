@@ -21,7 +21,7 @@ _PROPERTIES = ("dtype", "shape", "ndim", "T", "mT")
 
 
 class _Tape:
-    """Each call is `[kind, name, args, keywords, their values]`. Its result follows the function's arguments in numbering."""
+    """Each call is `[kind, name, args, keywords, their values]`. Results are numbered after the arguments."""
 
     def __init__(self, device: torch.device, arity: int) -> None:
         self.device, self.arity, self.calls, self.tensors = device, arity, list[Any](), list[Tensor]()

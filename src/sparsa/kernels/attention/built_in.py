@@ -27,7 +27,7 @@ def _traced(dtype: torch.dtype, is_long: bool, terms: tuple[str, ...], bias: Any
         if "alibi_slopes" in terms:
             score = score - tables["alibi_slopes"][b, h] * (i + shift - j).abs()
         if bias:  # A lookup clamps `b` and `h`, so they broadcast.
-            score = score + tables["bias"][b, h, i if bias[1] else 0, j if bias[2] else 0].to(dtype)
+            score = score + tables["bias"][b, h, i if bias[1] else 0, j if bias[2] else 0]
         return score
 
     program, numbers, used, _ = trace.run(built_in)

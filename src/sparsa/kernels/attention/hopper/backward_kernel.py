@@ -60,6 +60,7 @@ from sparsa.kernels.attention.triton.walk import (
     column_at,
     full_columns,
     hide_in_tile,
+    is_inside,
     kind_at,
     row_bounds,
 )
@@ -219,6 +220,8 @@ def _compute(
                     shift = shared.statistics.index(PARTS * slot).load(COLUMNS)
                 remainder = shared.statistics.index(PARTS * slot + 2).load(COLUMNS) if F.remainder else shift
                 weights, derivative = weights_again(scores, shift[None, :], remainder[None, :], s, F)
+                if not F.learns:  # The gradient is then a factor, and no score need outlast the wait.
+                    derivative = score_gradient(derivative, products, terms, s, at, FUSED, F)[0]
                 # As in the forward kernel, a branch here also keeps the exponentials above the wait.
                 if leaving_slot >= 0:
                     tma.store_wait(0)
@@ -233,7 +236,9 @@ def _compute(
                     pending_values = start_sums(first_operand, grad_outputs, d_values)
                 delta = shared.statistics.index(PARTS * slot + 1).load(COLUMNS)
                 d_scores = derivative * (d_weights * s.gain - delta[None, :])
-                d_scores = score_gradient(d_scores, products, terms, s, at, FUSED, F)[0].to(dtype)
+                if F.learns:
+                    d_scores = score_gradient(d_scores, products, terms, s, at, FUSED, F)[0]
+                d_scores = d_scores.to(dtype)
                 if WIDTH == 128:
                     first_operand = as_operand(weights, dtype)
                     pending_values = start_sums(first_operand, grad_outputs, d_values)

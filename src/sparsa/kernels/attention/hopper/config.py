@@ -1,6 +1,6 @@
 """The rules that choose the Gluon kernels' shapes. Tuned on an H100."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _TILE_SIZES = (32, 64, 96, 128, 160, 192, 256)  # each is one power of two, or the sum of two
 
@@ -31,6 +31,12 @@ class Config:
     @property
     def gives_second(self) -> bool:
         return "v" in self.gives
+
+    @property
+    def leaner(self) -> "Config":
+        if self.gives == "qkv":
+            return self
+        return replace(self, stages=self.stages - 1) if self.stages > 2 else replace(self, residents=1)
 
     @property
     def registers(self) -> int:

@@ -213,6 +213,8 @@ def _compute(
                         scores = hide_in_tile(scores, walk, tile, (start, stop), down, across, HEIGHT)
                     remainder = _statistic(shared, slot, 2, F, C) if C.by_keys else of_rows[2]
                     weights, derivative = weights_again(scores, shift, remainder, s, F)
+                    if not F.learns:
+                        derivative = score_gradient(derivative, products, terms, s, at, PASS, F)[0]
                     # As in the forward kernel, its branch keeps the exponentials above the wait.
                     leaving_slot = _hand_back(shared, leaving_slot)
                     d_weights = weights
@@ -228,7 +230,8 @@ def _compute(
                     if C.gives_first:
                         delta = _statistic(shared, slot, 1, F, C) if C.by_keys else of_rows[1]
                         d_scores = derivative * (d_weights * s.gain - delta)
-                        d_scores = score_gradient(d_scores, products, terms, s, at, PASS, F)[0]
+                        if F.learns:
+                            d_scores = score_gradient(d_scores, products, terms, s, at, PASS, F)[0]
                         used += (as_operand(d_scores, dtype),)
                         pending += start_sums(used[-1], firsts, d_first)
                     sums = finish_sums(pending, used)[0]

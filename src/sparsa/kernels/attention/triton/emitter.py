@@ -103,7 +103,7 @@ class _Source:
         is_score = self.nodes[first].op == "score"
         factor = "scale" if is_score else "1.0"
         self.shared[f"f{n}"] = (
-            f"{factor} * v{second}" if op == "mul" else f"tl.div_rn(tl.cast({factor}, tl.float32), v{second})"
+            f"{factor} * v{second}" if op == "mul" else f"divided({factor}, v{second}, F.precision is None)"
         )
         return f"{'products' if is_score else f'v{first}'} * f{n}"
 
@@ -112,12 +112,12 @@ class _Source:
         node, side = self.nodes[lookup], self.sides[lookup]
         sums = f"inputs[2][{node.slot[0]}]"
         strides = [f"{sums}[{2 + dim}]" for dim in range(len(node.args))]
-        start = " + ".join([f"{sums}[0]", *self._offsets(node, strides, *((0,) if side == BOTH else ()))])
-        arguments = f"{start}, {sums}[1], v{grad}.to(tl.float32), rows, live"
+        start = " + ".join(self._offsets(node, strides, *((0,) if side == BOTH else ()))) or "0"
+        arguments = f"{sums}, {start}, v{grad}.to(tl.float32), rows, live"
         varying = [dim for dim, arg in enumerate(node.args) if self.sides[arg]]
         offsets = " + ".join(self._offsets(node, strides, QUERIES, KEYS, BOTH))
         if side != BOTH:
-            call = f"add_lines({arguments}, {'PASS == FUSED' if side == QUERIES else False})"
+            call = f"add_rows({arguments})"
         elif {"i", "j"} <= {self.nodes[arg].op for arg in node.args}:
             call = f"add_each({arguments}, {offsets})"
         elif len(varying) == 1:

@@ -22,6 +22,7 @@ class Features:
     remainder: bool  # The backward pass uses the remainder of `lse`.
     precision: str | None  # of float32 products; None for half types
     ptx: bool  # NVIDIA's assembly may be used.
+    learns: bool  # The score function's tables get gradients.
     activation: str
     terms: int
     bias_block: int  # 0 without a sparse bias
@@ -120,6 +121,7 @@ def describe(problem: Problem) -> tuple[Scores, Features]:
         remainder=needs_remainder(problem),
         precision=_precision(q),
         ptx=card_of(q.device).vendor == "cuda",
+        learns=scoring.function is not None and scoring.function.sums is not None,
         activation=scoring.activation,
         terms=0 if relative is None else relative.ranges.shape[0],
         bias_block=0 if bias is None or bias.pattern is None else bias.pattern.block_size,

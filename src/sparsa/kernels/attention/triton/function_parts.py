@@ -6,7 +6,8 @@ A table's gradient has copies side by side, of which a row of scores adds to one
 import triton
 import triton.language as tl
 
-# The backward passes. Rows are queries in the first, and keys in the others. `FUSED` does the work of both.
+# The backward passes. Rows are queries in the first, and keys in the others. `FUSED` is the only pass of a
+# function that learns nothing but terms of the keys and of the heads.
 BY_QUERIES, BY_KEYS, FUSED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 _MOST_BINS = tl.constexpr(32)
 _TWICE_LOG2_E = tl.constexpr(2 * 1.4426950408889634)
@@ -23,6 +24,11 @@ def tanh(x: tl.tensor, ROUGH: tl.constexpr) -> tl.tensor:
         series = x + x * square * (-1 / 3 + square * (2 / 15 + square * series))
         size = 1 - 2 / (tl.exp2(tl.abs(x) * _TWICE_LOG2_E) + 1)
         return tl.where(square < 0.16, series, tl.where(x < 0, -size, size))
+
+
+@triton.jit
+def divided(a: tl.tensor, b: tl.tensor, ROUGH: tl.constexpr) -> tl.tensor:
+    return a / b if ROUGH else tl.div_rn(tl.cast(a, tl.float32), b)
 
 
 @triton.jit
@@ -52,29 +58,32 @@ def wrapped(index: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def add_lines(
-    start: tl.tensor, copies: tl.tensor, grad: tl.tensor, rows: tl.tensor, live: tl.tensor, COLUMNS: tl.constexpr
-) -> None:
-    """For an element that each row reads, or each column."""
-    if COLUMNS:
-        total = tl.sum(tl.where(live, grad, 0.0), 0)[None, :]
-        tl.atomic_add(start, total, total != 0, sem="relaxed")
-    else:
-        total = tl.sum(grad, 1)[:, None]
-        tl.atomic_add(start + (rows & (copies - 1)), total, live & (total != 0), sem="relaxed")
+def _row_places(sums: tl.tuple, offset: tl.tensor, rows: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Negative for a row past the end.
+
+    It is a vector because in a tensor core's layout, Triton 3.6 repeats an atomic on a column for each register.
+    """
+    return tl.max(tl.where(live, offset + (rows & (sums[1] - 1)), -1), 1)
+
+
+@triton.jit
+def add_rows(sums: tl.tuple, offset: tl.tensor, grad: tl.tensor, rows: tl.tensor, live: tl.tensor) -> None:
+    """For an element that a whole row reads."""
+    total, places = tl.sum(grad, 1), _row_places(sums, offset, rows, live)
+    tl.atomic_add(sums[0] + places, total, (places >= 0) & (total != 0), sem="relaxed")
 
 
 @triton.jit
 def add_each(
-    start: tl.tensor, copies: tl.tensor, grad: tl.tensor, rows: tl.tensor, live: tl.tensor, offsets: tl.tensor
+    sums: tl.tuple, offset: tl.tensor, grad: tl.tensor, rows: tl.tensor, live: tl.tensor, more: tl.tensor
 ) -> None:
-    tl.atomic_add(start + (rows & (copies - 1)) + offsets, grad, live & (grad != 0), sem="relaxed")
+    tl.atomic_add(sums[0] + (offset + (rows & (sums[1] - 1))) + more, grad, live & (grad != 0), sem="relaxed")
 
 
 @triton.jit
 def add_bins(
-    start: tl.tensor,
-    copies: tl.tensor,
+    sums: tl.tuple,
+    offset: tl.tensor,
     grad: tl.tensor,
     rows: tl.tensor,
     live: tl.tensor,
@@ -83,12 +92,12 @@ def add_bins(
 ) -> None:
     """Where each row reads a few neighbouring elements, as of relative positions, it sums for each of them first."""
     least = tl.min(bins, 1)[:, None]
-    above = bins - least
+    above, offset = bins - least, offset + least * stride
     count = tl.max(tl.max(above, 1), 0) + 1
     if count <= _MOST_BINS:
-        target = start + (rows & (copies - 1)) + least * stride
+        places = _row_places(sums, offset, rows, live)
         for number in range(count.to(tl.int32)):
-            total = tl.sum(tl.where(above == number, grad, 0.0), 1)[:, None]
-            tl.atomic_add(target + number * stride, total, live & (total != 0), sem="relaxed")
+            total = tl.sum(tl.where(above == number, grad, 0.0), 1)
+            tl.atomic_add(sums[0] + places + number * stride, total, (places >= 0) & (total != 0), sem="relaxed")
     else:
-        add_each(start, copies, grad, rows, live, (above + least) * stride)
+        add_each(sums, offset, grad, rows, live, above * stride)
