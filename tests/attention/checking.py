@@ -14,6 +14,7 @@ from tests.support.accuracy import assert_accurate
 from tests.support.targets import Target
 
 _DROPOUT_SEED = 1234
+_SIGN_DRAWS = 12
 _PER_HEAD = ("alibi_slopes", "sinks")
 
 
@@ -114,10 +115,10 @@ def _options_with(leaves, options):
     return replaced
 
 
-def _results(outputs, incoming, leaves):
+def _results(outputs, incoming, leaves, again=False):
     results = dict(zip(("out", "lse"), outputs, strict=False))
     incoming = [grad.to(output.dtype) for grad, output in zip(incoming, outputs, strict=True)]
-    grads = torch.autograd.grad(outputs, list(leaves.values()), incoming)
+    grads = torch.autograd.grad(outputs, list(leaves.values()), incoming, retain_graph=again)
     return results | {f"grad of {name}": grad for name, grad in zip(leaves, grads, strict=True)}
 
 
@@ -130,7 +131,16 @@ def _dense_results(tensors, allowed, options, incoming, dtype):
     if "mask" in leaves:
         options["bias"] = leaves["mask"].masked_fill(~allowed, 0) + options.get("bias", 0)
     outputs = dense_attention(leaves["q"], leaves["k"], leaves["v"], allowed, **options)
-    results = _results(outputs[: len(incoming)], incoming, leaves)
+    results = _results(outputs[: len(incoming)], incoming, leaves, True)
+    captured, generator = (
+        {name: x for name, x in leaves.items() if "captured" in name},
+        torch.Generator().manual_seed(0),
+    )
+    for _ in range(_SIGN_DRAWS if captured else 0):
+        signs = (torch.randint(2, outputs[0].shape[:3], generator=generator) * 2 - 1).to(allowed.device)
+        flipped = [grad * signs.view(*signs.shape, *[1] * (grad.dim() - 3)) for grad in incoming]
+        for name, grad in _results(outputs[: len(incoming)], flipped, captured, True).items():
+            results.setdefault(f"flipped {name}", []).append(grad.double())
     for name, x in tensors.items():
         if is_sparse(x):
             results[f"grad of {name}"] = results[f"grad of {name}"] * x.pattern.to_dense().to(x.device)
@@ -177,6 +187,9 @@ def check(q, k, v, mask=None, *, return_lse=False, grad_out=None, **options):
         expected, of = (exact[name], plain[name]), name.removeprefix("grad of ")
         if of in _PER_HEAD:
             expected = _summed_over_queries(*expected, result.shape)
+        elif "captured" in of:  # The same measure, estimated by flipping the signs of whole rows' gradients.
+            errors = torch.stack(plain[f"flipped {name}"]) - torch.stack(exact[f"flipped {name}"])
+            expected = exact[name], exact[name] + 2 * errors.square().mean(0).sqrt()
         if is_sparse(tensors.get(of)):
             assert result.pattern == tensors[of].pattern, f"{name} is on another pattern"
             result = result.to_dense()

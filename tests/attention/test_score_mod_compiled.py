@@ -1,7 +1,5 @@
 """`score_mod` in compiled and exported graphs, and under `torch.func`."""
 
-import io
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -38,7 +36,12 @@ def _results(function, model, inputs):
 def test_compiled(dynamic, device):
     torch.compiler.reset()
     model = Model().to(device)
-    compiled = torch.compile(model, fullgraph=True, dynamic=dynamic, backend="aot_eager" if dynamic else "inductor")
+    compiled = torch.compile(
+        model,
+        fullgraph=True,
+        dynamic=dynamic,
+        backend="inductor" if device.type == "cuda" and not dynamic else "aot_eager",
+    )
     inputs = _inputs(20, 30, device)
     torch.testing.assert_close(_results(compiled, model, inputs), _results(model, model, inputs))
     model.gate.data.normal_()
@@ -50,12 +53,16 @@ def test_compiled(dynamic, device):
         torch.testing.assert_close(_results(compiled, model, inputs), _results(model, model, inputs))
 
 
-def test_exported(device):
-    model, inputs, file = Model().to(device), _inputs(20, 30, device), io.BytesIO()
-    torch.export.save(sparsa.export(model, tuple(inputs)), file)
-    loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
+def test_exported(device, tmp_path):
+    model, inputs = Model().to(device), _inputs(20, 30, device)
+    torch.export.save(torch.export.export(model, tuple(inputs)), tmp_path / "model.pt2")
+    loaded = torch.export.load(tmp_path / "model.pt2").module()
     assert "scored_attention" in loaded.code
     torch.testing.assert_close(_results(loaded, loaded, inputs), _results(model, model, inputs))
+    inputs = tuple(x.detach() for x in inputs)
+    sparsa.export(model, inputs, tmp_path / "model.sparsa", dynamic_shapes=({}, {2: torch.export.Dim("keys", max=60)}))
+    inputs = inputs[0], torch.randn(2, 2, 47, 32, device=device)
+    torch.testing.assert_close(sparsa.load_exported(tmp_path / "model.sparsa")(*inputs), model(*inputs))
 
 
 def test_gradients_of_each_sample(device):

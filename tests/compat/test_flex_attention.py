@@ -141,11 +141,13 @@ def test_a_block_mask_serves_as_pytorchs(device):
         ours.flex_attention(q, k[:, :2], v[:, :2])
 
 
-@pytest.mark.parametrize("where", ["alone", "ours", "theirs", "inside"])
+@pytest.mark.parametrize("where", ["alone", "ours", "theirs", "inside", "reading"])
 def test_compiled(where, device):
     torch.compiler.reset()
     inputs, gate = _inputs(device), torch.randn(L, device=device)
-    block_mask = (theirs if where == "theirs" else ours).create_block_mask(_causal, None, None, L, L, device, 16)
+    reach = torch.tensor(0, device=device)
+    mask_mod = (lambda b, h, i, j: i + reach >= j) if where == "reading" else _causal
+    block_mask = (theirs if where == "theirs" else ours).create_block_mask(mask_mod, None, None, L, L, device, 16)
 
     def fn(s, b, h, i, j):
         return s * gate[j]
@@ -155,5 +157,6 @@ def test_compiled(where, device):
             block_mask = ours.create_block_mask(_causal, None, None, L, L, q.device)
         return ours.flex_attention(q, k, v, fn, block_mask)
 
+    reach += 3
     compiled = torch.compile(ours.flex_attention if where == "alone" else model, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(*inputs, fn, block_mask), model(*inputs, fn, block_mask))

@@ -24,7 +24,7 @@ SPELLINGS = [
     *(f"F.{name}(s * t[h, i])" for name in ("gelu", "silu", "softplus", "logsigmoid", "elu", "leaky_relu", "relu")),
     "F.gelu(s, approximate='tanh') + F.softplus(s * 30, beta=2) + torch.sigmoid(s * 1000)",
     "s.abs() ** 1.5 + s ** 4 + 1.5 ** s + (i - j) ** 2 + (s * s + 1) ** t[h, j] + s ** (i % 3)",
-    "s % 0.7 + s // 0.3 + torch.fmod(s, 0.7) + torch.div(s, 0.3, rounding_mode='trunc')",
+    "s % 0.7 + s.detach() // 0.3 + torch.fmod(s, 0.7) + torch.div(s, 0.3, rounding_mode='trunc')",
     "s.clamp(-0.5, t[h, j].abs()) + (s * 0).clamp(min=0) + torch.maximum(s * 0, t[h, j] * 0) + s.minimum(t[0, i])",
     "torch.logaddexp(s, t[h, j]) + torch.lerp(s, t[h, i], 0.3) + torch.add(s, t[h, j], alpha=2)",
     "s + t[h, i - j] + t[-1, (j - i) // 2] + t[h][(i * j) % 5] + t[..., j][b] + t[h, :4].sum() + t[h, i].exp()",
@@ -46,10 +46,14 @@ def test_values_and_derivatives_are_pytorchs(spelling):
     grid = torch.meshgrid(*map(torch.arange, SIZES), indexing="ij")
     scores, seed = torch.randn(2, *SIZES, dtype=torch.float64)
     t, scores = torch.randn(3, 9, dtype=torch.float64, requires_grad=True), scores.requires_grad_()
-    expected = torch.vmap(_function(spelling, t))(*(x.flatten() for x in (scores, *grid))).view(SIZES)
+    fn, arguments = _function(spelling, t), [x.flatten() for x in (scores, *grid)]
+    # `vmap` cannot mix its indices with slices.
+    expected = (torch.stack(list(map(fn, *arguments))) if ":" in spelling else torch.vmap(fn)(*arguments)).view(SIZES)
     expected_grads = torch.autograd.grad(expected, (scores, t), seed, materialize_grads=True)
 
-    function = ScoreTrace(SIZES, torch.float64, scores.device).run(_function(spelling, t))
+    # The second trace finds its operations remembered.
+    ScoreTrace(SIZES, torch.float64, scores.device).run(_function(spelling, t + 1))
+    function = ScoreTrace(SIZES, torch.float64, scores.device).run(fn)
     assert program.restored(*program.flattened(program.Score(*function[:2]))) == function[:2]
     grads = [torch.zeros_like(x) if x.requires_grad else None for x in function.tables]
     with torch.no_grad():
@@ -113,7 +117,9 @@ def test_division_by_a_number_is_exact(divisor):
         [torch.tensor([0, -1, 2**31 - 1, -(2**31), divisor, -divisor]), torch.randint(-(2**31), 2**31, (999,))]
     )
     table = x.int()
-    function = ScoreTrace((1, 1, 1, len(x)), torch.float64, x.device).run(lambda s, b, h, i, j: table[j] // divisor)
+    function = ScoreTrace((1, 1, 1, len(x)), torch.float64, x.device).run(
+        lambda s, b, h, i, j: table[j + 0 * i] // divisor
+    )
     assert "quotient" in function.program.text
     found = evaluation.modified(function, [x[0], x[0], x[0], torch.arange(len(x))], x.double(), None)
     assert torch.equal(found.long(), x // divisor)

@@ -27,7 +27,7 @@ def _state(mask_mod: MaskFunction, device: torch.device, lists: list[Tensor]) ->
     except Exception:  # It needs real tensors.
         record, tensors = [mask_mod], []
     if any(x.is_inference() for x in tensors):  # They count no writes.
-        return object(), []
+        return object(), tensors
     tensors += lists
     writes = versions(x for x in tensors if not x.is_inference())
     return (record, writes, [(x.data_ptr(), x.shape, x.stride()) for x in tensors]), tensors
@@ -42,6 +42,7 @@ class DescribedBlockMask(flex.BlockMask):
         self._original, self._more = mask_mod, more
         self._mask = from_function(mask_mod, shape, device=device)
         self._read = None if _is_traced() else _state(mask_mod, self._mask.device, [])
+        self._reads_tensors = self._read is not None and bool(self._read[1])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -66,7 +67,11 @@ def mask_of(block_mask: Any, q_len: int, kv_len: int) -> Mask:
     if block_mask.seq_lengths[0] != q_len or block_mask.seq_lengths[1] != kv_len:
         raise ValueError(f"block_mask has shape {block_mask.shape}, but there are {q_len} queries and {kv_len} keys")
     if isinstance(block_mask, DescribedBlockMask) and block_mask.mask_mod is block_mask._original:
-        return block_mask._mask if _is_traced() else _described(block_mask)
+        if not _is_traced():
+            return _described(block_mask)
+        if block_mask._reads_tensors:  # A graph cannot tell whether they have changed.
+            return from_function(block_mask.mask_mod, block_mask.shape, device=block_mask._mask.device)
+        return block_mask._mask
     return _in_graph(block_mask) if _is_traced() else _listed(block_mask)
 
 

@@ -19,7 +19,6 @@ from sparsa.compat._block_masks import DescribedBlockMask, mask_of
 from sparsa.functional.attention.api import attention
 from sparsa.functional.attention.score_mod import ScoreMod
 from sparsa.masks.function import MaskFunction
-from sparsa.runtime.torch_private.subclass import eager_after_breaks
 
 __all__ = [
     "AuxOutput",
@@ -37,7 +36,6 @@ __all__ = [
 _SHARPNESS = 2.0**40
 
 
-@eager_after_breaks
 def create_block_mask(
     mask_mod: MaskFunction,
     B: int | None,
@@ -56,7 +54,6 @@ def create_block_mask(
     return DescribedBlockMask(mask_mod, shape, device, BLOCK_SIZE, more, options)
 
 
-@eager_after_breaks
 def flex_attention(
     query: Tensor,
     key: Tensor,

@@ -24,7 +24,8 @@ class _Tape:
     """Each call is `[kind, name, args, keywords, their values]`. Results are numbered after the arguments."""
 
     def __init__(self, device: torch.device, arity: int) -> None:
-        self.device, self.arity, self.calls, self.tensors = device, arity, list[Any](), list[Tensor]()
+        self.device, self.arity = device, arity
+        self.calls, self.tensors = [], []  # type: ignore[var-annotated]
 
     def note(self, kind: str, name: str, args: Any, kwargs: Any) -> "_Noted":
         args, values = [self.listed(x) for x in args], [self.listed(x) for x in kwargs.values()]

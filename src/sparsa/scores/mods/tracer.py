@@ -3,6 +3,7 @@
 PyTorch computes, and differentiates, what a function makes of tensors along one side. The rest becomes a program.
 """
 
+import functools
 import math
 import traceback
 from collections.abc import Callable, Sequence
@@ -14,21 +15,24 @@ import torch
 from torch import Tensor
 
 from sparsa.runtime.torch_private.shortcuts import may_skip_dispatcher
-from sparsa.scores.encoding import float_bits
 from sparsa.scores.expression import BOTH, KEYS, QUERIES
 from sparsa.scores.functions import ELEMENTWISE
 from sparsa.scores.indexing import leading
 from sparsa.scores.mods.functions import COMPOSED, FUNCTIONS
-from sparsa.scores.mods.program import INDICES, MOST_DIMENSIONS, MOST_NODES, MOST_TENSORS, ScoreFunction, program_of
-from sparsa.scores.mods.rewriting import REWRITTEN, rewritten
+from sparsa.scores.mods.numbering import numbered
+from sparsa.scores.mods.program import INDICES, MOST_DIMENSIONS, MOST_NODES, ScoreFunction
 from sparsa.scores.operations import DTYPES
-from sparsa.scores.scalars import FLOAT64, INT32, INT64, Scalar, Untraceable, converted, number, widened
+from sparsa.scores.scalars import INT32, INT64, Scalar, Untraceable, number, widened
 from sparsa.scores.tracer import Trace
 from sparsa.scores.values import Value
 
 # Ranges come from one of these, and not from the lengths, so that a new length finds the old program.
 USUAL_LENGTH = 2**22
 _USUAL, _LONGEST = (0, USUAL_LENGTH), (0, 2**31 - 1)
+_CONSTANTS = frozenset((int, float, bool, torch.dtype, type(None)))
+# Nodes hold no tensor, so each operation's result is remembered, and a new closure of an old function costs little.
+_MOST_REMEMBERED = 4096
+_remembered: dict[tuple[Any, ...], tuple[torch.dtype, int, Scalar]] = {}
 _LIBRARIES = str(Path(__file__).parents[2]), str(Path(torch.__file__).parent)
 
 
@@ -43,9 +47,12 @@ class ScoreTrace(Trace):
         self._span = _USUAL
         for count in counts:
             self._span = self._span if count <= USUAL_LENGTH else _LONGEST
-        self.score, indices = Value(self, dtype, (), BOTH, Scalar("score", dtype)), []
+        self._tables: dict[int, tuple[int, Tensor]] = {}
+        self._computations = 0
+        score, *scalars = _arguments(dtype, self._span, torch.get_default_dtype())
+        self.score, indices = Value(self, dtype, (), BOTH, score), []
         for axis, side in enumerate((0, 0, QUERIES, KEYS)):
-            indices.append(index := Value(self, INT64, (), side, Scalar(INDICES[axis], INT32, (), None, self._span)))
+            indices.append(index := Value(self, INT64, (), side, scalars[axis]))
             index.axis, index.recipe = axis, ()
         self.indices = tuple(indices)
 
@@ -61,8 +68,7 @@ class ScoreTrace(Trace):
     def position(self, table: Tensor, axis: int) -> Value:
         """An index that an int32 vector gives for each query or key. It lies in the range of the raw indices."""
         value = self.indexed(table, (self.indices[axis],))
-        leaf = self.leaves_of(value)
-        value.dtype, (leaf.lo, leaf.hi) = INT64, self._span
+        value.dtype, value.scalars = INT64, self._lookup(table, (self.indices[axis].scalars,), self._span)
         return value
 
     def run(self, fn: Callable[..., Any], *indices: Value) -> ScoreFunction:
@@ -76,13 +82,40 @@ class ScoreTrace(Trace):
             if result.stale:
                 raise Untraceable("a tensor that was written through another name")
             scalars = self.leaves_of(result)
-            return self._numbered(converted(scalars.item() if result.shape else scalars, self.score.dtype))
+            program, numbers, slots = numbered(scalars.item() if result.shape else scalars, self.score.dtype)
+            tables = list(self._tables.values())
+            return ScoreFunction(program, numbers, tuple([tables[slot][1] for slot in slots]))
         except Untraceable as error:
             frames = [x for x in traceback.extract_tb(error.__traceback__) if not x.filename.startswith(_LIBRARIES)]
             place = "".join(f", at {x.filename}:{x.lineno}: {x.line}" for x in frames[-1:])
             raise NotImplementedError(f"score_mod cannot use {error}{place}") from None
         finally:
             vars(self).clear()  # Its values refer to it, and would keep the tensors until a collection.
+
+    def apply(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        parts: list[Any] = [name, *kwargs]
+        for x in (*args, *kwargs.values()) if kwargs else args:
+            if type(x) in _CONSTANTS:
+                parts += type(x), x
+            elif type(x) is Value and x.trace is self and not (x.shape or x.stale) and x.dtype in DTYPES:
+                parts += x.scalars or self.leaves_of(x), x.dtype, x.recipe is None
+            else:
+                return Trace.apply(self, name, function, args, kwargs)
+        if (known := _remembered.get(key := tuple(parts))) is not None:
+            result = Value(self, known[0], (), known[1], known[2])
+            result.recipe = None if known[1] == BOTH else (name, function, args, kwargs)
+            return result
+        before, result = self._computations, Trace.apply(self, name, function, args, kwargs)
+        is_node = type(result) is Value and type(result.scalars) is Scalar and before == self._computations
+        if is_node and (result.side == BOTH or type(result.recipe) is tuple):
+            if len(_remembered) >= _MOST_REMEMBERED:
+                _remembered.clear()
+            _remembered[key] = result.dtype, result.side, result.scalars
+        return result
+
+    def _computed(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._computations += 1
+        return Trace._computed(self, name, function, args, kwargs)
 
     def _operands(self, args: Any, kwargs: Any) -> Any:
         """A number that a compiled graph varies becomes a tensor, so that no guard fixes it."""
@@ -200,47 +233,31 @@ class ScoreTrace(Trace):
             table, indices = self._source_of(value)
             if table.ndim > MOST_DIMENSIONS:
                 raise Untraceable(f"a tensor of {table.ndim} dimensions")
-            args = tuple([number(x, INT32) if type(x) is int else self.leaves_of(x) for x in indices])
+            args = tuple([x if type(x) is int else self.leaves_of(x) for x in indices])
             if not value.shape:
-                value.scalars = widened(Scalar("lookup", table.dtype, args, table))
+                value.scalars = self._lookup(table, args)
                 return value.scalars
             value.scalars = np.empty(shape := tuple(map(int, value.shape)), object)
             for place in np.ndindex(shape):
                 rest = (Scalar("constant", INT32, (), n, (n, n)) for n in place)
-                value.scalars[place] = widened(Scalar("lookup", table.dtype, (*args, *rest), table))
+                value.scalars[place] = self._lookup(table, (*args, *rest))
         return value.scalars
 
-    def _numbered(self, result: Scalar) -> ScoreFunction:
-        nodes: dict[tuple[Any, ...], int] = {}
-        places: dict[Scalar, int] = {}
-        slots: dict[int, int] = {}
-        numbers, tables, pending, replacements = list[Any](), list[Tensor](), [result], dict[Scalar, Scalar]()
-        while pending:
-            given = x = pending.pop()
-            if x in places:
-                continue
-            if x.op in REWRITTEN:
-                x = replacements.get(x) or replacements.setdefault(x, rewritten(x))
-            args = tuple(map(places.get, x.args))
-            if None in args:
-                pending += given, *x.args[::-1]
-                continue
-            slot: Any = 0
-            if x.op == "number":
-                slot = len(numbers)
-                numbers.append(float_bits(x.source) if x.dtype is FLOAT64 and type(x.source) is float else x.source)
-            elif x.op == "lookup":
-                if slots.setdefault(id(x.source), len(tables)) == len(tables):
-                    tables.append(x.source)
-                slot = slots[id(x.source)], sum([(arg.lo < 0) << n for n, arg in enumerate(x.args)])
-            elif x.op == "constant":
-                slot = x.source
-            places[given] = nodes.setdefault((x.op, x.dtype, args, slot), len(nodes))
-        if len(nodes) > MOST_NODES or len(tables) > MOST_TENSORS:
-            raise Untraceable(
-                f"{len(nodes)} operations and {len(tables)} tensors, where the most are {MOST_NODES} and {MOST_TENSORS}"
-            )
-        return ScoreFunction(program_of(tuple(nodes)), tuple(numbers), tuple(tables))
+    def _lookup(self, table: Tensor, args: tuple[Any, ...], span: Any = None) -> Scalar:
+        slot = self._tables.setdefault(id(table), (len(self._tables), table))[0]
+        return _lookup(slot, table.dtype, args, span)
+
+
+@functools.lru_cache(64)
+def _arguments(dtype: torch.dtype, span: tuple[int, int], default: torch.dtype) -> list[Scalar]:
+    """The default dtype decides what operations make of them."""
+    return [Scalar("score", dtype), *(Scalar(op, INT32, (), None, span) for op in INDICES)]
+
+
+@functools.lru_cache(_MOST_REMEMBERED)
+def _lookup(slot: int, dtype: torch.dtype, args: tuple[Any, ...], span: Any) -> Scalar:
+    indices = tuple(number(x, INT32) if type(x) is int else x for x in args)
+    return widened(Scalar("lookup", dtype, indices, slot, span))
 
 
 def _joins(args: Sequence[Any]) -> bool:
