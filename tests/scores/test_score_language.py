@@ -47,8 +47,8 @@ def test_values_and_derivatives_are_pytorchs(spelling):
     scores, seed = torch.randn(2, *SIZES, dtype=torch.float64)
     t, scores = torch.randn(3, 9, dtype=torch.float64, requires_grad=True), scores.requires_grad_()
     fn, arguments = _function(spelling, t), [x.flatten() for x in (scores, *grid)]
-    # `vmap` cannot mix its indices with slices.
-    expected = (torch.stack(list(map(fn, *arguments))) if ":" in spelling else torch.vmap(fn)(*arguments)).view(SIZES)
+    is_mixed = any(x in spelling for x in (":", "[0, i", ".clamp("))  # `vmap` takes none of these.
+    expected = (torch.stack(list(map(fn, *arguments))) if is_mixed else torch.vmap(fn)(*arguments)).view(SIZES)
     expected_grads = torch.autograd.grad(expected, (scores, t), seed, materialize_grads=True)
 
     # The second trace finds its operations remembered.

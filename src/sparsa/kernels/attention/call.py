@@ -64,7 +64,8 @@ ScoredBackwardCall = _extended("ScoredBackwardCall", **_RESULTS, **_SCORE)
 
 def scored(function: ScoreFunction, call: Call) -> Any:
     program, numbers, tables, _ = function
-    return ScoredCall(Score(program, numbers), *tables, *(None,) * (MOST_TENSORS - len(tables)), *call)
+    unused = (None,) * (MOST_TENSORS - len(tables))
+    return tuple.__new__(ScoredCall, (Score(program, numbers), *tables, *unused, *call))
 
 
 def function_of(call: Any) -> ScoreFunction | None:
