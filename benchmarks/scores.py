@@ -1,5 +1,7 @@
 """Score functions beside compiled FlexAttention, their first calls, and the cost of a new closure."""
 
+import contextlib
+import functools
 import os
 import statistics
 import subprocess
@@ -88,6 +90,26 @@ def _rows(name: str, options: Options) -> Iterator[Row]:
         yield row
 
 
+def _built_in(name: str, options: Options) -> Iterator[Row]:
+    """A built-in term on the best kernels, beside the portable ones."""
+    device, length = options.device, 4096
+    *inputs, grad = _inputs(length, device)
+    inputs = [x.requires_grad_() for x in inputs]
+    bias, slopes = torch.randn(HEADS, length, length, dtype=grad.dtype, device=device), torch.rand(HEADS, device=device)
+    term = {"softcap": 30.0, "alibi_slopes": slopes / 8, "bias": bias}[name]
+
+    def run(backend: str | None, backward: bool) -> list[Tensor]:
+        with sparsa.backend(backend) if backend else contextlib.nullcontext(), torch.set_grad_enabled(backward):
+            out = sparsa.attention(*inputs, "causal", **{name: term})
+            return [out, *torch.autograd.grad(out, inputs, grad)] if backward else [out]
+
+    for ours, exact in zip(run(None, True), run("reference", True), strict=True):
+        assert (ours.float() - exact).norm() < 2e-2 * exact.float().norm()
+    for backward in False, True:
+        ours, portable = (functools.partial(run, backend, backward) for backend in (None, "triton"))
+        yield compare(f"score {name}{' f+b' * backward}", ours, {"portable": portable}, device)
+
+
 def _first_call(device_name: str) -> None:
     """Prints the seconds of a function's first forward call, in a process that has run plain attention."""
     q = _inputs(1024, device := torch.device(device_name))[0]
@@ -125,6 +147,9 @@ def run(options: Options) -> Iterator[Row]:
     for name in CASES:
         if options.wants(f"score {name}") or options.wants(f"score {name} f+b"):
             yield from _rows(name, options)
+    for name in ("softcap", "alibi_slopes", "bias") if options.device.type == "cuda" else ():
+        if options.wants(f"score {name}"):
+            yield from _built_in(name, options)
     for name in CASES:
         if options.wants(f"score {name}, fresh closure"):
             yield _fresh_closure(name, options.device)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sparsa
-from benchmarks import jobs
+from benchmarks import jobs, scores
 from benchmarks.harness import Options
 
 
@@ -24,3 +24,14 @@ def test_a_wrong_result_fails_its_row_alone(monkeypatch):
     monkeypatch.setattr(sparsa, "attention", lambda q, k, v, mask: attention(q, k, v))
     unmasked, window = rows("decoding", "decoding, window")
     assert "failed" not in unmasked.extra and "WrongResult" in window.extra["failed"]
+
+
+def test_score_functions_are_checked(monkeypatch):
+    options = Options(torch.device("cpu"), (r"score gate f\+b",), toy=True)
+    monkeypatch.setattr(scores, "compare", lambda case, *_: scores.Row(case, 1.0))
+    monkeypatch.setattr(scores, "time_calls", lambda *_: {"plain": 1.0})
+    assert len(list(scores.run(options))) == 1
+    attention = sparsa.attention
+    monkeypatch.setattr(sparsa, "attention", lambda *args, **kwargs: attention(*args, **kwargs) * 1.01)
+    with pytest.raises(AssertionError, match="off by"):
+        list(scores.run(options))

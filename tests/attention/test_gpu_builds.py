@@ -1,5 +1,6 @@
 """The GPU kernels compile for cards that are not present, and step down until they fit."""
 
+import re
 import sys
 import warnings
 
@@ -22,6 +23,11 @@ def _options(name, q):
     looked_up = {"bias": torch.zeros(q.shape[2], LENGTH)}
     places = torch.arange(LENGTH)
     terms = [sparsa.Relative(torch.zeros(5, q.shape[3]), places[: q.shape[2]], places, -2, 2)]
+    gate, table = torch.zeros(8, LENGTH, requires_grad=True), torch.zeros(8, 32, requires_grad=True)
+    if name == "gate":
+        return {"score_mod": lambda s, b, h, i, j: s - gate[h, j]}
+    if name == "tables":
+        return {"score_mod": lambda s, b, h, i, j: (s * gate[h, i]).erf() + table[h, ((i - j) // 8).clamp(0, 31)]}
     return {"computed": computed, "bias": looked_up, "all": computed | looked_up | {"relative": terms}}[name]
 
 
@@ -58,6 +64,8 @@ def build(card, name, cases):
         assert any(kernel.name == "attn_plan_tiles" for kernel in kernels) == (case[2] in ("predicate", "sinks"))
         for kernel in kernels if name == "hopper" else ():
             assert not barriers_reused_as_memory(kernel), kernel.name
+            # Triton can repeat an atomic for each register that holds a row's sum. Each group's threads hold two rows.
+            assert "gate" not in case or len(re.findall(r"atom\.global[.\w]*\.f32", kernel.asm["ptx"])) in (0, 2, 4)
         assert name != "hopper" or any("setmaxnreg" in kernel.asm["ptx"] for kernel in kernels)
 
 
@@ -75,6 +83,7 @@ FEW_QUERIES_WITH_A_BIAS = ("float16", 128, None, "bias", 4)
         ("sm_90", "hopper", [("bfloat16", 128, "causal", "computed"), ("float16", 64, 64)]),
         ("sm_90", "hopper", [("bfloat16", 64, "jagged"), ("bfloat16", 128, 64)]),
         ("sm_90", "hopper", [("bfloat16", 64, "predicate")]),
+        ("sm_90", "hopper", [("bfloat16", 64, "causal", "gate"), ("bfloat16", 64, 64, "tables")]),
         ("sm_90", "triton", [("bfloat16", 64, "predicate"), ("bfloat16", 128, "sinks", None, 1)]),
     ],
 )

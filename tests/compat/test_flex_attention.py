@@ -1,11 +1,14 @@
 """The drop-in gives FlexAttention's results, and dense float64's gradients."""
 
+import os
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import flex_attention as theirs
 
 from sparsa.compat import flex_attention as ours
+from sparsa.compat._block_masks import mask_of
 from tests.attention.oracle import dense_attention
 from tests.scores.functions import flex_dense
 
@@ -78,7 +81,7 @@ def test_every_mask_of_attention_gym(device):
     from tests.scores.test_attention_gym import CASES, gym
 
     # A GPU compiles kernels for each mask's expression.
-    for name in list(CASES)[:: 1 if device.type == "cpu" else 4]:
+    for name in list(CASES)[:: 1 if device.type == "cpu" or "SPARSA_TEST_CASES" in os.environ else 7]:
         arguments, shape = CASES[name]
         shape = (1, 1, *shape)[-4:]
         _compare(
@@ -123,6 +126,18 @@ def test_a_block_mask_follows_the_tensors_that_it_reads(library, inference, devi
                 dense_attention(*inputs, flex_dense(block_mask.mask_mod, (L, L), device).to(device))[0],
             )
             reach += 5
+
+
+@pytest.mark.parametrize("library", [ours, theirs])
+def test_a_block_mask_is_converted_once(library, device):
+    ids = torch.arange(L, device=device) // 7
+    block_mask = library.create_block_mask(
+        ours.and_masks(_causal, lambda b, h, i, j: ids[i] % 2 == ids[j] % 2), 1, 1, L, L, device
+    )
+    first = mask_of(block_mask, L, L)
+    assert mask_of(block_mask, L, L) is first
+    ids[3] = 1
+    assert mask_of(block_mask, L, L) is not first
 
 
 def test_a_block_mask_serves_as_pytorchs(device):

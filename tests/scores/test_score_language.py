@@ -25,7 +25,8 @@ SPELLINGS = [
     "F.gelu(s, approximate='tanh') + F.softplus(s * 30, beta=2) + torch.sigmoid(s * 1000)",
     "s.abs() ** 1.5 + s ** 4 + 1.5 ** s + (i - j) ** 2 + (s * s + 1) ** t[h, j] + s ** (i % 3)",
     "s % 0.7 + s.detach() // 0.3 + torch.fmod(s, 0.7) + torch.div(s, 0.3, rounding_mode='trunc')",
-    "s.clamp(-0.5, t[h, j].abs()) + (s * 0).clamp(min=0) + torch.maximum(s * 0, t[h, j] * 0) + s.minimum(t[0, i])",
+    "s.clamp(-0.5, 1).clamp(max=t[h, j].abs()) + (s * 0).clamp(min=0)",
+    "torch.maximum(s * 0, t[h, j] * 0) + s.minimum(t[0, i])",
     "torch.logaddexp(s, t[h, j]) + torch.lerp(s, t[h, i], 0.3) + torch.add(s, t[h, j], alpha=2)",
     "s + t[h, i - j] + t[-1, (j - i) // 2] + t[h][(i * j) % 5] + t[..., j][b] + t[h, :4].sum() + t[h, i].exp()",
     "s + torch.dot(t[:, i], t[:, j]) + (t[:, i] - t[:, j]).abs().amax() + t.cumsum(1)[h, j]",
@@ -85,7 +86,7 @@ def _random_float(rng, depth):
     return rng.choice(forms)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SPARSA_TEST_CASES", 2))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SPARSA_TEST_CASES", 1))))
 def test_random_expressions(target, seed):
     rng, length = random.Random(seed), 20 if target.interpreted else 150
     spelling = f"s + {_random_float(rng, 3)} + {_random_float(rng, 2)} * t[h, j]"

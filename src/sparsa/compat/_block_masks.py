@@ -1,7 +1,8 @@
 """FlexAttention's block masks as sparsa's masks, converted once for as long as they mean the same."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +12,9 @@ from sparsa.masks import Mask, from_flex, from_function
 from sparsa.masks.function import MaskFunction
 from sparsa.runtime.torch_private.subclass import in_fake_mode
 from sparsa.runtime.torch_private.versions import versions
-from sparsa.scores.recording import recorded
+from sparsa.scores.expression import BOTH
+from sparsa.scores.mods.tracer import ScoreTrace
+from sparsa.scores.values import Value
 
 _LISTS = "kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"
 
@@ -20,17 +23,39 @@ def _is_traced() -> bool:
     return torch.compiler.is_dynamo_compiling() or in_fake_mode()
 
 
-def _state(mask_mod: MaskFunction, device: torch.device, lists: list[Tensor]) -> tuple[Any, list[Tensor]]:
-    """What changes when a number or a tensor that a mask reads does. The tensors must be kept, for their addresses."""
+class _Reading(ScoreTrace):
+    """Follows a mask function only to see what it reads. All its indices count as joint, so nothing is computed."""
+
+    def __init__(self, shape: Sequence[int], device: torch.device, scalars: list[Tensor]) -> None:
+        super().__init__((1, 1, *shape)[-4:], torch.float32, device)
+        self._scalars = scalars
+        for index in self.indices:
+            index.side, index.recipe = BOTH, None
+
+    def wrapped(self, tensor: Tensor) -> Value:
+        self._scalars.append(tensor)
+        return super().wrapped(tensor)
+
+
+class _State(NamedTuple):
+    key: Any  # It changes when a number or a tensor that the mask reads does.
+    tensors: list[Tensor]  # kept for their addresses
+    reads_tensors: bool
+
+
+def _state(mask_mod: Any, shape: Sequence[int], device: torch.device, lists: list[Tensor]) -> _State:
+    scalars: list[Tensor] = []
+    form: Any
     try:
-        record, tensors = recorded(mask_mod, device)
-    except Exception:  # It needs real tensors.
-        record, tensors = [mask_mod], []
+        function = _Reading(shape, device, scalars).run(lambda _, *indices: mask_mod(*indices))
+        form, tensors = function[:2], list(function.tables)
+    except Exception:  # What it reads is unknown, and evaluating all its entries at every call would cost too much.
+        form, tensors = mask_mod, []
     if any(x.is_inference() for x in tensors):  # They count no writes.
-        return object(), tensors
-    tensors += lists
+        return _State(object(), [], True)
+    reads_tensors, tensors = bool(tensors or scalars), tensors + lists
     writes = versions(x for x in tensors if not x.is_inference())
-    return (record, writes, [(x.data_ptr(), x.shape, x.stride()) for x in tensors]), tensors
+    return _State((form, writes, [(x.data_ptr(), x.shape, x.stride()) for x in tensors]), tensors, reads_tensors)
 
 
 class DescribedBlockMask(flex.BlockMask):
@@ -39,14 +64,14 @@ class DescribedBlockMask(flex.BlockMask):
     def __init__(self, mask_mod: MaskFunction, shape: tuple[int, ...], device: Any, size: Any, *more: Any) -> None:
         self.mask_mod, self.seq_lengths = mask_mod, (shape[2], shape[3])
         self.BLOCK_SIZE = (size, size) if isinstance(size, int) else size
-        self._original, self._more = mask_mod, more
+        self._original, self._more, self._shape = mask_mod, more, shape
         self._mask = from_function(mask_mod, shape, device=device)
-        self._read = None if _is_traced() else _state(mask_mod, self._mask.device, [])
-        self._reads_tensors = self._read is not None and bool(self._read[1])
+        self._read = None if _is_traced() else _state(mask_mod, shape, self._mask.device, [])
+        self._reads_tensors = self._read is not None and self._read.reads_tensors
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self._mask.shape)
+        return self._shape
 
     @classmethod
     def from_kv_blocks(cls, *args: Any, **kwargs: Any) -> Any:
@@ -77,8 +102,8 @@ def mask_of(block_mask: Any, q_len: int, kv_len: int) -> Mask:
 
 def _described(block_mask: DescribedBlockMask) -> Mask:
     mask = block_mask._mask
-    state = _state(block_mask.mask_mod, mask.device, [])
-    if block_mask._read is not None and state[0] != block_mask._read[0]:
+    state = _state(block_mask.mask_mod, block_mask.shape, mask.device, [])
+    if block_mask._read is not None and state.key != block_mask._read.key:
         block_mask._mask = from_function(block_mask.mask_mod, mask.shape, device=mask.device)
     block_mask._read = state
     return block_mask._mask
@@ -86,10 +111,11 @@ def _described(block_mask: DescribedBlockMask) -> Mask:
 
 def _listed(block_mask: Any) -> Mask:
     lists = [x for name in _LISTS if (x := getattr(block_mask, name)) is not None]
-    state, known = _state(block_mask.mask_mod, lists[0].device, lists), vars(block_mask).get("_sparsa")
-    if known is None or known[0][0] != state[0] or known[1].shape != block_mask.shape:
-        known = block_mask._sparsa = state, from_flex(block_mask)
-    return known[1]
+    state = _state(block_mask.mask_mod, block_mask.shape, lists[0].device, lists)
+    known = vars(block_mask).get("_sparsa")
+    if known is None or known[0].key != state.key or known[1] != block_mask.shape:
+        known = block_mask._sparsa = state, block_mask.shape, from_flex(block_mask)
+    return known[2]
 
 
 def _in_graph(block_mask: Any) -> Mask:

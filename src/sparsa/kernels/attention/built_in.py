@@ -48,7 +48,12 @@ def as_function(problem: Problem, grads: Gradients | None = None, keep_bias: boo
     bias = None if dense is None else (dense.dtype, bool(dense.shape[2] > 1), bool(dense.shape[3] > 1))
     program, numbers, names = _traced(dtype, is_long, tuple(terms), bias)
     cap = None if scoring.softcap is None else scoring.softcap * 1.0
-    given = {"shift": kv_len - q_len, "softcap": cap, "alibi_slopes": scoring.alibi_slopes, "bias": dense}
+    given: dict[Any, Any] = {
+        "shift": kv_len - q_len,
+        "softcap": cap,
+        "alibi_slopes": scoring.alibi_slopes,
+        "bias": dense,
+    }
     function = ScoreFunction(program, tuple(given.get(x, x) for x in numbers), tuple(given[name] for name in names))
     user = scoring.function
     scoring = scoring._replace(softcap=None, alibi_slopes=None, function=chained(function, user) if user else function)

@@ -69,7 +69,7 @@ def _power(input: Any, exponent: Any) -> Any:
         return result
     if not _has_floats(input, exponent) or (type(exponent) is not Value and exponent in (1, 2, 3, 0.5, -0.5, -1)):
         return _EXACT["pow"](input, exponent)
-    if type(input) is not Value:
+    if isinstance(input, int | float):
         if input <= 0:
             raise Untraceable(f"pow of {input}")
         return _call("exp2", _call("mul", exponent, math.log2(input)))

@@ -58,7 +58,7 @@ class ScoreTrace(Trace):
 
     addend = property(lambda self: Value(self, self.score.dtype, (), BOTH, Scalar("addend", self.score.dtype)))
 
-    def unknown(self, name: str, dtype: torch.dtype) -> Value:
+    def unknown(self, name: str, dtype: torch.dtype) -> Any:
         """A number whose slot holds this name. An integer must be the difference of two lengths."""
         span = None if dtype.is_floating_point else (-self._span[1], self._span[1])
         value = Value(self, dtype, (), 0, Scalar("number", INT32 if span else dtype, (), name, span))
@@ -98,7 +98,7 @@ class ScoreTrace(Trace):
             if type(x) in _CONSTANTS:
                 parts += type(x), x
             elif type(x) is Value and x.trace is self and not (x.shape or x.stale) and x.dtype in DTYPES:
-                parts += x.scalars or self.leaves_of(x), x.dtype, x.recipe is None
+                parts += x.scalars or self.leaves_of(x), x.dtype, x.side, x.recipe is None
             else:
                 return Trace.apply(self, name, function, args, kwargs)
         if (known := _remembered.get(key := tuple(parts))) is not None:
@@ -123,7 +123,8 @@ class ScoreTrace(Trace):
         def held(x: Any) -> Any:
             if not isinstance(x, torch.SymInt | torch.SymFloat):
                 return x
-            return torch.full((), x, dtype=INT64 if isinstance(x, torch.SymInt) else None, device=self.device)
+            dtype = INT64 if isinstance(x, torch.SymInt) else None
+            return torch.full((), x, dtype=dtype, device=self.device)  # type: ignore[call-overload]
 
         return Trace._operands(self, list(map(held, args)), {key: held(x) for key, x in kwargs.items()})
 

@@ -59,7 +59,7 @@ def _function(function: ScoreFunction | None) -> Structure:
     program, numbers, tables, sums = function
     sums = sums or (None,) * len(tables)
     return (
-        *addresses_of(program, tuple(x is not None for x in sums)), len(tables), *map(_table, tables),
+        *addresses_of(program), len(tables), *map(_table, tables),
         *(_table(None) if x is None else _table(x[0], x.stride(0)) for x in sums), *numbers,
     )  # fmt: skip
 

@@ -59,12 +59,16 @@ def _loop(nodes: Sequence[Node], results: list[int], before: str, inside: str, a
 
 
 @functools.lru_cache(1024)
-def _macros(program: Program, learned: tuple[bool, ...]) -> dict[str, str]:
+def _macros(program: Program) -> dict[str, str]:
+    """One library serves both passes, whichever tables are learned."""
+    floats = {node.slot[0] for node in program.lookups if node.dtype.is_floating_point}
+    learned = tuple(slot in floats for slot in range(program.table_count))
     nodes, of_score, of_addend, of_lookups = derivative_of(program, learned, True)
     result, sides = len(program.nodes) - 1, sides_of(nodes)
     before, inside, after = "", "", ""
     for lookup, grad in of_lookups:
-        add = f"add_to({_place(nodes, nodes[lookup], 'sums')}, {_is_shared(sides[lookup])}, live, chunk.slot, "
+        add = f"if (sums[{nodes[lookup].slot[0]}].data) "
+        add += f"add_to({_place(nodes, nodes[lookup], 'sums')}, {_is_shared(sides[lookup])}, live, chunk.slot, "
         if sides[lookup] & KEYS:
             inside += f"{add}convert<float>(v{grad}));"
         else:
@@ -78,7 +82,7 @@ def _macros(program: Program, learned: tuple[bool, ...]) -> dict[str, str]:
     }
 
 
-def addresses_of(program: Program, learned: tuple[bool, ...]) -> tuple[int, int]:
+def addresses_of(program: Program) -> tuple[int, int]:
     """Of the functions for the value and the gradient. They stay loaded for good."""
-    library = load_library(Path(__file__).with_name("function.cpp"), _macros(program, learned if any(learned) else ()))
+    library = load_library(Path(__file__).with_name("function.cpp"), _macros(program))
     return library.address("score_value"), library.address("score_gradient")

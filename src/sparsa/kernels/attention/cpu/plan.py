@@ -108,8 +108,8 @@ def _backward(problem: Problem, results: Results, grads: Gradients, config: Conf
 def _sums_for(grad: Tensor, threads: int) -> Tensor:
     """A copy of a small table's gradient for each thread. Threads share that of a large one."""
     if grad.numel() * threads <= _MOST_SUMS:
-        return grad.new_zeros((threads, *grad.shape), torch.float64)
-    shared = grad.new_zeros(grad.shape, torch.float64)
+        return grad.new_zeros((threads, *grad.shape), dtype=torch.float64)
+    shared = grad.new_zeros(grad.shape, dtype=torch.float64)
     return shared.as_strided((1, *shared.shape), (0, *shared.stride()))
 
 
