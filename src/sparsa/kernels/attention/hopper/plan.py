@@ -34,8 +34,10 @@ from sparsa.runtime.plan import observed
 from sparsa.runtime.symbols import smaller
 from sparsa.runtime.tuning.trial import Candidate
 from sparsa.runtime.tuning.tuner import named, tuned
-from sparsa.scores.expression import QUERIES
+from sparsa.scores.expression import BOTH, QUERIES
 from sparsa.support.outlook import typical_row
+
+_SHORT = 8  # operations for each score
 
 
 def _class_of(problem: Problem) -> int:
@@ -66,11 +68,19 @@ def _gluon_or(fallback: Callable[..., None], name: str, configs: list[Any], *arg
     first_that_fits([*attempts, functools.partial(fallback, *arguments)])
 
 
+def _roomy(problem: Problem, config: Config) -> Config:
+    """Three programs on a multiprocessor leave too few registers for a long score function."""
+    function = problem.scoring.function
+    if function is None or not (function.program.has_joint_lookups or function.program.sides.count(BOTH) > _SHORT):
+        return config
+    return dataclasses.replace(config, programs=min(config.programs, 2))
+
+
 def _forward_configs(problem: Problem, out: Tensor, grain: int) -> list[Config]:
     """The best first, and none where the portable kernels serve."""
     if problem.q.shape[2] <= MOST_PACKED_QUERIES or alignment(out) == 1 or grain < 64:
         return []
-    return [FORWARD[_class_of(problem), grain]]
+    return [_roomy(problem, FORWARD[_class_of(problem), grain])]
 
 
 def _learns_by_queries(problem: Problem, grads: Gradients) -> bool:
@@ -85,6 +95,7 @@ def _backward_configs(problem: Problem, grads: Gradients, grain: int) -> list[tu
     if problem.q.shape[2] <= MOST_PACKED_QUERIES or grain < 64:
         return []
     passes, fused = PASSES[_class_of(problem), grain], FUSED.get(_class_of(problem))
+    passes = tuple(_roomy(problem, config) for config in passes)
     if (_class_of(problem), grain) == (128, 128) and needs_remainder(problem):  # It takes the last of shared memory.
         passes = dataclasses.replace(passes[0], stages=2), passes[1]
     if looks_up_each_score(problem.scoring):  # The indices need the registers.
