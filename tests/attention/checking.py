@@ -14,6 +14,7 @@ from tests.support.accuracy import assert_accurate
 from tests.support.targets import Target
 
 _DROPOUT_SEED = 1234
+_SIGN_DRAWS = 12
 _PER_HEAD = ("alibi_slopes", "sinks")
 
 
@@ -56,9 +57,9 @@ def _hopper_serves(q, k, v, mask, options):
         and q.dtype in (torch.bfloat16, torch.float16)
         and all(x.shape[3] % 8 == 0 and x.shape[3] <= 256 for x in (q, v))
         and options.get("activation", "softmax") == "softmax"
-        and options.get("bias") is None
+        and not is_sparse(options.get("bias"))
         and not options.get("relative")
-        and not (isinstance(mask, torch.Tensor) and mask.is_floating_point())
+        and not (is_sparse(mask) and mask.is_floating_point())
     )
 
 
@@ -99,6 +100,7 @@ def allowed_by(mask, q_len, kv_len):
 def _float_tensors(q, k, v, mask, options):
     named = {"q": q, "k": k, "v": v, "mask": mask} | {name: options.get(name) for name in ("bias", *_PER_HEAD)}
     named |= {f"table {number}": term.table for number, term in enumerate(options.get("relative", ()))}
+    named |= {f"captured {number}": x for number, x in enumerate(options.get("score_mod", (None, ()))[1])}
     return {name: x for name, x in named.items() if isinstance(x, torch.Tensor) and x.is_floating_point()}
 
 
@@ -107,13 +109,16 @@ def _options_with(leaves, options):
     if "relative" in options:
         terms = enumerate(options["relative"])
         replaced["relative"] = [dataclasses.replace(term, table=leaves[f"table {number}"]) for number, term in terms]
+    if "score_mod" in options:
+        make, captured = options["score_mod"]
+        replaced["score_mod"] = make(*(leaves.get(f"captured {number}", x) for number, x in enumerate(captured)))
     return replaced
 
 
-def _results(outputs, incoming, leaves):
+def _results(outputs, incoming, leaves, again=False):
     results = dict(zip(("out", "lse"), outputs, strict=False))
     incoming = [grad.to(output.dtype) for grad, output in zip(incoming, outputs, strict=True)]
-    grads = torch.autograd.grad(outputs, list(leaves.values()), incoming)
+    grads = torch.autograd.grad(outputs, list(leaves.values()), incoming, retain_graph=again)
     return results | {f"grad of {name}": grad for name, grad in zip(leaves, grads, strict=True)}
 
 
@@ -126,7 +131,16 @@ def _dense_results(tensors, allowed, options, incoming, dtype):
     if "mask" in leaves:
         options["bias"] = leaves["mask"].masked_fill(~allowed, 0) + options.get("bias", 0)
     outputs = dense_attention(leaves["q"], leaves["k"], leaves["v"], allowed, **options)
-    results = _results(outputs[: len(incoming)], incoming, leaves)
+    results = _results(outputs[: len(incoming)], incoming, leaves, True)
+    captured, generator = (
+        {name: x for name, x in leaves.items() if "captured" in name},
+        torch.Generator().manual_seed(0),
+    )
+    for _ in range(_SIGN_DRAWS if captured else 0):
+        signs = (torch.randint(2, outputs[0].shape[:3], generator=generator) * 2 - 1).to(allowed.device)
+        flipped = [grad * signs.view(*signs.shape, *[1] * (grad.dim() - 3)) for grad in incoming]
+        for name, grad in _results(outputs[: len(incoming)], flipped, captured, True).items():
+            results.setdefault(f"flipped {name}", []).append(grad.double())
     for name, x in tensors.items():
         if is_sparse(x):
             results[f"grad of {name}"] = results[f"grad of {name}"] * x.pattern.to_dense().to(x.device)
@@ -143,7 +157,10 @@ def _summed_over_queries(exact, plain, shape):
 
 
 def check(q, k, v, mask=None, *, return_lse=False, grad_out=None, **options):
-    """Compares the results and all gradients with dense float64, and returns them by name."""
+    """Compares the results and all gradients with dense float64, and returns them by name.
+
+    `score_mod` is a function that makes one from tensors, and those tensors.
+    """
     tensors = _float_tensors(q, k, v, mask, options)
     leaves = {name: x.detach().requires_grad_() for name, x in tensors.items()}
     incoming = [torch.randn(*q.shape[:3], v.shape[3]).to(q) if grad_out is None else grad_out]
@@ -170,6 +187,9 @@ def check(q, k, v, mask=None, *, return_lse=False, grad_out=None, **options):
         expected, of = (exact[name], plain[name]), name.removeprefix("grad of ")
         if of in _PER_HEAD:
             expected = _summed_over_queries(*expected, result.shape)
+        elif "captured" in of:  # The same measure, estimated by flipping the signs of whole rows' gradients.
+            errors = torch.stack(plain[f"flipped {name}"]) - torch.stack(exact[f"flipped {name}"])
+            expected = exact[name], exact[name] + 2 * errors.square().mean(0).sqrt()
         if is_sparse(tensors.get(of)):
             assert result.pattern == tensors[of].pattern, f"{name} is on another pattern"
             result = result.to_dense()

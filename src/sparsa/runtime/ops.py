@@ -69,7 +69,8 @@ class Operator(Generic[Call]):
         self._make = functools.partial(tuple.__new__, call_type)
         self._wires = [(at, wires[name]) for at, name in enumerate(call_type._fields) if name in wires]
         self._starts = [0, *itertools.accumulate(wires[x].width if x in wires else 1 for x in call_type._fields[:-1])]
-        places = [at for at, kind in enumerate(call_type.__annotations__.values()) if kind in (Tensor, Tensor | None)]
+        kinds = list(call_type.__annotations__.values())
+        places = [at for wanted in (Tensor, Tensor | None) for at, kind in enumerate(kinds) if kind == wanted]
         self._operands = operator.itemgetter(*places) if places[1:] else lambda call: (call[places[0]],)
 
         _library.define(schema, tags=tags)

@@ -18,6 +18,7 @@ from sparsa.kernels.attention.triton.arguments import tokens
 from sparsa.kernels.attention.triton.combine import combine, scratch_for
 from sparsa.kernels.attention.triton.config import HeadShape
 from sparsa.kernels.attention.triton.features import describe
+from sparsa.kernels.attention.triton.function import summing
 from sparsa.kernels.attention.triton.schedule import Schedule
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.counters import counter_for
@@ -134,6 +135,11 @@ def forward(problem: Problem, out: Tensor, lse: Tensor, config: Config) -> None:
 
 def backward(problem: Problem, results: Results, grads: Gradients, config: Sequence[Config]) -> None:
     """`config` has one for each launch."""
+    with summing(problem, grads) as problem:
+        _backward(problem, results, grads, config)
+
+
+def _backward(problem: Problem, results: Results, grads: Gradients, config: Sequence[Config]) -> None:
     q, (out, lse, grad_out, grad_lse), order = problem.q, results, problem.order
     if grad_out.stride(3) != 1 or alignment(grad_out) == 1:
         grad_out = grad_out.new_empty(grad_out.shape).copy_(grad_out)

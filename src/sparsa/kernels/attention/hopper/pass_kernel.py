@@ -46,13 +46,15 @@ from sparsa.kernels.attention.hopper.rings import (
 )
 from sparsa.kernels.attention.triton.addends import Spot
 from sparsa.kernels.attention.triton.features import Scores
+from sparsa.kernels.attention.triton.function_parts import BY_KEYS, BY_QUERIES
 from sparsa.kernels.attention.triton.schedule import Walk
-from sparsa.kernels.attention.triton.scores import drop, head_state, score, weights_again
+from sparsa.kernels.attention.triton.scores import drop, head_state, score, score_gradient, score_terms, weights_again
 from sparsa.kernels.attention.triton.walk import (
     FULL,
     column_at,
     full_columns,
     hide_in_tile,
+    is_inside,
     kind_at,
     reached_columns,
     row_bounds,
@@ -160,6 +162,7 @@ def _compute(
     HEIGHT: gl.constexpr = 64 * C.groups
     WIDTH: gl.constexpr = C.width
     SCORES: gl.constexpr = product_layout(WIDTH)
+    PASS: gl.constexpr = BY_KEYS if C.by_keys else BY_QUERIES
     dtype: gl.constexpr = first_target[0].dtype
     down = GROUP * 64 + gl.arange(0, 64, gl.SliceLayout(1, SCORES))
     across = gl.arange(0, WIDTH, gl.SliceLayout(0, SCORES))
@@ -198,15 +201,16 @@ def _compute(
                         at = Spot(None, None, (corner + across)[None, :], rows[:, None], None, None)
                     else:
                         at = Spot(None, None, rows[:, None], (corner + across)[None, :], None, None)
+                    terms = score_terms(s, state, at, is_inside(walk, (item.row + 1) * HEIGHT, corner + WIDTH), F)
                     products = warpgroup_mma_wait(len(shared.second_rows), deps=[pending_products])
-                    scores, squashed = score(products, s, state, at, F)
+                    scores = score(products, terms, s, at, F)
                     if kind != FULL:
                         tile = item.entry, item.row * HEIGHT, corner, kind
                         scores = hide_in_tile(scores, walk, tile, (start, stop), down, across, HEIGHT)
                     remainder = _statistic(shared, slot, 2, F, C) if C.by_keys else of_rows[2]
                     weights, derivative = weights_again(scores, shift, remainder, s, F)
-                    if s.softcap is not None:
-                        derivative *= 1 - squashed * squashed
+                    if not F.learns:
+                        derivative = score_gradient(derivative, products, terms, s, at, PASS, F)[0]
                     # As in the forward kernel, its branch keeps the exponentials above the wait.
                     leaving_slot = _hand_back(shared, leaving_slot)
                     d_weights = weights
@@ -221,7 +225,10 @@ def _compute(
                         pending += start_sums(used[-1], seconds, d_second)
                     if C.gives_first:
                         delta = _statistic(shared, slot, 1, F, C) if C.by_keys else of_rows[1]
-                        used += (as_operand(derivative * (d_weights * s.gain - delta), dtype),)
+                        d_scores = derivative * (d_weights * s.gain - delta)
+                        if F.learns:
+                            d_scores = score_gradient(d_scores, products, terms, s, at, PASS, F)[0]
+                        used += (as_operand(d_scores, dtype),)
                         pending += start_sums(used[-1], firsts, d_first)
                     sums = finish_sums(pending, used)[0]
                     d_second, d_first = sums[: len(d_second)], sums[len(d_second) :]

@@ -17,7 +17,14 @@ from sparsa.kernels.attention.hopper.config import (
     Config,
     size_class,
 )
-from sparsa.kernels.attention.problem import Gradients, Problem, Results, alignment
+from sparsa.kernels.attention.problem import (
+    Gradients,
+    Problem,
+    Results,
+    alignment,
+    looks_up_each_score,
+    needs_remainder,
+)
 from sparsa.kernels.attention.triton import plan as portable
 from sparsa.kernels.attention.triton.config import MOST_PACKED_QUERIES, grain_of
 from sparsa.kernels.attention.tuning import describe_problem
@@ -27,7 +34,10 @@ from sparsa.runtime.plan import observed
 from sparsa.runtime.symbols import smaller
 from sparsa.runtime.tuning.trial import Candidate
 from sparsa.runtime.tuning.tuner import named, tuned
+from sparsa.scores.expression import BOTH, QUERIES
 from sparsa.support.outlook import typical_row
+
+_SHORT = 8  # operations for each score
 
 
 def _class_of(problem: Problem) -> int:
@@ -58,17 +68,40 @@ def _gluon_or(fallback: Callable[..., None], name: str, configs: list[Any], *arg
     first_that_fits([*attempts, functools.partial(fallback, *arguments)])
 
 
+def _roomy(problem: Problem, config: Config) -> Config:
+    """Three programs on a multiprocessor leave too few registers for a long score function."""
+    function = problem.scoring.function
+    if function is None or not (function.program.has_joint_lookups or function.program.sides.count(BOTH) > _SHORT):
+        return config
+    return dataclasses.replace(config, programs=min(config.programs, 2))
+
+
 def _forward_configs(problem: Problem, out: Tensor, grain: int) -> list[Config]:
     """The best first, and none where the portable kernels serve."""
     if problem.q.shape[2] <= MOST_PACKED_QUERIES or alignment(out) == 1 or grain < 64:
         return []
-    return [FORWARD[_class_of(problem), grain]]
+    return [_roomy(problem, FORWARD[_class_of(problem), grain])]
+
+
+def _learns_by_queries(problem: Problem, grads: Gradients) -> bool:
+    """Whether the score function has a gradient that only a pass with queries as rows can sum."""
+    if (function := problem.scoring.function) is None or grads.captured is None:
+        return False
+    nodes = zip(function.program.nodes, function.program.sides, strict=True)
+    return any(x.op == "lookup" and side & QUERIES and grads.captured[x.slot[0]] is not None for x, side in nodes)
 
 
 def _backward_configs(problem: Problem, grads: Gradients, grain: int) -> list[tuple[Config, ...]]:
-    if problem.q.shape[2] <= MOST_PACKED_QUERIES or grads.alibi_slopes is not None or grain < 64:
+    if problem.q.shape[2] <= MOST_PACKED_QUERIES or grain < 64:
         return []
     passes, fused = PASSES[_class_of(problem), grain], FUSED.get(_class_of(problem))
+    passes = tuple(_roomy(problem, config) for config in passes)
+    if (_class_of(problem), grain) == (128, 128) and needs_remainder(problem):  # It takes the last of shared memory.
+        passes = dataclasses.replace(passes[0], stages=2), passes[1]
+    if looks_up_each_score(problem.scoring):  # The indices need the registers.
+        return [tuple(dataclasses.replace(config, width=min(config.width, 64)) for config in passes)]
+    if _learns_by_queries(problem, grads):
+        return [passes]
     # The fused kernel's programs add to the queries' gradient in the order that they happen to run.
     if fused is None or grain < 128 or is_deterministic():
         return [passes]
