@@ -60,7 +60,8 @@ ROWS = """
 DENSE = """
     a.to_dense() ; a.values() ; a @ {D(N, 3)} ; {D(2, M)} @ a ; a @ {D(N)} ; a.mv({D(N)}) ; a.mm({D(N, 2)})
     a.bmm({D(*L, N, 2)}) ; torch.addmm({D(2)}, a, {D(N, 2)}) ; F.linear({D(3, N)}, a, {D(M)})
-    sparsa.matmul(a, {D(N, 2)}, reduce={C("mean", "amax", "amin")!r}) ; a.sum() ; a.norm() ; torch.linalg.vector_norm(a, 1)
+    sparsa.matmul(a, {D(N, 2)}, reduce={C("mean", "amax", "amin")!r}) ; a.sum() ; a.norm()
+    torch.linalg.vector_norm(a, 1)
     a.{C("sum", "mean", "amax", "logsumexp")}({dim}).clamp(min=-9) ; a[..., 0, :] ; a.count_nonzero() ; (a > 3).any()
     a.{C("max", "min")}({dim}).values.clamp(-9, 9) ; a.amin({dim}).clamp(max=9) ; a.{C("argmax", "argmin")}({dim})
     a.topk(1, {dim}).values.clamp(min=-9) ; a.diagonal(1, -2, -1) ; a.trace() ; a.nonzero() ; a[..., [0, 2], [3, 1]]

@@ -62,7 +62,8 @@ def _nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
         return NotImplemented
     require_indices(input, "nonzero")
     values, flat = listed(input.detach())
-    flat, coordinates = flat[values != 0], []
+    flat = flat[values != 0]
+    coordinates: list[Tensor] = []
     for size in reversed(input.shape):
         coordinates.insert(0, flat % max(1, size))
         flat = flat // max(1, size)

@@ -25,7 +25,7 @@ def is_marker(weight: Any) -> bool:
     return True
 
 
-def guard_saving(sparse_layer: type[nn.Module]) -> None:
+def guard_saving(sparse_layer: Any) -> None:
     if (modeling := sys.modules.get("transformers.modeling_utils")) is not None:
         _wrap(modeling.PreTrainedModel, sparse_layer)
 

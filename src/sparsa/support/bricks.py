@@ -51,7 +51,7 @@ def grid_of(support: Support) -> Grid | None:
     """For a product of windows along two or more axes, which `F.pad` may have lengthened."""
     rule, outside, (*_, length, columns) = support.rule, None, support.shape
     if isinstance(rule, AnyOf) and len(rule.parts) == 2 and isinstance(rule.parts[1], Not):
-        rule, outside = rule.parts[0], negation(rule.parts[1])
+        outside, rule = negation(rule.parts[1]), rule.parts[0]
     given = sorted((part for part in factors(rule) if isinstance(part, Axis)), key=lambda axis: -axis.stride)
     others = [part for part in factors(rule) if not isinstance(part, Axis)]
     tokens = _corner(others[0]) if others else length
