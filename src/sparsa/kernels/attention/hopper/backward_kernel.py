@@ -50,13 +50,15 @@ from sparsa.kernels.attention.hopper.rings import (
 )
 from sparsa.kernels.attention.triton.addends import Spot
 from sparsa.kernels.attention.triton.features import Scores
+from sparsa.kernels.attention.triton.function_parts import FUSED
 from sparsa.kernels.attention.triton.schedule import Walk
-from sparsa.kernels.attention.triton.scores import drop, head_state, score, weights_again
+from sparsa.kernels.attention.triton.scores import drop, head_state, score, score_gradient, score_terms, weights_again
 from sparsa.kernels.attention.triton.walk import (
     FULL,
     column_at,
     full_columns,
     hide_in_tile,
+    is_inside,
     kind_at,
     row_bounds,
 )
@@ -191,7 +193,9 @@ def _compute(
 
                 corner = column * WIDTH
                 at = Spot(None, None, (corner + across)[None, :], rows[:, None], None, None)
-                scores, squashed = score(warpgroup_mma_wait(len(values), deps=[pending_products]), s, state, at, F)
+                terms = score_terms(s, state, at, is_inside(walk, (item.row + 1) * HEIGHT, corner + WIDTH), F)
+                products = warpgroup_mma_wait(len(values), deps=[pending_products])
+                scores = score(products, terms, s, at, F)
                 if (kind != FULL) | ragged:
                     tile = item.entry, item.row * HEIGHT, corner, kind
                     scores = hide_in_tile(scores, walk, tile, (start, stop), down, across, HEIGHT)
@@ -199,8 +203,8 @@ def _compute(
                     shift = shared.statistics.index(PARTS * slot).load(COLUMNS)
                 remainder = shared.statistics.index(PARTS * slot + 2).load(COLUMNS) if F.remainder else shift
                 weights, derivative = weights_again(scores, shift[None, :], remainder[None, :], s, F)
-                if s.softcap is not None:
-                    derivative *= 1 - squashed * squashed
+                if not F.learns:  # The gradient is then a factor, and no score need outlast the wait.
+                    derivative = score_gradient(derivative, products, terms, s, at, FUSED, F)[0]
                 # As in the forward kernel, a branch here also keeps the exponentials above the wait.
                 if leaving_slot >= 0:
                     tma.store_wait(0)
@@ -214,7 +218,10 @@ def _compute(
                     first_operand = as_operand(weights, dtype)
                     pending_values = start_sums(first_operand, grad_outputs, d_values)
                 delta = shared.statistics.index(PARTS * slot + 1).load(COLUMNS)
-                d_scores = (derivative * (d_weights * s.gain - delta[None, :])).to(dtype)
+                d_scores = derivative * (d_weights * s.gain - delta[None, :])
+                if F.learns:
+                    d_scores = score_gradient(d_scores, products, terms, s, at, FUSED, F)[0]
+                d_scores = d_scores.to(dtype)
                 if WIDTH == 128:
                     first_operand = as_operand(weights, dtype)
                     pending_values = start_sums(first_operand, grad_outputs, d_values)

@@ -45,7 +45,7 @@ from sparsa.kernels.attention.triton.addends import Spot
 from sparsa.kernels.attention.triton.combine import store_split_lse
 from sparsa.kernels.attention.triton.features import Scores
 from sparsa.kernels.attention.triton.schedule import Walk
-from sparsa.kernels.attention.triton.scores import drop, head_state, score, softmax_result, softmax_step
+from sparsa.kernels.attention.triton.scores import drop, head_state, score, score_terms, softmax_result, softmax_step
 from sparsa.kernels.attention.triton.walk import (
     FULL,
     HIDDEN,
@@ -53,6 +53,7 @@ from sparsa.kernels.attention.triton.walk import (
     column_at,
     full_columns,
     hide_in_tile,
+    is_inside,
     kind_at,
     row_bounds,
 )
@@ -182,11 +183,12 @@ def _compute(
         if C.groups == 2:
             pass_turn(1 - GROUP)
 
-        products = warpgroup_mma_wait(len(pending), deps=[pending_products])
-        release(shared.key_ring, key_slot)
         corner = column * C.width
         at = Spot(None, None, rows[:, None], (corner + across)[None, :], None, None)
-        scores = score(products, s, state, at, F)[0]
+        terms = score_terms(s, state, at, running & is_inside(walk, top + 64 * C.groups, corner + WIDTH), F)
+        products = warpgroup_mma_wait(len(pending), deps=[pending_products])
+        release(shared.key_ring, key_slot)
+        scores = score(products, terms, s, at, F)
         if kind != FULL:
             scores = hide_in_tile(scores, walk, (entry, top, corner, kind), (start, stop), down, across, 64 * C.groups)
         last_max, last_sum = row_max, row_sum

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsa.kernels.attention.problem import LONGEST, NO_TOKEN, Gradients, Order, Problem, Results
+from sparsa.kernels.attention.problem import LONGEST, NO_TOKEN, Gradients, Order, Problem, Results, may_renumber
 from sparsa.kernels.attention.routes import tiled
 from sparsa.kernels.attention.triton.config import ENTRY_COST
 from sparsa.runtime.gpu_launch import CannotLaunch, first_that_fits
@@ -35,7 +35,7 @@ def applies(problem: Problem) -> bool:
     support, scoring = problem.support, problem.scoring
     if not isinstance(support, Support) or problem.q.shape[2] == 1 or support.diagonals() or not _has_bricks(support):
         return False
-    return scoring.alibi_slopes is None and scoring.bias is None and scoring.seed is None
+    return scoring.alibi_slopes is None and scoring.bias is None and scoring.seed is None and may_renumber(scoring)
 
 
 @observed

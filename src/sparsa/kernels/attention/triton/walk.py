@@ -136,6 +136,12 @@ def kind_at(walk: Walk, position: tl.tensor, full: tl.tuple, WIDTH: tl.constexpr
 
 
 @triton.jit
+def is_inside(walk: Walk, bottom: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Whether all rows and columns of a tile that ends before these exist."""
+    return (bottom <= walk.rows) & (right <= walk.columns)
+
+
+@triton.jit
 def evaluate(walk: Walk, entry: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """The mask's expression. Past the shape, it repeats the last row or column."""
     rows, columns = tl.minimum(rows, walk.rows - 1), tl.minimum(columns, walk.columns - 1)
