@@ -140,8 +140,8 @@ def _cases() -> dict[str, Callable[[str, Setting], Row]]:
         whole[f"padding, {_SOURCES[source]}"] = partial(jobs.padding, source=source), 50, 1.1
     whole |= {
         "a user's function": (jobs.users_function, 10, 2),
-        "top_blocks": (jobs.top_blocks, 5, 7),
-        "vertical_slash": (jobs.vertical_slash, 5, 2.2),
+        "top_blocks": (jobs.top_blocks, 20, 7),
+        "vertical_slash": (jobs.vertical_slash, 20, 2.2),
         "decoding": (partial(jobs.decoding, batch=1, keys=4096, window=None), 200, 1),
         "decoding, window": (partial(jobs.decoding, batch=1, keys=4096, window=1024), 200, 0.6),
         "decoding, window, batch 16": (partial(jobs.decoding, batch=16, keys=16384, window=1024), 100, 3),

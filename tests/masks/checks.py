@@ -19,6 +19,8 @@ def read_tiles(tiles, shape):
     entries, down, across = math.prod(shape[:-2]), -(-rows // height), -(-columns // width)
     assert all(tensor.dtype == torch.int32 and tensor.is_contiguous() for tensor in tiles[2:6])
     offsets, tile_columns, kinds, bitmaps = (tensor.cpu().long() for tensor in tiles[2:6])
+    if tiles.kinds.is_cuda:  # Counting them would wait for the GPU, so unused ones may follow.
+        tile_columns, kinds = tile_columns[: offsets[-1]], kinds[: offsets[-1]]
     assert len(offsets) == entries * down + 1 and offsets[0] == 0 and offsets[-1] == len(kinds) == len(tile_columns)
     assert bitmaps.shape[1:] == (height, -(-width // 32)) and -rows <= tiles.band[0] and tiles.band[1] <= columns
     tile_rows = torch.arange(entries * down).repeat_interleave(offsets.diff())

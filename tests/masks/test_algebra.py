@@ -45,7 +45,9 @@ def _leaf(rng, lead, rows, columns, device):
         return mask.view(*lead, rows, columns), dense.view(*lead, rows, columns)
     support, dense = random_support(rng, rows, columns, rng.choice([0, 0, 0, 1]))
     entries = torch.tensor([rng.randrange(support.entries) for _ in range(batch)]).view(lead)
-    return Mask._of(support.select(entries.numpy()), device), dense.reshape(-1, rows, columns)[entries]
+    return Mask._of(support.select(entries.numpy()), torch.empty(0, device=device).device), dense.reshape(
+        -1, rows, columns
+    )[entries]
 
 
 def _length(rng):

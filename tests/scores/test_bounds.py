@@ -56,9 +56,8 @@ def test_random_functions_on_the_host():
 
 @triton.jit
 def _pairs(extremes, at):
-    pairs = None
+    pairs = ()
     if extremes is not None:
-        pairs = ()
         for n in tl.static_range(len(extremes)):
             pairs += ((tl.load(extremes[n][0] + at), tl.load(extremes[n][1] + at)),)
     return pairs

@@ -149,6 +149,8 @@ def test_other_tensors_and_numbers_give_the_same_expression():
 
 
 def test_attention_and_its_gradients(target):
+    if torch.float32 not in target.dtypes:
+        pytest.skip("it takes no float32")
     fn = packed(torch.arange(70, device=target.device) // 29, 4)
     mask = masks.from_function(lambda b, h, i, j: fn(b, h, i, j) & (j != h + b) & (j < i + 20), SHAPE)
     dense = flex_dense(lambda b, h, i, j: fn(b, h, i, j) & (j != h + b) & (j < i + 20), SHAPE, target.device)

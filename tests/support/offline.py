@@ -41,6 +41,8 @@ def compile_kernel(name, kernel, arguments, options):
     binder = create_function_from_signature(kernel.signature, kernel.params, backend)
     parsed, signature, constants, attributes = kernel._pack_args(backend, options, *binder(**arguments, **options))
     source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, attributes)
+    nested = [x for x in signature.values() if isinstance(x, tuple) and "tensordesc" in str(x)]
+    assert not nested, "Triton 3.6 cannot load a kernel that has a descriptor inside a tuple"
     return triton.compile(source, target=target, options=parsed.__dict__)
 
 

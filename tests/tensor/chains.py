@@ -163,7 +163,7 @@ class Program:
         return "\n    ".join([head, *self.lines, f"return [{', '.join(f'v{at}' for at in results)}]"])
 
     def function(self, results):
-        exec(self.source(results), names := {"torch": torch, "F": F, "sparsa": sparsa, "__name__": "chain"})
+        exec(self.source(results), names := {"torch": torch, "F": F, "sparsa": sparsa, "__name__": __name__})
         return names["chain"]
 
     def arguments(self, variant=0):

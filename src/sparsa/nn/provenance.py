@@ -26,9 +26,11 @@ def fingerprint(checksum: int, like: Tensor) -> Tensor:
     """The checksum's bits and their complements, as floats.
 
     Any average of equal fingerprints keeps its zeros exactly, in any precision. Any share of another one fills some.
+    It has gaps, which keep it from `_foreach_lerp_`'s CUDA kernel: that writes without counting a version.
     """
     bits = [checksum >> place & 1 for place in range(32)]
-    return torch.tensor(bits + [1 - bit for bit in bits], dtype=like.dtype, device=like.device)
+    spaced = torch.empty_strided((64,), (2,), dtype=like.dtype, device=like.device)
+    return spaced.copy_(torch.tensor(bits + [1 - bit for bit in bits]))
 
 
 def differences(found: Tensor, checksum: int) -> Tensor:

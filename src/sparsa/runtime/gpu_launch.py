@@ -170,7 +170,4 @@ def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
         compiled = _fitted(kernel, examples, {name: fixed(x) for name, x in options.items()}, device)
         start = functools.partial(_through_triton, compiled)
         code = launcher.launch_code(draft, compiled, programs, lowered.parameters)
-        maps = sum(one.kind == "map" for one in lowered.parameters)
-        if code is None and maps > sum(isinstance(x, Descriptor) for x in given.values()):
-            raise CannotLaunch("Triton's own launcher takes no descriptor inside a tuple")
     draft.steps.append(Step(kernel.__name__, code or draft.spell_call(start, (programs, *given.values())), compiled))

@@ -112,7 +112,8 @@ def _gpu_tensors(items: Iterable[Any], enough: int = -1) -> list[Tensor]:
 
 def _share(entry: _Entry, stream: int) -> None:
     if is_capturing():
-        _captured[id(entry.table)] = entry.table
+        if entry.built is not None:  # Or a graph computes it, in memory of its own.
+            _captured[id(entry.table)] = entry.table
     elif stream not in entry.streams:
         current = torch.cuda.current_stream(entry.gpu)
         if entry.built is not None:

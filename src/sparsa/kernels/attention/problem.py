@@ -76,6 +76,8 @@ class Scoring(NamedTuple):
 
 
 NO_TOKEN = 2**30
+# A GPU's time for an entry of a tile, by the tile's side, relative to the largest. Side 1 is 16 rows by single columns.
+ENTRY_COST = {128: 1.0, 64: 1.4, 32: 2.2, 16: 4.0, 1: 5.0}
 
 
 class Order(NamedTuple):

@@ -276,7 +276,13 @@ def attn_bwd_hopper(
     grad_v: tma.tensor_descriptor,
     key_scratch: gl.tensor,
     value_scratch: gl.tensor,
-    grids: gl.tuple,
+    q_grid: tma.tensor_descriptor,
+    k_grid: tma.tensor_descriptor,
+    v_grid: tma.tensor_descriptor,
+    grad_out_grid: tma.tensor_descriptor,
+    grad_k_grid: tma.tensor_descriptor,
+    grad_v_grid: tma.tensor_descriptor,
+    bricks: gl.tuple,
     counter: gl.tensor,
     walk: Walk,
     s: Scores,
@@ -298,7 +304,8 @@ def attn_bwd_hopper(
         make_barriers(1, 2),
         make_notes(),
     )
-    tensors = operands((q, k, v, grad_out, grad_k, grad_v), grids)
+    grids = q_grid, k_grid, v_grid, grad_out_grid, grad_k_grid, grad_v_grid
+    tensors = operands((q, k, v, grad_out, grad_k, grad_v), grids, bricks)
     sources = tensors[0], tensors[1], tensors[2], tensors[3], statistics
     results = query_sums, tensors[4], tensors[5], key_scratch, value_scratch
     specialize(_compute, _load, (results, shared, walk, s), (sources, shared, walk, counter), F, C)

@@ -56,7 +56,7 @@ def size_class(keys: int, values: int) -> int:
 
 
 # In keys for each query. Shorter rows waste less in tiles of 64; longer ones repay the fused kernel's side passes.
-SHORT_ROWS = {64: 1500, 128: 256}
+SHORT_ROWS = {64: 1500}
 LONG_ROWS = 1500
 # With more, scattered blocks would add to the queries' gradient outside the L2 cache.
 MOST_SUMMED_BYTES = 16 << 20

@@ -226,7 +226,11 @@ def attn_fwd_hopper(
     lse: gl.tensor,
     remainders: gl.tensor,
     scratch: gl.tensor,
-    grids: gl.tuple,
+    q_grid: tma.tensor_descriptor,
+    k_grid: tma.tensor_descriptor,
+    v_grid: tma.tensor_descriptor,
+    out_grid: tma.tensor_descriptor,
+    bricks: gl.tuple,
     counter: gl.tensor,
     walk: Walk,
     s: Scores,
@@ -245,6 +249,7 @@ def attn_fwd_hopper(
         make_ring(C.stages, C.groups),
         make_notes(),
     )
-    tensors = operands((q, k, v, out), grids)
+    grids = q_grid, k_grid, v_grid, out_grid
+    tensors = operands((q, k, v, out), grids, bricks)
     sources, results = tensors[:3], (tensors[3], lse, remainders, scratch)
     specialize(_compute, _load, (results, shared, walk, s), (sources, shared, walk, counter), F, C)

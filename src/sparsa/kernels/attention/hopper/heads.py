@@ -2,7 +2,7 @@
 
 So a head of 96 costs three quarters of one of 128. TMA moves a part in boxes, and pads and clips the last features.
 
-An operand is a tuple: a descriptor of the tokens in a row, then under an `Order` one of the grid, and the `Bricks`.
+An operand is a descriptor of the tokens in a row, then under an `Order` one of the grid, its steps and the `Bricks`.
 Nothing is kept in registers as the left side of many products: CUDA 12.8's assembler can overwrite it inside the loop.
 """
 
@@ -49,11 +49,11 @@ def bytes_of(parts: gl.tuple) -> int:
 
 
 @gluon.jit
-def operands(descriptors: gl.tuple, grids: gl.tuple) -> gl.tuple:
-    """`grids` is None, or the `Bricks` and then a `GridTiles` for each descriptor."""
+def operands(descriptors: gl.tuple, grids: gl.tuple, bricks: gl.tuple) -> gl.tuple:
+    """`bricks` is None, or the `Bricks` and then each grid's steps."""
     found = ()
-    for number in gl.static_range(len(descriptors)):
-        found += ((descriptors[number],) if grids is None else (descriptors[number], grids[1 + number], grids[0]),)
+    for n in gl.static_range(len(descriptors)):
+        found += ((descriptors[n],) if bricks is None else (descriptors[n], grids[n], bricks[1 + n], bricks[0]),)
     return found
 
 
@@ -87,8 +87,8 @@ def _move(operand: gl.tuple, at: gl.tuple, left: gl.tensor, tiles: gl.tuple, bar
     if len(operand) == 1:
         _move_boxes(operand[0], at, left, tiles, barrier, 0, 1)
     else:
-        in_row, grid, bricks = operand
-        in_grid, batch_step, head_step = grid
+        in_row, in_grid, steps, bricks = operand
+        batch_step, head_step = steps
         tokens, positions, volume, height, width = bricks
         RUNS: gl.constexpr = tiles[0].shape[0] // in_row.block_shape[2]  # more than one where bricks are small
         for run in gl.static_range(RUNS):

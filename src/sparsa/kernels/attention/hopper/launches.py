@@ -52,9 +52,8 @@ class Bricks(NamedTuple):
 class GridTiles(NamedTuple):
     """TMA has five dimensions, so the batch and the heads share one, in steps of these sizes."""
 
-    descriptor: Descriptor
-    batch: int
-    head: int
+    descriptor: Descriptor | None = None
+    steps: tuple[int, int] | None = None
 
 
 _common_divisor = observed(math.gcd)
@@ -82,7 +81,7 @@ def _grid_tiles(x: Tensor, order: Order, tokens: int, columns: int) -> GridTiles
         (unit, height * width * token, width * token, token, 1),
     )
     layout = NVMMASharedLayout(2 * columns, 16, rank=5)
-    return GridTiles(Descriptor(x, shape, strides, (1, *box), layout), batch // unit, head // unit)
+    return GridTiles(Descriptor(x, shape, strides, (1, *box), layout), (batch // unit, head // unit))
 
 
 class _Launcher:
@@ -101,7 +100,7 @@ class _Launcher:
         columns, order = 32 if self.sizes[side] % 64 else 64, self.problem.order
         if order is not None:
             rows = min(rows, int(math.prod(order.brick)))
-            self.grids.append(_grid_tiles(x, order, rows, columns))
+        self.grids.append(GridTiles() if order is None else _grid_tiles(x, order, rows, columns))
         return _descriptor(x, rows, columns, 2 * columns)
 
     def shape(self, side: int) -> HeadShape:
@@ -114,9 +113,10 @@ class _Launcher:
 
     def launch(self, kernel: object, schedule: Schedule, *arguments: object) -> None:
         problem, order = self.problem, self.problem.order
+        grids, steps = zip(*self.grids, strict=True)  # Triton takes no descriptor inside a tuple.
         launch(
-            kernel, smaller(schedule.walk.programs, self.tiling["processors"]), *arguments,
-            order and (_bricks(order), *self.grids), counter_for(problem.q.device), schedule.walk,
+            kernel, smaller(schedule.walk.programs, self.tiling["processors"]), *arguments, *grids,
+            order and (_bricks(order), *steps), counter_for(problem.q.device), schedule.walk,
             *describe(problem), self.config, *self.sizes, num_warps=4, maxnreg=self.config.registers,
         )  # fmt: skip
 

@@ -266,7 +266,13 @@ def attn_bwd_pass_hopper(
     second_target: tma.tensor_descriptor,
     first_scratch: gl.tensor,
     second_scratch: gl.tensor,
-    grids: gl.tuple,
+    first_rows_grid: tma.tensor_descriptor,
+    second_rows_grid: tma.tensor_descriptor,
+    first_columns_grid: tma.tensor_descriptor,
+    second_columns_grid: tma.tensor_descriptor,
+    first_target_grid: tma.tensor_descriptor,
+    second_target_grid: tma.tensor_descriptor,
+    bricks: gl.tuple,
     counter: gl.tensor,
     walk: Walk,
     s: Scores,
@@ -289,7 +295,17 @@ def attn_bwd_pass_hopper(
         make_ring(C.stages, C.groups),
         make_notes(),
     )
-    tensors = operands((first_rows, second_rows, first_columns, second_columns, first_target, second_target), grids)
+    grids = (
+        first_rows_grid,
+        second_rows_grid,
+        first_columns_grid,
+        second_columns_grid,
+        first_target_grid,
+        second_target_grid,
+    )
+    tensors = operands(
+        (first_rows, second_rows, first_columns, second_columns, first_target, second_target), grids, bricks
+    )
     sources = tensors[0], tensors[1], tensors[2], tensors[3], statistics
     results = tensors[4], tensors[5], first_scratch, second_scratch
     specialize(_compute, _load, (results, shared, walk, s), (sources, shared, walk, counter), F, C)

@@ -11,9 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsa.kernels.attention.problem import LONGEST, NO_TOKEN, Gradients, Order, Problem, Results, may_renumber
+from sparsa.kernels.attention.problem import (
+    ENTRY_COST,
+    LONGEST,
+    NO_TOKEN,
+    Gradients,
+    Order,
+    Problem,
+    Results,
+    may_renumber,
+)
 from sparsa.kernels.attention.routes import tiled
-from sparsa.kernels.attention.triton.config import ENTRY_COST
 from sparsa.runtime.gpu_launch import CannotLaunch, first_that_fits
 from sparsa.runtime.plan import observed, step
 from sparsa.runtime.tables import derived

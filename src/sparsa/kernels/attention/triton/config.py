@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from sparsa.kernels.attention.problem import ENTRY_COST
 from sparsa.runtime.env import is_hopper
 from sparsa.runtime.plan import observed
 from sparsa.runtime.tables import derived
@@ -12,8 +13,6 @@ from sparsa.support.lowering import planned_grain
 from sparsa.support.support import Support
 
 MOST_PACKED_QUERIES = 16
-# The time of one entry of a tile, by the tile's side, relative to the largest. Side 1 is 16 rows by single columns.
-ENTRY_COST = {128: 1.0, 64: 1.4, 32: 2.2, 16: 4.0, 1: 5.0}
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ def _predicate_schedule(demand: Demand, shape: Pair, band: Pair, predicate: Any,
         launch(attn_plan_terms, entries * ceil_div(columns, together), of_columns, extremes, shape[1:], width, together)
     launch(
         attn_plan_tiles, rows, walk, (ordering.runs_at, capacity, bitmaps), of_rows, extremes, code.bounds, height,
-        width, 256, num_warps=8 if height * width >= 8192 else 4,
+        width, 256, num_warps=min(max(words // 32, 4), 16),
     )  # fmt: skip
     return _ordered(schedule._replace(walk=walk), ordering, demand)
 

@@ -102,13 +102,13 @@ def _examine(
     """Evaluates a tile, and stores its bitmap if there is room. Bit 0: some entry is kept. Bit 1: some is hidden."""
     WORDS: tl.constexpr = (WIDTH + 31) // 32
     down, across = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WORDS)[None, :]
-    rows, kept, hidden = top + down, tl.zeros([HEIGHT, WORDS], tl.int32), tl.zeros([HEIGHT, WORDS], tl.int1)
-    for bit in tl.range(WIDTH // WORDS, loop_unroll_factor=8):  # A thread fills whole words, and exchanges nothing.
-        columns = left + 32 * across + bit
-        visible = (rows < walk.rows) & (columns < walk.columns)
-        visible &= (columns - rows >= walk.band_lo) & (columns - rows <= walk.band_hi)
-        keeps = evaluate(walk, entry, rows, columns)
-        kept, hidden = kept | (visible & keeps).to(tl.int32) << bit, hidden | (visible & ~keeps)
+    rows, first, kept = top + down, left + 32 * across, tl.zeros([HEIGHT, WORDS], tl.int32)
+    for bit in tl.range(WIDTH // WORDS, loop_unroll_factor=16):  # A thread fills whole words, and exchanges nothing.
+        kept |= evaluate(walk, entry, rows, first + bit).to(tl.int32) << bit
+    start = _clamped(rows + walk.band_lo - first, 0, 32).to(tl.int64)
+    stop = _clamped(tl.minimum(rows + walk.band_hi + 1, walk.columns) - first, 0, WIDTH // WORDS).to(tl.int64)
+    visible = tl.where((rows < walk.rows) & (start < stop), (1 << stop) - (1 << start), 0).to(tl.int32)
+    kept, hidden = kept & visible, ~kept & visible != 0
     places = walk.bitmaps_at + bitmap.to(tl.int64) * (HEIGHT * WORDS) + down * WORDS + across
     tl.store(walk.table + places, kept, has_room)
     seen = tl.sum((kept != 0).to(tl.int32) + (hidden.to(tl.int32) << 16))
