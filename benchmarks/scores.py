@@ -41,9 +41,13 @@ def _check(make: Callable, leaves: list[Tensor], grad: Tensor, found: list[Tenso
     """The last head's results, against dense float32."""
     q, k, v = (x[0, -1].detach().float().requires_grad_() for x in leaves[:3])
     learned, places = [x.detach().requires_grad_() for x in leaves[3:]], torch.arange(len(q), device=q.device)
-    i, j = places[:, None], places
-    scores = make(*learned or [None])(q @ k.T * SIZE**-0.5, 0, HEADS - 1, i, j)
-    out = scores.masked_fill((j > i) | (i - j >= window), -torch.inf).softmax(-1) @ v
+    fn, strips = make(*learned or [None]), []
+    for top in range(0, len(q), 512):
+        rows, keys = slice(top, top + 512), slice(max(top - window, 0), top + 512)
+        i, j = places[rows, None], places[keys]
+        scores = fn(q[rows] @ k[keys].T * SIZE**-0.5, 0, HEADS - 1, i, j)
+        strips.append(scores.masked_fill((j > i) | (i - j >= window), -torch.inf).softmax(-1) @ v[keys])
+    out = torch.cat(strips)
     expected = [out, *torch.autograd.grad(out, [q, k, v, *learned], grad[0, -1].float())]
     for number, (ours, exact) in enumerate(zip(found, expected, strict=False)):
         ours, exact = (ours[0, -1], exact) if number < 4 else (ours[-1], exact[-1])

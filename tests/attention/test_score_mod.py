@@ -23,8 +23,8 @@ def test_results_and_gradients(setup, name):
 
 
 def test_half_precision_and_wide_heads(every_setup):
-    if every_setup.dtype is torch.float32 or every_setup.width == 64 == every_setup.size(0, gpu=64):
-        pytest.skip("the other tests use this, or one like it")
+    if every_setup.dtype is torch.float32 or (every_setup.target.backend, every_setup.width) == ("hopper", 64):
+        pytest.skip("the other tests use this")
     for name in "sides", "tables":
         check_mod(every_setup, name, *[every_setup.size(70, gpu=700)] * 2, "causal")
 
