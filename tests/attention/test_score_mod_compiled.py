@@ -75,3 +75,13 @@ def test_gradients_of_each_sample(device):
         torch.autograd.grad(loss(gate, x), gate)[0] for gate, x in zip(gates.clone().requires_grad_(), q, strict=True)
     ]
     torch.testing.assert_close(torch.vmap(torch.func.grad(loss))(gates, q), torch.stack(expected))
+
+
+def test_a_backward_that_is_ignored_warns():
+    class Straight(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.round())
+        backward = staticmethod(lambda ctx, grad: grad)
+
+    q = _inputs(4, 4, "cpu")[0]
+    with pytest.warns(UserWarning, match="are ignored"):
+        sparsa.attention(q, q, q, score_mod=lambda s, b, h, i, j: Straight.apply(s))

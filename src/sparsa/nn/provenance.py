@@ -29,8 +29,8 @@ def fingerprint(checksum: int, like: Tensor) -> Tensor:
     It has gaps, which keep it from `_foreach_lerp_`'s CUDA kernel: that writes without counting a version.
     """
     bits = [checksum >> place & 1 for place in range(32)]
-    spaced = torch.empty_strided((64,), (2,), dtype=like.dtype, device=like.device)
-    return spaced.copy_(torch.tensor(bits + [1 - bit for bit in bits]))
+    pairs = [[bit, 0] for bit in bits + [1 - bit for bit in bits]]
+    return torch.tensor(pairs, dtype=like.dtype, device=like.device)[:, 0].detach()
 
 
 def differences(found: Tensor, checksum: int) -> Tensor:

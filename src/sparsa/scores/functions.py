@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsa.runtime.torch_private.subclass import outside_tracing
 from sparsa.scores.expression import MOST_NODES
 from sparsa.scores.operations import FLOATS, OPERATIONS
 from sparsa.scores.scalars import BOOL, FLOAT32, HALVES, INT64, Scalar, Untraceable, converted, number, operate
@@ -20,10 +21,12 @@ _NUMBER, _NO_DIMENSIONS, _DIMENSIONS = range(3)
 
 @functools.cache
 def _promoted(kinds: tuple[tuple[torch.dtype, int], ...], default: torch.dtype) -> torch.dtype:
-    examples: list[Any] = [
-        torch.zeros((1,) * (rank == _DIMENSIONS), dtype=dtype, device="cpu") for dtype, rank in kinds
-    ]
-    return torch.result_type(*(x.item() if kind[1] == _NUMBER else x for x, kind in zip(examples, kinds, strict=True)))
+    with outside_tracing():
+        examples: list[Any] = [
+            torch.zeros((1,) * (rank == _DIMENSIONS), dtype=dtype, device="cpu") for dtype, rank in kinds
+        ]
+        operands = [x.item() if kind[1] == _NUMBER else x for x, kind in zip(examples, kinds, strict=True)]
+        return torch.result_type(*operands)
 
 
 def _kind(x: Any) -> tuple[torch.dtype, int]:

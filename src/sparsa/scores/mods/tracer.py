@@ -6,6 +6,7 @@ PyTorch computes, and differentiates, what a function makes of tensors along one
 import functools
 import math
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,10 @@ USUAL_LENGTH = 2**22
 _USUAL, _LONGEST = (0, USUAL_LENGTH), (0, 2**31 - 1)
 _CONSTANTS = frozenset((int, float, bool, torch.dtype, type(None)))
 # Nodes hold no tensor, so each operation's result is remembered, and a new closure of an old function costs little.
+_OWN_GRADIENT = (
+    "sparsa: score_mod uses a torch.autograd.Function or torch.no_grad(), and both are ignored: the operations inside "
+    "are differentiated. To stop a gradient, use detach()"
+)
 _MOST_REMEMBERED = 4096
 _remembered: dict[tuple[Any, ...], tuple[torch.dtype, int, Scalar]] = {}
 _LIBRARIES = str(Path(__file__).parents[2]), str(Path(torch.__file__).parent)
@@ -56,6 +61,7 @@ class ScoreTrace(Trace):
             index.axis, index.recipe = axis, ()
         self.indices = tuple(indices)
 
+    _records_gradients = False
     addend = property(lambda self: Value(self, self.score.dtype, (), BOTH, Scalar("addend", self.score.dtype)))
 
     def unknown(self, name: str, dtype: torch.dtype) -> Any:
@@ -72,6 +78,7 @@ class ScoreTrace(Trace):
         return value
 
     def run(self, fn: Callable[..., Any], *indices: Value) -> ScoreFunction:
+        self._records_gradients = torch.is_grad_enabled()
         try:
             result = fn(self.score, *(indices or self.indices))
             if isinstance(result, Tensor):
@@ -93,6 +100,9 @@ class ScoreTrace(Trace):
             vars(self).clear()  # Its values refer to it, and would keep the tensors until a collection.
 
     def apply(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._records_gradients and not torch.is_grad_enabled():
+            self._records_gradients = False
+            warnings.warn(_OWN_GRADIENT, stacklevel=3)
         parts: list[Any] = [name, *kwargs]
         for x in (*args, *kwargs.values()) if kwargs else args:
             if type(x) in _CONSTANTS:
