@@ -1,6 +1,5 @@
 """The drop-in gives FlexAttention's results, and dense float64's gradients."""
 
-import os
 
 import pytest
 import torch
@@ -77,11 +76,11 @@ def test_every_score_function_of_attention_gym(device):
     _close(out, theirs.flex_attention(*q, mods.generate_tanh_softcap(3)))
 
 
-def test_every_mask_of_attention_gym(device):
+@pytest.mark.parametrize("part", range(7))  # A GPU compiles kernels for each mask's expression.
+def test_every_mask_of_attention_gym(device, part):
     from tests.scores.test_attention_gym import CASES, gym
 
-    # A GPU compiles kernels for each mask's expression.
-    for name in list(CASES)[:: 1 if device.type == "cpu" or "SPARSA_TEST_CASES" in os.environ else 7]:
+    for name in list(CASES)[part::7]:
         arguments, shape = CASES[name]
         shape = (1, 1, *shape)[-4:]
         _compare(

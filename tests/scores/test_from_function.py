@@ -74,6 +74,8 @@ def test_a_function_means_what_it_does_to_flex_attention(name, device):
 
 @pytest.mark.parametrize("name", functions("cpu"))
 def test_a_function_in_a_compiled_graph(name):
+    if name == "unpacked" and torch.__version__ < "2.13":
+        pytest.skip("this Dynamo raises, where later ones end the graph")
     torch.compiler.reset()
     fn, breaks = functions("cpu")[name], name in ("unpacked", "looped", "built in")
     build = torch.compile(lambda: masks.from_function(fn, SHAPE), backend="aot_eager", fullgraph=not breaks)
