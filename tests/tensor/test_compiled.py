@@ -121,3 +121,11 @@ def test_an_integer_may_be_symbolic(function):
     s = example((3,), (3,), size=(4, 4), block_size=1).sparse
     expected = function(s, 2)
     assert_holds(_compiled(function, dynamic=True)(s, 2), expected.to_dense(), expected.pattern.to_dense())
+
+
+@pytest.mark.parametrize("join", [torch.cat, torch.stack])
+def test_joining_tensors_of_symbolic_sizes(join):
+    s, dense, _ = example(block_size=1)
+    batch = torch.stack([s, s])
+    joined = _compiled(lambda x: join([x, 2 * x]), dynamic=True)(batch)
+    assert torch.equal(joined.to_dense(), join([dense.expand(2, -1, -1), 2 * dense.expand(2, -1, -1)]))

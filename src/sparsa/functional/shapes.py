@@ -189,7 +189,8 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None, ou
     if not all(isinstance(x, SparseTensor) for x in tensors):
         raise unsupported("concatenating sparse and dense tensors")
     dim = checked_dimension(dim if axis is None else axis, tensors[0].dim())
-    if len({(*x.shape[:dim], *x.shape[x.dim() + dim + 1 :], x.dim(), x.device) for x in tensors}) > 1:
+    forms = [(x.dim(), x.device, *x.shape[:dim], *x.shape[x.dim() + dim + 1 :]) for x in tensors]
+    if any(form != forms[0] for form in forms):  # A set would refuse symbolic sizes.
         found = ", ".join(f"{tuple(x.shape)} on {x.device}" for x in tensors)
         raise ValueError(f"tensors must agree in device and in every dimension but {dim}, got {found}")
     parts = [unwrap(x, clean_gradient=True) for x in tensors]  # type: ignore[arg-type]
