@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsa.pattern import algebra, products, validate
+from sparsa.pattern import algebra, compiled, products, validate
 from sparsa.pattern import bitmaps as bitmap_tools
 from sparsa.pattern.bitmaps import FULL, BitmapPool, chunks, no_bitmaps
 from sparsa.pattern.csr import offsets_of as offsets_of
@@ -318,13 +318,16 @@ class Pattern:
 
     def _transpose(self) -> tuple[Pattern, Tensor]:
         shape = validate.checked_shape((*self.shape[:-2], self.shape[-1], self.shape[-2]), self.block_size)
-        lead, rows, columns = self._coordinates()
-        new_rows, order = (lead * self._grid[1] + columns).int().sort(stable=True)
-        offsets = offsets_of(new_rows, math.prod(shape[:-2]) * self._grid[1])
+        if compiled.serves(self.row_offsets, self.column_indices):
+            offsets, new_columns, order = compiled.transpose(self)
+        else:
+            lead, rows, columns = self._coordinates()
+            new_rows, order = (lead * self._grid[1] + columns).int().sort(stable=True)
+            offsets, new_columns = offsets_of(new_rows, math.prod(shape[:-2]) * self._grid[1]), rows[order]
         ids = table = None
         if self._bitmaps.shape[0]:
             ids, table = self._bitmap_ids[order], bitmap_tools.transpose(self._bitmaps, self.block_size)
-        return Pattern._from_csr(offsets, rows[order], shape, self.block_size, ids, table), order.int()
+        return Pattern._from_csr(offsets, new_columns, shape, self.block_size, ids, table), order.int()
 
     def _select(self, entries: Tensor, lead: Sequence[int], copies: int = 0) -> tuple[Pattern, Tensor]:
         """The pattern made of these flat leading entries, shaped `lead`, and the source of each of its blocks.

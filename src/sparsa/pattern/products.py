@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sparsa.pattern import compiled
 from sparsa.pattern.algebra import alike, common_lead, find
 from sparsa.pattern.bitmaps import chunks, pack, unpack
 from sparsa.pattern.csr import rows_of
@@ -91,17 +92,27 @@ def product(left: Pattern, right: Pattern) -> Pattern:
     size = min(left.block_size, right.block_size)
     shape = checked_shape((*common_lead(left, right), left.shape[-2], right.shape[-1]), size)
     left, right = alike(left, right)
-    _check_size(left, right)
+    if compiled.serves(left.row_offsets, right.row_offsets):
+        if compiled.has_more_pairs(left, right, INDEX_LIMIT):
+            _check_size(left, right)
+        offsets, columns = compiled.product(left, right)
+        blocks = left._from_csr(offsets, columns, shape, size)
+    else:
+        _check_size(left, right)
+        keys, width = _reached_keys(left, right), max(1, right._grid[1])
+        blocks = left._from_blocks(keys // width, keys % width, shape, size)
+    if not (len(left._bitmaps) or len(right._bitmaps)) or not blocks.nnz:
+        return blocks
+    words = _product_bitmaps(left, right, blocks)
+    return left._from_blocks(blocks._rows(), blocks.column_indices.long(), shape, size, lambda part: words[part])
+
+
+def _reached_keys(left: Pattern, right: Pattern) -> Tensor:
     parts = [left.row_offsets.new_zeros(0, dtype=torch.int64)]
     for pairs in matching_pairs(left, right):
         parts.append(pairs.keys.unique())
         check_block_count(sum(map(len, parts[::2])))  # Only neighbouring parts can share a row.
-    keys, width = torch.cat(parts).unique(), max(1, right._grid[1])
-    blocks = left._from_blocks(keys // width, keys % width, shape, size)
-    if not (len(left._bitmaps) or len(right._bitmaps)) or not blocks.nnz:
-        return blocks
-    words = _product_bitmaps(left, right, blocks)
-    return left._from_blocks(keys // width, keys % width, shape, size, lambda part: words[part])
+    return torch.cat(parts).unique()
 
 
 def _product_bitmaps(left: Pattern, right: Pattern, result: Pattern) -> Tensor:

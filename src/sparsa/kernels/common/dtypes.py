@@ -6,6 +6,12 @@ from sparsa.runtime.env import card_of, uses_tf32
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 ELEMENT_NAMES = {torch.float32: "float", torch.float16: "float16", torch.bfloat16: "bfloat16"}  # as in simd.h
+SCALAR_NAMES = {  # as in scalars.h, whose kernels take block size 1
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.complex64: "complex64",
+    torch.complex128: "complex128",
+}
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:

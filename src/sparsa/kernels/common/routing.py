@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from sparsa.kernels.common.dtypes import KERNEL_DTYPES
+from sparsa.kernels.common.dtypes import KERNEL_DTYPES, SCALAR_NAMES
 from sparsa.runtime.backend import choose_backend
 from sparsa.runtime.build.sources import BuildError
 from sparsa.runtime.gpu_launch import CannotLaunch, first_that_fits
@@ -29,6 +29,14 @@ _UNREPORTED: dict[type, str] = {
 
 def dtype_obstacles(dtype: torch.dtype, *backends: str) -> dict[str, str | None]:
     return dict.fromkeys(backends or ("triton", "cpu"), None if dtype in KERNEL_DTYPES else f"it has no {dtype} kernel")
+
+
+def entry_obstacles(dtype: torch.dtype, block_size: int, *backends: str) -> dict[str, str | None]:
+    """For an operation whose C++ also takes float64 and complex values, in blocks of one entry."""
+    obstacles = dtype_obstacles(dtype, *backends)
+    if dtype in SCALAR_NAMES and dtype not in KERNEL_DTYPES:
+        obstacles["cpu"] = None if block_size == 1 else f"it has no {dtype} kernel for blocks larger than 1"
+    return obstacles
 
 
 def plan_kernel(operation: str, function: str, forced: str | None, obstacles: Obstacles, *arguments: Any) -> None:

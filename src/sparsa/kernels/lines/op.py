@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sparsa.kernels.common.dtypes import wide_dtype
 from sparsa.kernels.common.patterns import PATTERN, PATTERN_SCHEMA, check_values
-from sparsa.kernels.common.routing import dtype_obstacles, plan_kernel
+from sparsa.kernels.common.routing import entry_obstacles, plan_kernel
 from sparsa.kernels.lines.reference import KINDS, neutral_of
 from sparsa.pattern import Pattern
 from sparsa.runtime.ops import Operator
@@ -94,11 +94,13 @@ def _plan_reduce(call: Reduce) -> Tensor:
     check_values(values, pattern)
     if kind not in KINDS:
         raise ValueError(f"kind must be one of {KINDS}, got {kind!r}")
+    if kind != "sum" and values.dtype.is_complex:
+        raise TypeError(f"{kind} needs real values, got {values.dtype}")
     out = _allocate_numbers(call)
     if values.numel() == 0:
         return out.fill_(neutral_of(kind, out.dtype))
     arguments = _flat(values), pattern, kind, columns, _flat_numbers(out, call)
-    plan_kernel(kind, "lines.reduce", backend, dtype_obstacles(values.dtype), *arguments)
+    plan_kernel(kind, "lines.reduce", backend, entry_obstacles(values.dtype, pattern.block_size), *arguments)
     return out
 
 
@@ -111,13 +113,11 @@ def _plan_spread(call: Spread) -> Tensor:
     out = _allocate_values(call)
     if out.numel():
         arguments = _flat_numbers(numbers, call), pattern, columns, _flat(out)
-        plan_kernel("sum", "lines.spread", backend, dtype_obstacles(out.dtype), *arguments)
+        plan_kernel("sum", "lines.spread", backend, entry_obstacles(out.dtype, pattern.block_size), *arguments)
     return out
 
 
 def _plan_softmax(call: Softmax) -> Tensor:
-    if not call.values.is_floating_point():
-        raise TypeError(f"softmax needs floating-point values, got {call.values.dtype}")
     return _plan_like_values("lines.softmax", call, call.values)
 
 
@@ -132,11 +132,13 @@ def _plan_softmax_backward(call: SoftmaxBackward) -> Tensor:
 
 
 def _plan_like_values(function: str, call: Softmax | SoftmaxBackward, *inputs: Tensor) -> Tensor:
+    if not inputs[0].is_floating_point():
+        raise TypeError(f"softmax needs floating-point values, got {inputs[0].dtype}")
     check_values(inputs[0], call.pattern)
     out = inputs[0].new_empty(inputs[0].shape)
     if out.numel():
         arguments = *map(_flat, inputs), call.pattern, call.log, call.columns, _flat(out)
-        plan_kernel("softmax", function, call.backend, dtype_obstacles(out.dtype), *arguments)
+        plan_kernel("softmax", function, call.backend, entry_obstacles(out.dtype, call.pattern.block_size), *arguments)
     return out
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.common.patterns import check_values
-from sparsa.kernels.common.routing import Obstacles, dtype_obstacles, plan_kernel
+from sparsa.kernels.common.routing import Obstacles, dtype_obstacles, entry_obstacles, plan_kernel
 from sparsa.kernels.common.structure import structure_of
 from sparsa.kernels.matmul.problem import Epilogue, Product, check_activation
 from sparsa.pattern import Pattern
@@ -93,7 +93,10 @@ def laid_out_like(out: Tensor, name: str, addend: Tensor, column_major: bool) ->
 def plan_product(product: Product, out: Tensor, backend: str | None) -> None:
     """Unlike a back end, it takes sizes of zero."""
     if out.numel() and product.structure.nnz:
-        plan_kernel("matmul", "matmul.multiply", backend, obstacles_for(out.dtype), product, out)
+        obstacles = obstacles_for(out.dtype)
+        if out.dtype.is_complex:
+            obstacles = entry_obstacles(out.dtype, product.structure.block_size, *obstacles)
+        plan_kernel("matmul", "matmul.multiply", backend, obstacles, product, out)
     else:
         step(Epilogue.apply_in_place, product.epilogue, out.zero_())
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "common/simd.h"
+#include "intersect.h"
 
 using namespace sparsa;
 using Element = ELEMENT;
@@ -20,17 +21,6 @@ struct Side {
     return values + (batch * nnz + (order ? order[entry - inner] : entry - inner)) * size * size;
   }
 };
-
-// Calls visit(a, b) wherever *a == *b. A much longer list is searched instead of walked.
-template <class Visit>
-SPARSA_INLINE void intersect(const int32_t* a, const int32_t* a_end, const int32_t* b, const int32_t* b_end, Visit visit) {
-  const bool search_a = a_end - a > 16 * (b_end - b), search_b = b_end - b > 16 * (a_end - a);
-  while (a < a_end && b < b_end) {
-    if (*a == *b) visit(a++, b++);
-    else if (*a < *b) a = search_a ? std::lower_bound(a, a_end, *b) : a + 1;
-    else b = search_b ? std::lower_bound(b, b_end, *a) : b + 1;
-  }
-}
 
 // The block as floats, row by row.
 const float* widened(const Element* block, int64_t size, bool transposed, float* buffer) {

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparsa.kernels.common.lines import clear_absent_, lines_of
 from sparsa.kernels.common.patterns import check_values
-from sparsa.kernels.common.routing import dtype_obstacles, plan_kernel
+from sparsa.kernels.common.routing import entry_obstacles, plan_kernel
 from sparsa.kernels.paired.problem import Factor
 from sparsa.pattern import Pattern
 from sparsa.runtime.ops import OUTSIDE_GRAPHS, Operator, Wire
@@ -59,7 +59,8 @@ def _plan(call: Product) -> Tensor:
         return out.zero_()
     a, b, flat = (x.contiguous().view(-1, *x.shape[-3:]) for x in (a, b, out))
     factors = Factor(a, first, a_transposed), Factor(b, second, b_transposed)
-    plan_kernel("sparse @ sparse", "paired.multiply", backend, dtype_obstacles(a.dtype), *factors, pattern, flat)
+    obstacles = entry_obstacles(a.dtype, a.shape[-1])
+    plan_kernel("sparse @ sparse", "paired.multiply", backend, obstacles, *factors, pattern, flat)
     if lines_of(pattern, False).bitmaps is not None:
         step(clear_absent_, flat, pattern)
     return out

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from sparsa.kernels.common.dtypes import ELEMENT_NAMES
+from sparsa.kernels.common.dtypes import ELEMENT_NAMES, SCALAR_NAMES
 from sparsa.kernels.common.lines import clear_absent_, stacked_rows
 from sparsa.kernels.sampled import dense_route
 from sparsa.pattern import Pattern
@@ -39,7 +39,17 @@ def _candidates(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> d
 sampled_product = tuned("sampled product", _by_rule, dense_route.describe_product, _candidates, written=(3,))
 
 
+def _sample_entries(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> None:
+    library = load_library(Path(__file__).with_name("entries.cpp"), {"ELEMENT": SCALAR_NAMES[out.dtype]})
+    left, right = (x if x.stride(-1) == 1 else x.contiguous() for x in (left, right))
+    operands = [(x, x.shape[1], *x.stride()[:3]) for x in (left, right)]
+    sizes = out.shape[0], math.prod(pattern.shape[:-2]), *left.shape[2:], thread_count()
+    call_kernel(library, "sampled_product", pattern.row_offsets, pattern.column_indices, *operands, out, *sizes)
+
+
 def _sample(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> None:
+    if out.dtype not in ELEMENT_NAMES:
+        return _sample_entries(left, right, pattern, out)
     size, inner, (*lead, height, width) = fixed(pattern.block_size), left.shape[-1], pattern.shape
     library = load_library(Path(__file__).with_name("cpu.cpp"), {"ELEMENT": ELEMENT_NAMES[out.dtype]})
     sums = out if out.dtype == torch.float32 else out.new_empty(out.shape, dtype=torch.float32)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from sparsa.kernels.common.routing import dtype_obstacles, plan_kernel
+from sparsa.kernels.common.routing import entry_obstacles, plan_kernel
 from sparsa.pattern import Pattern
 
 
@@ -45,7 +45,7 @@ def plan_sampled(call: Sampled) -> Tensor:
 def plan_entries(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor, backend: str | None) -> None:
     """Unlike a back end, it takes sizes of zero."""
     if out.numel() and left.shape[-1]:
-        obstacles = dtype_obstacles(out.dtype)
+        obstacles = entry_obstacles(out.dtype, pattern.block_size)
         plan_kernel("the sampled product", "sampled.sampled_product", backend, obstacles, left, right, pattern, out)
     else:
         out.zero_()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsa.kernels.common.dtypes import ELEMENT_NAMES
+from sparsa.kernels.common.dtypes import ELEMENT_NAMES, SCALAR_NAMES
 from sparsa.kernels.matmul import dense_route
 from sparsa.kernels.matmul.problem import Epilogue, Product, describe_product
 from sparsa.pattern.validate import ceil_div
@@ -38,7 +38,22 @@ def multiply_expanded(product: Product, out: Tensor) -> None:
         step(Epilogue.apply_in_place, product.epilogue, out)
 
 
+def _multiply_entries(product: Product, out: Tensor) -> None:
+    values, structure, dense, epilogue = product
+    library = load_library(Path(__file__).with_name("entries.cpp"), {"ELEMENT": SCALAR_NAMES[out.dtype]})
+    if dense.stride(-2 if dense.shape[-1] == 1 else -1) != 1:
+        dense = dense.contiguous()
+    tensors = structure.offsets, structure.columns, structure.order, values, dense, out
+    sizes = values.stride(0), *out.shape, *dense.stride()[:3], *out.stride()[2:], thread_count()
+    call_kernel(library, "multiply", (*tensors, *sizes))
+    if not epilogue.is_empty:
+        step(Epilogue.apply_in_place, epilogue, out)
+
+
 def _multiply_sparse(product: Product, out: Tensor, *, packs: bool | None = None) -> None:
+    # Vectors of doubles are too short to repay gathering into them.
+    if out.dtype.is_complex or (out.dtype is torch.float64 and out.shape[-1] == product.structure.block_size == 1):
+        return _multiply_entries(product, out)
     structure, dense, library = product.structure, product.dense, _library(out.dtype)
     size, (batch, leads, depth, features) = fixed(structure.block_size), dense.shape
     few = _FEW_FEATURES_OF_ENTRIES if size == 1 else _FEW_FEATURES_OF_BLOCKS
