@@ -1,4 +1,4 @@
-"""Draws the manual's chart from the attention suite's JSON: `python -m benchmarks.chart rows.json chart.svg`."""
+"""Draws the manual's chart from the kernels suite's JSON: `python -m benchmarks.chart rows.json chart.svg`."""
 
 import argparse
 import json
@@ -9,18 +9,18 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-CASES = ["causal", "window1024", "window256", "documents", "global", "dilated"]
-CASES += [f"random{size}" for size in (128, 64, 32, 16)]
+from benchmarks.workloads.attention import KERNELS
+
 PASSES = {"forward": "Forward", "both": "Forward and backward"}
-COLOURS = {"sparsa": "#1f6feb", "FlexAttention": "#e8912d", "Dense attention": "#a0a7b0"}
-_BAR_HEIGHT = 0.27
+COLOURS = {"sparsa": "#1f6feb", "FlashAttention-4": "#2da44e", "cuDNN": "#a0a7b0", "FlexAttention": "#e8912d"}
+_BAR_HEIGHT = 0.21
 
 
 def best_times(row: dict[str, Any]) -> dict[str, float]:
     """The quickest time of each series that ran."""
     times = {"sparsa": row["ours"]}
     for name, time in row["peers"].items():
-        series = "FlexAttention" if name.startswith("flex") else "Dense attention"
+        series = "FlexAttention" if name.startswith("flex") else name
         times[series] = min(time, times.get(series, time))
     return times
 
@@ -31,10 +31,10 @@ def draw_pass(axes: Axes, cases: list[str], rows: list[dict[str, Any] | None]) -
             continue
         times = best_times(row)
         best_peer = min((time for name, time in times.items() if name != "sparsa"), default=row["ours"])
-        for offset, (series, colour) in enumerate(COLOURS.items(), -1):
+        for offset, (series, colour) in enumerate(COLOURS.items()):
             if series in times:
                 speed = best_peer / times[series]
-                bars = axes.barh(place + offset * _BAR_HEIGHT, speed, _BAR_HEIGHT, color=colour, label=series)
+                bars = axes.barh(place + (offset - 1.5) * _BAR_HEIGHT, speed, _BAR_HEIGHT, color=colour, label=series)
                 label = f"{times[series]:.3g} ms" + (f" ({speed:.2f}x)" if series == "sparsa" else "")
                 axes.bar_label(bars, [label], padding=2, fontsize=7)
     axes.set_yticks(range(len(cases)), cases)
@@ -52,12 +52,13 @@ def main() -> None:
     parser.add_argument("chart", type=Path)
     arguments = parser.parse_args()
     results = [json.loads(path.read_text()) for path in arguments.results]
-    rows = {row["case"]: row for result in results for row in result["rows"] if row["suite"] == "attention"}
-    cases = [case for case in CASES if any(f"{case}/{name}" in rows for name in PASSES)]
+    rows = {row["case"]: row for result in results for row in result["rows"] if row["suite"] == "kernels"}
+    cases = [case for case in KERNELS if case.startswith(("window", "documents", "blocks"))]
+    cases = [case for case in cases if any(f"{case}/{name}" in rows for name in PASSES)]
     if not cases:
-        parser.error("the results hold none of the attention suite's main rows")
+        parser.error("the results hold none of the kernels suite's main rows")
 
-    figure = Figure(figsize=(10, 1.6 + 0.5 * len(cases)), layout="constrained")
+    figure = Figure(figsize=(10, 1.6 + 0.62 * len(cases)), layout="constrained")
     legend = {}
     for axes, (name, title) in zip(figure.subplots(1, 2, sharey=True), PASSES.items(), strict=True):
         draw_pass(axes, cases, [rows.get(f"{case}/{name}") for case in cases])
