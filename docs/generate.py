@@ -89,7 +89,11 @@ def _entry(name: str, value: object) -> list[str]:
 
 
 def api() -> str:
-    parts = ["# API reference", NOTICE, "Only the names on this page and in `sparsa.compat.blksprs` are public."]
+    parts = [
+        "# API reference",
+        NOTICE,
+        "Only the names on this page and in the [drop-in modules](migrating.md) of `sparsa.compat` are public.",
+    ]
     seen = []
     for module in (importlib.import_module(f"sparsa{suffix}") for suffix in MODULES):
         parts.append(f"## {module.__name__}")

@@ -1,6 +1,5 @@
 """The drop-in gives FlexAttention's results, and dense float64's gradients."""
 
-
 import pytest
 import torch
 import torch.nn.functional as F

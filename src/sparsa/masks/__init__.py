@@ -2,6 +2,7 @@
 
 from sparsa.masks import joining, leading, operations  # noqa: F401  (they register the torch spellings)
 from sparsa.masks.blocks import bigbird, random_blocks
+from sparsa.masks.chosen import selected
 from sparsa.masks.deepspeed import fixed, variable
 from sparsa.masks.explicit import from_dense, from_layout
 from sparsa.masks.flex import from_flex
@@ -35,6 +36,7 @@ __all__ = [
     "random_blocks",
     "ranges",
     "segments",
+    "selected",
     "sliding_window",
     "swin",
     "top_blocks",

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsa.masks.arguments import Device, integer
+from sparsa.masks.arguments import Device, flag, integer
 from sparsa.masks.blocks import BlockGrid
+from sparsa.masks.chosen import selected
 from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import builder
 from sparsa.pattern import Pattern
@@ -43,7 +44,7 @@ def _block_means(x: Tensor, size: int) -> Tensor:
     return means
 
 
-def _best_columns(q: Tensor, k: Tensor, visible: Tensor, keep: int, size: int) -> Tensor:
+def _best_columns(q: Tensor, k: Tensor, visible: Tensor, keep: int, size: int, keep_diagonal: bool) -> Tensor:
     """`(B * H, R, keep)`, ascending. In a row that sees fewer blocks, those come first."""
     queries, keys = _block_means(q, size).unflatten(1, (k.shape[1], -1)), _block_means(k, size)[:, :, None]
     columns, lowest = torch.arange(keys.shape[3], device=q.device), torch.finfo(queries.dtype).min
@@ -52,8 +53,25 @@ def _best_columns(q: Tensor, k: Tensor, visible: Tensor, keep: int, size: int) -
         scores = queries[..., rows, :] @ keys.to(queries.dtype).mT
         # Every visible block must outrank the hidden ones, whatever the inputs hold.
         scores = scores.nan_to_num_(lowest).masked_fill_(columns >= visible[rows, None], -math.inf)
+        if keep_diagonal:
+            tops = torch.arange(rows.start, rows.stop, device=q.device)[:, None] * size
+            first, last = (x + (k.shape[2] - q.shape[2]) for x in (tops, (tops + size).clamp(max=q.shape[2]) - 1))
+            scores.masked_fill_((columns >= first // size) & (columns <= last // size), math.inf)
         best.append(scores.topk(keep, sorted=False).indices.int().sort().values)
     return (best[0] if len(best) == 1 else torch.cat(best, 3)).flatten(0, 2)
+
+
+def _best_of_each_query(q: Tensor, k: Tensor, keep: int, size: int) -> Tensor:
+    """`(B, H, Lq, keep)`: the query's own block, then the best of those before it, padded with -1."""
+    (batch, heads, q_len, _), keys = q.shape, _block_means(k, size)[:, :, None]
+    own = (torch.arange(q_len, device=q.device)[:, None] + (k.shape[2] - q_len)) // size
+    columns, best = torch.arange(keys.shape[3], device=q.device), own.int().repeat(batch, heads, 1, keep)
+    for rows in chunks(q_len if keep > 1 else 0, batch * heads * len(columns)):
+        scores = (q[:, :, rows].to(keys.dtype).unflatten(1, (k.shape[1], -1)) @ keys.mT).flatten(1, 2)
+        scores = scores.nan_to_num_(torch.finfo(keys.dtype).min).masked_fill_(columns >= own[rows], -math.inf)
+        found = scores.topk(keep - 1, sorted=False).indices
+        best[:, :, rows, 1:] = found.masked_fill_(found >= own[rows], -1)
+    return best
 
 
 def _row_tables(grid: BlockGrid, entries: int, keep: int, count: int, device: torch.device) -> tuple[Any, ...]:
@@ -69,10 +87,13 @@ def _row_tables(grid: BlockGrid, entries: int, keep: int, count: int, device: to
     return visible, offsets, rows * keep + torch.arange(count, device=device) - offsets[rows]
 
 
-def _shape(q: Any, k: Any, *_: Any, block_size: Any, causal: Any = False, **__: Any) -> tuple[Any, ...]:
+def _shape(
+    q: Any, k: Any, *_: Any, block_size: Any, causal: Any = False, per_query: Any = False, **__: Any
+) -> tuple[Any, ...]:
     """The mask's shape. It also warns, because a traced call runs no other part of the builder."""
     if (
         causal
+        and not per_query
         and block_size != 1
         and q.shape[2] > 1
         and torch.is_grad_enabled()
@@ -80,7 +101,8 @@ def _shape(q: Any, k: Any, *_: Any, block_size: Any, causal: Any = False, **__: 
     ):
         warnings.warn(
             "sparsa: top_blocks(causal=True) pools whole blocks, so later tokens of a block help to choose the keys of "
-            "earlier ones. A model that is trained on it can learn to read them",
+            "earlier ones. A model that is trained on it can learn to read them; "
+            "per_query=True does not look ahead",
             stacklevel=4,
         )
     return *q.shape[:3], k.shape[2]
@@ -88,7 +110,15 @@ def _shape(q: Any, k: Any, *_: Any, block_size: Any, causal: Any = False, **__: 
 
 @builder(_shape)
 def top_blocks(
-    q: Tensor, k: Tensor, keep: int, *, block_size: int, causal: bool = False, device: Device = None
+    q: Tensor,
+    k: Tensor,
+    keep: int,
+    *,
+    block_size: int,
+    causal: bool = False,
+    keep_diagonal: bool = False,
+    per_query: bool = False,
+    device: Device = None,
 ) -> Mask:
     """Each block row keeps the `keep` blocks with the largest `mean(q) . mean(k)`. The shape is `(B, H, Lq, Lk)`.
 
@@ -98,12 +128,20 @@ def top_blocks(
     The choice looks ahead even with `causal`: the means span whole blocks, so a token affects which keys the earlier
     queries of its block see. That suits a prompt, but not training or scoring a next-token model, so with `causal` it
     warns if `q` or `k` needs a gradient.
+
+    With `keep_diagonal`, the blocks that `j == i` crosses rank first. With `per_query`, each query keeps its own block
+    and the `keep - 1` before it with the largest `q . mean(k)`; with `causal`, no later token then affects it.
     """
     _check_inputs(q, k)
     grid = BlockGrid(q.shape[2], k.shape[2], block_size, None, causal)
-    shape = checked_shape(_shape(q, k, block_size=block_size, causal=causal), block_size)
+    shape = checked_shape(_shape(q, k, block_size=block_size, causal=causal, per_query=per_query), block_size)
     entries = q.shape[0] * q.shape[1]
     keep = min(integer("keep", keep, 1), grid.columns)
+    keep_diagonal = flag("keep_diagonal", keep_diagonal)
+    if flag("per_query", per_query):
+        with torch.autocast(q.device.type, enabled=False):
+            best = _best_of_each_query(q.detach(), k.detach(), keep, block_size)
+        return selected(best, k.shape[2], block_size=block_size, causal=causal, device=device)
     count = int(np.minimum(grid.visible_counts(), keep).sum())
     check_block_count(count * entries)
 
@@ -113,7 +151,7 @@ def top_blocks(
     columns = offsets[:0]
     if count * entries:
         with torch.autocast(q.device.type, enabled=False):
-            columns = _best_columns(q.detach(), k.detach(), visible, keep, block_size).flatten(1)
+            columns = _best_columns(q.detach(), k.detach(), visible, keep, block_size, keep_diagonal).flatten(1)
         columns = columns if places is None else columns.index_select(1, places)
     pattern = Pattern._from_csr(offsets, columns.flatten(), shape, block_size)
     return grid.mask(pattern if q.is_cpu else never_waiting(pattern), device)

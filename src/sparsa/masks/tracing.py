@@ -27,26 +27,29 @@ _BUILDERS: dict[str, Callable[..., Mask]] = {}
 
 
 def builder(
-    shape_of: Callable[..., Sequence[Any]],
+    shape_of: Callable[..., Sequence[Any]], name: str | None = None
 ) -> Callable[[Callable[Parameters, Mask]], Callable[Parameters, Mask]]:
     """Makes a function that returns a mask traceable, and fills in its `device` keyword.
 
-    `shape_of` takes the same arguments, which may be symbolic, and gives the mask's shape.
+    `shape_of` takes the same arguments, which may be symbolic, and gives the mask's shape. Graphs know the function by
+    `name`, or else by its own.
     """
 
     def decorate(build: Callable[Parameters, Mask]) -> Callable[Parameters, Mask]:
-        _BUILDERS[build.__name__] = build
+        known_as = name or build.__name__
+        assert known_as not in _BUILDERS, known_as
+        _BUILDERS[known_as] = build
 
         @functools.wraps(build)
         def build_or_record(*args: Any, **kwargs: Any) -> Mask:
             device = placed(kwargs.pop("device", None), *args, *kwargs.values())
             if not in_fake_mode():
-                return _BUILDERS[build.__name__](*args, **kwargs, device=device)
+                return _BUILDERS[known_as](*args, **kwargs, device=device)
             shape, packer = shape_of(*args, **kwargs), _Packer()
             template = json.dumps([packer.pack(args), {key: packer.pack(x) for key, x in kwargs.items()}])
             if packer.tensors:  # If all were constants, PyTorch would try to fold results whose sizes it cannot know.
                 packer.tensors.append(torch.empty(0, device=CPU))
-            tensors = torch.ops.sparsa.build_mask(build.__name__, template, packer.numbers, packer.tensors, device)
+            tensors = torch.ops.sparsa.build_mask(known_as, template, packer.numbers, packer.tensors, device)
             return Mask._of_tensors(tensors, shape, _block_size(inspect.signature(build).bind(*args, **kwargs)))
 
         # Dynamo reaches the body only after a graph break at the call.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsa.functional.attention import jagged
+from sparsa.functional.attention.cache import cached_attention
 from sparsa.functional.attention.checks import check_activation, checked_inputs, checked_number, per_head
 from sparsa.functional.attention.masks import AnyMask, is_float_mask, resolve_bias, resolve_mask, split_float_mask
 from sparsa.functional.attention.plain import try_plain
@@ -37,6 +38,8 @@ def attention(
     out_scale: float | None = None,
     return_lse: bool = False,
     score_mod: ScoreMod | None = None,
+    kv_lengths: Tensor | None = None,
+    page_table: Tensor | None = None,
 ) -> Any:
     """Fused attention over the entries that `mask` keeps, differentiable in every float tensor.
 
@@ -62,11 +65,21 @@ def attention(
         return_lse: Whether to return each row's log-sum-exp too.
         score_mod: `score_mod(score, b, h, i, j)` gives each new score from scalars, as in FlexAttention. The tensors
             and numbers that it reads are read at every call, and the tensors get gradients.
+        kv_lengths: `(B,)`; how many of its keys each item has. Query `r` is then at position `kv_lengths[b] - Lq + r`,
+            and takes that row of a mask or a bias of shape `(..., Lk, Lk)`.
+        page_table: `(B, pages)`; each item's pages in `k` and `v`, which are then `(all pages, Hk, page size, D)`. It
+            needs `kv_lengths`, and gives no gradients.
 
     Returns:
         The output `(B, H, Lq, Dv)`, in `q`'s memory order; with `return_lse`, also `lse` `(B, H, Lq)`, in float32
         (float64 for float64 inputs).
     """
+    if kv_lengths is not None or page_table is not None:
+        return cached_attention(
+            attention, q, k, v, mask, kv_lengths, page_table, scale=scale, bias=bias, dropout_p=dropout_p,
+            softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks, relative=relative, activation=activation,
+            out_scale=out_scale, return_lse=return_lse, score_mod=score_mod,
+        )  # fmt: skip
     is_plain = bias is softcap is alibi_slopes is sinks is relative is out_scale is score_mod is None  # type: ignore[comparison-overlap]
     is_plain = is_plain and activation == "softmax" and dropout_p == 0 and not return_lse
     if is_plain and (out := try_plain(q, k, v, mask, scale)) is not None:
