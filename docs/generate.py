@@ -15,7 +15,7 @@ from sparsa.runtime.dispatch import HANDLERS
 
 DOCS = Path(__file__).parent
 NOTICE = "<!-- Written by docs/generate.py. -->"
-MODULES = ["", ".masks", ".nn", ".io", ".linalg", ".jagged", ".hf", ".distributed"]
+MODULES = ["", ".masks", ".nn", ".io", ".linalg", ".jagged", ".hf", ".distributed", ".compat.pyg"]
 # By the module of their handlers.
 GROUPS = {
     "sdpa": "Attention",

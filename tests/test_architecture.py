@@ -34,7 +34,7 @@ LAYERS = [
 ]
 LAYERS += ["compat", "distributed", "compiler", "cli"]
 PUBLIC_MODULES = ["", ".masks", ".nn", ".io", ".linalg", ".jagged", ".hf", ".distributed", ".compat.blksprs"]
-PUBLIC_MODULES += [".compat.flex_attention", ".compat.flash_attn"]
+PUBLIC_MODULES += [".compat.flex_attention", ".compat.flash_attn", ".compat.pyg"]
 
 
 def _sources():
