@@ -59,8 +59,14 @@ def _take_lines(sparse: SparseTensor, dim: int, lines: Tensor) -> SparseTensor:
         lines = lines.nonzero()[:, 0]
     if lines.dim() != 1 or lines.dtype not in (torch.int32, torch.int64):
         raise unsupported(f"an index of shape {tuple(lines.shape)} and {lines.dtype} for {extent} rows or columns")
-    if len(outside := lines[(lines < -extent) | (lines >= extent)]):
+    least, most = map(int, lines.aminmax()) if len(lines) else (0, -1)
+    if least < -extent or most >= extent:
+        outside = lines[(lines < -extent) | (lines >= extent)]
         raise IndexError(f"index {int(outside[0])} is out of range for dimension {dim} of size {extent}")
+    if relocation.can_take_lines(sparse.pattern, dim, lines):
+        values, pattern = unwrap(sparse, clean_gradient=True)
+        key = ("lines", dim, lines.dtype, lines.numpy().tobytes())
+        return moved(values, pattern._cached(key, relocation.take_lines, pattern, dim, lines), 1)
     lines = lines.long() % max(1, extent)
     firsts = (lines.diff(prepend=lines[:1]) != 1).nonzero()[:, 0]
     return _take_runs(sparse, dim, lines[firsts], firsts.diff(append=torch.tensor([len(lines)], device="cpu")))

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sparsa.pattern import compiled
 from sparsa.pattern.bitmaps import chunks, unpack
 from sparsa.pattern.validate import check_block_count
 
@@ -80,6 +81,25 @@ def union(first: Pattern, second: Pattern) -> Pattern:
     if first is second:
         return first
     return _combine(first, second, torch.unique(torch.cat([first._keys(), second._keys()])), unite=True)
+
+
+def union_with_places(first: Pattern, second: Pattern) -> Pattern:
+    """`union`, for moving values onto it: it leaves the tables of `places_in_union` where they come at no cost."""
+    is_plain = first.block_size == second.block_size == 1 and first.shape == second.shape
+    if not (is_plain and compiled.serves(first.row_offsets, second.row_offsets)):
+        return union(first, second)
+    offsets, columns, *places = compiled.union(first, second)
+    result = next((one for one in (first, second) if one.nnz == len(columns)), None)
+    result = result or first._from_csr(offsets, columns.clone(), first.shape, 1)
+    for one, own in zip((first, second), places, strict=True):
+        if one is not result:
+            one._tables.shared_with(result._tables).get("places", lambda own=own: own)
+    return result
+
+
+def places_in_union(part: Pattern, whole: Pattern) -> Tensor | None:
+    """The place in `whole` of each entry of `part`, if `union_with_places` made the one from the other."""
+    return part._tables.shared_with(whole._tables).peek("places") if part.block_size == 1 else None
 
 
 def intersection(first: Pattern, second: Pattern) -> Pattern:

@@ -1,7 +1,8 @@
 // Builds CSR structures from others. compiled.py describes each routine.
 //
-// One that takes `total` is called twice: with no `out_columns` to find the offsets, and then to fill the columns in.
+// A product or a selection is called twice: with no `out_columns` to find the offsets and their `total`, and then to fill.
 #include "products.h"
+#include "selection.h"
 
 using namespace sparsa;
 
@@ -21,5 +22,51 @@ extern "C" int transpose(const int32_t* offsets, const int32_t* columns, int64_t
         out_columns[place] = row, order[place] = at;
       }
   }
+  return kDone;
+}
+
+// `out_columns` has room for all the entries. Returns in `total` how many are distinct.
+extern "C" int from_coordinates(const int64_t* rows, const int64_t* columns, int64_t count, int64_t height, int64_t* total,
+                                int32_t* out_offsets, int32_t* out_columns, int32_t* places) {
+  const Scratch<int64_t> keys(count);
+  const Scratch<int32_t> sources(count);
+  if (!keys || !sources) return kNoMemory;
+  std::fill_n(out_offsets, height + 1, 0);
+  for (int64_t n = 0; n < count; ++n) ++out_offsets[rows[n] + 1];
+  accumulate(out_offsets, height);
+  for (int64_t n = 0; n < count; ++n) keys[out_offsets[rows[n]]++] = key_of(columns[n], n);
+  int64_t distinct = 0;
+  for (int64_t row = 0, start = 0; row < height; ++row) {
+    const int64_t stop = out_offsets[row];  // It has moved to the row's end.
+    out_offsets[row] = distinct;
+    write_sorted(keys + start, stop - start, out_columns + start, sources + start);
+    for (int32_t previous = -1; start < stop; ++start) {
+      distinct += out_columns[start] != previous;
+      out_columns[distinct - 1] = previous = out_columns[start];
+      places[sources[start]] = distinct - 1;
+    }
+  }
+  *total = out_offsets[height] = distinct;
+  return kDone;
+}
+
+// `out_columns` has room for the entries of both.
+extern "C" int unite(const int32_t* offsets, const int32_t* columns, const int32_t* other_offsets,
+                     const int32_t* other_columns, int64_t rows, int64_t* total, int32_t* out_offsets, int32_t* out_columns,
+                     int64_t* places, int64_t* other_places) {
+  int64_t count = out_offsets[0] = 0;
+  for (int64_t row = 0, a = 0, b = 0; row < rows; ++row) {
+    const int64_t a_end = offsets[row + 1], b_end = other_offsets[row + 1];
+    while (a < a_end && b < b_end) {
+      const int32_t x = columns[a], y = other_columns[b];
+      if (x < y) out_columns[count] = x, places[a++] = count++;
+      else if (y < x) out_columns[count] = y, other_places[b++] = count++;
+      else out_columns[count] = x, places[a++] = other_places[b++] = count++;
+    }
+    for (; a < a_end; ++a) out_columns[count] = columns[a], places[a] = count++;
+    for (; b < b_end; ++b) out_columns[count] = other_columns[b], other_places[b] = count++;
+    out_offsets[row + 1] = int32_t(count);
+  }
+  *total = count;
   return kDone;
 }

@@ -86,3 +86,30 @@ def product(left: Pattern, right: Pattern) -> list[Tensor]:
     """The offsets and columns of the blocks that a product reaches."""
     arguments = *_rows(left), *_rows(right), *_sizes(left), right._grid[1], torch.get_num_threads()
     return _count_and_fill("multiply", arguments, left.row_offsets.new_empty(len(left.row_offsets)))
+
+
+def take_lines(pattern: Pattern, dim: int, lines: Tensor) -> list[Tensor]:
+    """The offsets, columns and sources of these block rows (`dim` -2) or columns (-1), which are in range."""
+    leads, height, _ = sizes = _sizes(pattern)
+    offsets = pattern.row_offsets.new_empty(leads * (len(lines) if dim == -2 else height) + 1)
+    arguments = *_rows(pattern), *sizes, lines.long().contiguous(), len(lines)
+    return _count_and_fill("take_rows" if dim == -2 else "take_columns", arguments, offsets, 2)
+
+
+def from_coordinates(rows: Tensor, columns: Tensor, height: int) -> list[Tensor]:
+    """The offsets and columns of a matrix's entries, which are in range, and the place of each among the distinct."""
+    count, total = len(rows), ctypes.c_int64()
+    offsets, found, places = (rows.new_empty(size, dtype=torch.int32) for size in (height + 1, count, count))
+    coordinates = rows.long().contiguous(), columns.long().contiguous()
+    _call("from_coordinates", *coordinates, count, height, total, offsets, found, places)
+    return [offsets, found[: total.value].clone(), places]
+
+
+def union(first: Pattern, second: Pattern) -> list[Tensor]:
+    """The offsets and columns of two aligned patterns' blocks together, and the int64 places there of each one's."""
+    offsets, total = first.row_offsets.new_empty(len(first.row_offsets)), ctypes.c_int64()
+    columns = offsets.new_empty(first.nnz + second.nnz)
+    places = [offsets.new_empty(one.nnz, dtype=torch.int64) for one in (first, second)]
+    _call("unite", *_rows(first), *_rows(second), len(offsets) - 1, total, offsets, columns, *places)
+    check_block_count(total.value)
+    return [offsets, columns[: total.value], *places]

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sparsa.pattern import compiled
 from sparsa.pattern.algebra import find
 from sparsa.pattern.pattern import Pattern, rows_of
 from sparsa.pattern.validate import ceil_div, check_block_count, checked_shape
@@ -73,6 +74,21 @@ def take_runs(pattern: Pattern, dim: int, starts: Tensor, lengths: Tensor) -> Re
     fields = [field[chosen] for field in placed]
     fields[dim] = fields[dim] + (lengths.cumsum(0) - lengths - starts)[run]
     return relocate([pattern], [Placed(*fields)], shape)
+
+
+def can_take_lines(pattern: Pattern, dim: int, lines: Tensor) -> bool:
+    """Whether `take_lines` serves. It makes a table of all columns, which must not dwarf the entries."""
+    fits = dim == -2 or pattern.shape[-1] <= 4096 + 16 * (pattern.nnz + len(lines))
+    return pattern.block_size == 1 and fits and compiled.serves(pattern.row_offsets, lines)
+
+
+def take_lines(pattern: Pattern, dim: int, lines: Tensor) -> Relocation:
+    """These rows (`dim` -2) or columns (-1), in C++. They are in range, and may be negative."""
+    shape = list(pattern.shape)
+    shape[dim] = len(lines)
+    checked_shape(shape, 1)
+    offsets, columns, sources = compiled.take_lines(pattern, dim, lines)
+    return Relocation(Pattern._from_csr(offsets, columns, shape, 1), sources)
 
 
 def tile(pattern: Pattern, down: int, across: int) -> Relocation:

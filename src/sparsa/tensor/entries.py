@@ -15,8 +15,8 @@ from torch import Tensor
 
 from sparsa.kernels.moves.op import Moves, can_move, move_tiles, places
 from sparsa.pattern import Pattern
-from sparsa.pattern.algebra import find
-from sparsa.runtime.torch_private.interception import may_need_gradient
+from sparsa.pattern.algebra import find, places_in_union
+from sparsa.runtime.torch_private.interception import is_eager, may_need_gradient
 
 Number = bool | int | float | complex
 HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -242,10 +242,17 @@ def _resampling_moves(source: Pattern, target: Pattern) -> Moves:
     return Moves(source.block_size, places(kept), around[kept], *shapes)
 
 
+def placed(values: Tensor, places: Tensor, count: int) -> Tensor:
+    """`(*batch, count)`, with the values at these distinct places and 0 elsewhere."""
+    return values.new_zeros(*values.shape[:-1], count).scatter_(-1, places.expand(values.shape), values)
+
+
 def resample(values: Tensor, source: Pattern, target: Pattern) -> Tensor:
     """Values on `source` as values on `target`, of the same shape and any block size. New entries are 0."""
     if is_same(source, target):
         return values
+    if is_eager(values) and (spots := places_in_union(source, target)) is not None:
+        return placed(values, spots, target.nnz)
     if can_move(values, min(source.block_size, target.block_size)):
         moves = source._cached_with(target, "resampling", lambda: _resampling_moves(source, target))
         return fill_absent(_move_blocks(values, moves), target)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsa.pattern import Pattern, validate
+from sparsa.pattern import Pattern, compiled, validate
 from sparsa.tensor import entries
 from sparsa.tensor.base import SparseTensor, wrap
 from sparsa.tensor.checks import as_indices, check_dense, check_values
@@ -19,20 +19,32 @@ SIGNED_TYPES = {"H": "i4", "I": "i8", "L": "i8", "Q": "i8"}
 _BY_ROWS, _BY_COLUMNS = (torch.sparse_csr, torch.sparse_bsr), (torch.sparse_csc, torch.sparse_bsc)
 
 
+def _summed(values: Tensor, places: Tensor, count: int) -> Tensor:
+    wide = values.float() if values.dtype in entries.HALF_TYPES else values
+    return wide.new_zeros(*values.shape[:-1], count).index_add(-1, places, wide).to(values.dtype)
+
+
 def from_coordinates(indices: Sequence[Tensor], values: Tensor, shape: Sequence[int]) -> SparseTensor:
     """A CSR tensor in new memory, from one untrusted index vector for each dimension. Duplicates are summed."""
     shape = validate.checked_shape(shape, 1)
-    keys = torch.zeros_like(indices[0], dtype=torch.int64)
     for dim, (index, size) in enumerate(zip(indices, shape, strict=True)):
         validate.check_range(f"the indices of dimension {dim} of shape {tuple(shape)}", index, 0, size)
+    check_values(values, indices[0].shape)
+    if len(shape) == 2 and len(indices[0]) <= validate.INDEX_LIMIT and compiled.serves(*indices):
+        offsets, columns, places = compiled.from_coordinates(indices[0], indices[1], shape[0])
+        if len(columns) < len(places):
+            values = _summed(values, places, len(columns))
+        else:  # A sum would lose the sign of -0.
+            values = entries.placed(values, places.long(), len(columns))
+        return wrap(values, Pattern._from_csr(offsets, columns, shape, 1))
+    keys = torch.zeros_like(indices[0], dtype=torch.int64)
+    for index, size in zip(indices, shape, strict=True):
         keys = keys * size + index
-    check_values(values, keys.shape)
     if bool((keys[1:] > keys[:-1]).all()):
         values = values.clone(memory_format=torch.contiguous_format)
     else:
         keys, places = torch.unique(keys, return_inverse=True)
-        wide = values.float() if values.dtype in entries.HALF_TYPES else values
-        values = wide.new_zeros(*values.shape[:-1], len(keys)).index_add(-1, places, wide).to(values.dtype)
+        values = _summed(values, places, len(keys))
     width = max(1, shape[-1])
     return wrap(values, Pattern._from_blocks(keys // width, keys % width, shape, 1))
 

@@ -57,7 +57,7 @@ def combine(first: Pattern, second: Pattern, unite: bool) -> Pattern:
 
     def build() -> Pattern | int:
         # Where the result equals an operand, that operand serves, with the tables that it has already.
-        result = algebra.union(first, second) if unite else algebra.intersection(first, second)
+        result = algebra.union_with_places(first, second) if unite else algebra.intersection(first, second)
         return 0 if result == first else 1 if result == second else result
 
     found = first._cached_with(second, ("combined", unite), build)
