@@ -43,19 +43,19 @@ def _unseen(matrix: sparsa.SparseTensor) -> sparsa.SparseTensor:
     return matrix
 
 
-def check(ours: Tensor, theirs: Any) -> None:
+def _check(ours: Tensor, theirs: Any) -> None:
     """Within the rounding of a few hundred terms."""
     found = ours.to_scipy() if isinstance(ours, sparsa.SparseTensor) else ours.numpy()
     tolerance = 256 * torch.finfo(ours.dtype).eps * abs(theirs).max()
-    if found.shape != theirs.shape or not (error := abs(found - theirs).max()) <= tolerance:
-        error = error if found.shape == theirs.shape else f"its shape, which is not {theirs.shape}"
-        raise AssertionError(f"a result of shape {found.shape} is off by {error}")
+    error = abs(found - theirs).max() if found.shape == theirs.shape else np.inf
+    if not error <= tolerance:
+        raise AssertionError(f"a result of shape {found.shape} is off by {error}, more than {tolerance}")
 
 
 def _matrix_rows(name: str, options: Options) -> Iterator[Row]:
     def beside(case: str, ours: Call, theirs: Call, target: float | None) -> Iterator[Row]:
         if options.wants(case := f"{name}, {case}"):
-            check(ours(), theirs())
+            _check(ours(), theirs())
             yield compare(case, ours, {"SciPy": theirs}, options.device, target)
 
     real = _matrix(name, options)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sparsa
-from benchmarks import jobs, scores
+from benchmarks import jobs, matrices, scores
 from benchmarks.harness import Options
 
 
@@ -35,3 +35,13 @@ def test_score_functions_are_checked(monkeypatch):
     monkeypatch.setattr(sparsa, "attention", lambda *args, **kwargs: attention(*args, **kwargs) * 1.01)
     with pytest.raises(AssertionError, match="off by"):
         list(scores.run(options))
+
+
+def test_matrices_are_checked_against_scipy(monkeypatch):
+    options = Options(torch.device("cpu"), toy=True)
+    monkeypatch.setattr(matrices, "compare", lambda case, *_: matrices.Row(case, 1.0))
+    assert len(list(matrices.run(options))) == 12
+    from_scipy = sparsa.from_scipy
+    monkeypatch.setattr(sparsa, "from_scipy", lambda m: from_scipy(m * (1 + 1e-9)))
+    with pytest.raises(AssertionError, match="off by"):
+        list(matrices.run(options))

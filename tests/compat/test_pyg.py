@@ -131,6 +131,12 @@ def test_a_batch_is_the_block_diagonal(geometric):
         geometric.data.Batch.from_data_list(graphs)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_stock_layer_still_scripts(geometric):
+    layer, x, edges = make(geometric, "GINConv"), torch.randn(23, 5, dtype=torch.float64), graph()[1]
+    torch.testing.assert_close(torch.jit.script(layer)(x, edges), layer(x, edges))
+
+
 def test_bad_input(geometric):
     class Doubling(geometric.nn.SAGEConv):
         def message(self, x_j):

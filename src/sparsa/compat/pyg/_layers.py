@@ -1,6 +1,7 @@
 """The forward passes of PyTorch Geometric's layers on a sparse tensor. Parameters have the names that they have there."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -20,20 +21,20 @@ _STEPS = ("message", "aggregate", "update", "edge_update")
 
 def taking_sparse(kind: type, forward: Callable[..., Any]) -> Callable[..., Any]:
     """The `forward` method of `kind`, which now hands a sparse `edge_index` to `forward`."""
-    stock = vars(kind)["forward"]
+    stock, sparse_type = vars(kind)["forward"], SparseTensor
 
-    @functools.wraps(stock)
-    def either(self: Any, x: Any, edge_index: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(edge_index, SparseTensor):
-            return stock(self, x, edge_index, *args, **kwargs)
-        _check_layer(self, kind)
-        _check_graph(x, edge_index)
+    def checked(layer: Any, x: Any, adjacency: SparseTensor, *args: Any, **kwargs: Any) -> Any:
+        _check_layer(layer, kind)
+        _check_graph(x, adjacency)
         return forward(
-            self, x, edge_index if edge_index.pattern.block_size == 1 else edge_index.reblock(1), *args, **kwargs
+            layer, x, adjacency if adjacency.pattern.block_size == 1 else adjacency.reblock(1), *args, **kwargs
         )
 
-    vars(either)["__prepare_scriptable__"] = lambda: stock
-    return either
+    def either(self: Any, x: Any, edge_index: Any, *args: Any, **kwargs: Any) -> Any:
+        return (checked if isinstance(edge_index, sparse_type) else stock)(self, x, edge_index, *args, **kwargs)
+
+    # TorchScript compiles the stock source, but looks its names up in the wrapper's globals.
+    return functools.wraps(stock)(types.FunctionType(either.__code__, stock.__globals__, closure=either.__closure__))
 
 
 def _check_layer(layer: Any, kind: type) -> None:
