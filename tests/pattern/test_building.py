@@ -8,7 +8,7 @@ from sparsa.pattern import compiled, products
 from tests.tensor.examples import assert_holds, example
 from tests.tensor.test_pointwise import assert_same_gradients
 
-# Rows of more than 64 entries are sorted another way, and those of a wide product are listed another way.
+# Rows of more than 64 entries are sorted another way.
 SIZES = [((), (9, 11), 0.4), ((2,), (5, 150), 0.9), ((), (40, 3000), 0.002), ((2,), (0, 4), 1), ((), (4, 0), 1)]
 sizes = pytest.mark.parametrize(("lead", "size", "density"), SIZES, ids=str)
 
@@ -37,6 +37,13 @@ def test_transposes_and_products(ran, lead, size, density):
     assert torch.equal(b.sparse.mT.values(), b.dense.mT[b.stored.mT])
     assert a.sparse.pattern @ b.sparse.pattern == sparsa.Pattern.from_layout(a.dense @ b.dense > 0, 1)
     assert ran("transpose") and ran("multiply")
+
+
+@pytest.mark.parametrize("count", [200, 3000])
+def test_long_rows_of_a_wide_product_are_in_order(ran, count):
+    edges = torch.stack([torch.randint(3, (count,)), torch.randint(200_000, (count,))])
+    wide, ones = sparsa.from_edge_index(edges, shape=(3, 200_000)), sparsa.Pattern.from_layout(torch.ones(2, 3), 1)
+    assert torch.equal((ones @ wide.pattern).column_indices.long(), edges[1].unique().repeat(2)) and ran("multiply")
 
 
 @sizes
