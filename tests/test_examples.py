@@ -50,6 +50,15 @@ def test_video_attention_matches_a_dense_mask():
     assert numbers_after("error", text)[0] < 2e-2 and numbers_after("density", text)[0] < 0.3
 
 
+def test_paged_generation_matches_dense_attention():
+    assert numbers_after("error", printed_by("paged_generation.py", "--prompts", 90, 3, "--keep", 3))[0] < 1e-5
+
+
+def test_block_selection_learns_to_copy():
+    text = printed_by("block_selection.py", "--steps", 100)
+    assert numbers_after("loss", text)[-1] < 1 and numbers_after("error", text)[0] < 1e-4
+
+
 def test_context_parallel():
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
     launcher += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]

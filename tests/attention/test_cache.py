@@ -37,7 +37,7 @@ def _unfilled(x, lengths):
 
 
 def _paged(k, v, lengths):
-    """Shuffled pages in FlashAttention's layout, with NaN in each unused slot and a wild number in each unused entry."""
+    """Shuffled pages in FlashAttention's layout, with NaN in unused slots and a wild number in each unused entry."""
     table = torch.randperm(20, device=k.device)[:15].view(3, 5)
     caches = [x.new_full((20, PAGE, 2, 32), torch.nan) for x in (k, v)]
     for cache, x in zip(caches, (k, v), strict=True):

@@ -155,9 +155,7 @@ def flash_attn_varlen_func(
     for name, x in ("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k):
         check_dense(name, x)
         if x.dtype not in (torch.int32, torch.int64) or x.dim() != 1 or x.shape[0] == 0 or x.device != q.device:
-            raise ValueError(
-                f"{name} must be 1-D integers on {q.device}, got {x.dtype} {tuple(x.shape)} on {x.device}"
-            )
+            raise ValueError(f"{name} must be 1-D integers on {q.device}, got {x.dtype} {tuple(x.shape)} on {x.device}")
     if cu_seqlens_q.shape != cu_seqlens_k.shape:
         raise ValueError(f"cu_seqlens_q has {len(cu_seqlens_q)} offsets, but cu_seqlens_k has {len(cu_seqlens_k)}")
     if not (mask is None or isinstance(mask, masks.Mask) or (isinstance(mask, str) and mask == "causal")):
@@ -247,7 +245,8 @@ def flash_attn_with_kvcache(
         for name, x, cache in ("k", k, k_cache), ("v", v, v_cache):
             if x.shape != (batch, *k.shape[1:2], *cache.shape[2:]) or x.dtype != cache.dtype:
                 raise ValueError(
-                    f"{name}, {x.dtype} {tuple(x.shape)}, does not fit q and its cache, {cache.dtype} {tuple(cache.shape)}"
+                    f"{name}, {x.dtype} {tuple(x.shape)}, does not fit q and its cache, "
+                    f"{cache.dtype} {tuple(cache.shape)}"
                 )
         positions = lengths[:, None] + torch.arange(max(q.shape[1], k.shape[1]), device=q.device)
         own_rows = torch.arange(batch, device=q.device)[:, None]

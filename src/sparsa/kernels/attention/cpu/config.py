@@ -16,6 +16,7 @@ from sparsa.support.tiles import Tiles
 TILE_WIDTH = 32
 MAX_LANES = 64
 _MIN_HEIGHT = 16
+_MOST_DECODING_HEADS = 8
 # Costs, in units of one vector of queries against one key; fitted with AVX-512 at head size 64.
 _KEY_COST = 0.35
 _ENTRY_COST = 0.3
@@ -67,6 +68,8 @@ def _is_scattered(support: Support) -> bool:
 def choose_config(support: Support, sharing: int, survey: Callable[[Config], Survey]) -> Config:
     """The tallest tiles, unless shorter ones or single entries waste so much less that they are quicker."""
     q_len = support.shape[-2]
+    if q_len == 1 and sharing <= _MOST_DECODING_HEADS:  # A new length at each step would not repay a survey.
+        return Config(1, sharing, True)
     height = min(MAX_LANES, 1 << (q_len - 1).bit_length())
     if _is_scattered(support):
         height = min(height, _MIN_HEIGHT)

@@ -159,6 +159,7 @@ class EntryProducts {
   void dot(float* scores, const KeyRows& keys, const LaneMatrix& queries) const {
     const int64_t size = keys.size, pitch = tile_.pitch;
     std::fill_n(scores, chunk_.count * pitch, 0.0f);
+    if (is_shared(keys)) return in_groups([&](auto lanes, int first) { shared_dot<lanes>(scores, keys, queries, first); });
     for (int j = 0; j < chunk_.count; ++j) {
       for_each_lane(j, [&](int lane) {
         const float *key = keys.row[j], *query = queries.row(lane);
@@ -172,6 +173,15 @@ class EntryProducts {
   }
 
   void add_to_queries(LaneMatrix& sums, const float* rescale, const float* weights, const KeyRows& keys) const {
+    if (is_shared(keys)) {
+      return in_groups([&](auto lanes, int first) {
+        constexpr int kWide = std::min(8, kRegisters / 2 / lanes);
+        int64_t d = 0;
+        for (; d + kWide * kLanes <= keys.size; d += kWide * kLanes)
+          shared_sum<lanes, kWide>(sums, first, d, rescale, weights, keys);
+        for (; d < keys.size; d += kLanes) shared_sum<lanes, 1>(sums, first, d, rescale, weights, keys);
+      });
+    }
     for (int lane = 0; lane < tile_.count; ++lane) {
       int64_t d = 0;
       for (; d + 8 * kLanes <= keys.size; d += 8 * kLanes) add_to_query<8>(sums, lane, d, rescale, weights, keys);
@@ -196,6 +206,60 @@ class EntryProducts {
  private:
   template <class Visit> SPARSA_INLINE void for_each_lane(int j, Visit visit) const {
     for (uint64_t lanes = chunk_.visible[j]; lanes; lanes &= lanes - 1) visit(__builtin_ctzll(lanes));
+  }
+
+  // As in decoding: every lane sees every key, so neighbouring lanes share each load. The sums round as the others do.
+  bool is_shared(const KeyRows& keys) const { return !chunk_.masked() && keys.size % kLanes == 0; }
+
+  template <class Visit> SPARSA_INLINE void in_groups(Visit visit) const {
+    int first = 0;
+    for (; first + 4 <= tile_.count; first += 4) visit(std::integral_constant<int, 4>{}, first);
+    for (; first < tile_.count; ++first) visit(std::integral_constant<int, 1>{}, first);
+  }
+
+  template <int Lanes> void shared_dot(float* scores, const KeyRows& keys, const LaneMatrix& queries, int first) const {
+    constexpr int kKeys = std::min(4, kLanes / Lanes);
+    const int last = chunk_.count - 1;
+    for (int j = 0; j <= last; j += kKeys) {
+      Vec sums[kLanes] = {};
+      for (int64_t d = 0; d < keys.size; d += kLanes) {
+#pragma GCC unroll 4
+        for (int n = 0; n < kKeys; ++n) {
+          __builtin_prefetch(keys.row[std::min(j + n + kKeysAhead, last)] + d);
+          const Vec key = in_register(load(keys.row[std::min(j + n, last)] + d));
+#pragma GCC unroll 4
+          for (int lane = 0; lane < Lanes; ++lane)
+            sums[n * Lanes + lane] = multiply_add(key, load(queries.row(first + lane) + d), sums[n * Lanes + lane]);
+        }
+      }
+      const Vec totals = reduce_add_each(sums);
+      for (int n = 0; n < kKeys && j + n <= last; ++n)
+        for (int lane = 0; lane < Lanes; ++lane) scores[(j + n) * tile_.pitch + first + lane] = totals[n * Lanes + lane];
+    }
+  }
+
+  template <int Lanes, int Vectors>
+  void shared_sum(LaneMatrix& sums, int first, int64_t d, const float* rescale, const float* weights,
+                  const KeyRows& keys) const {
+    Vec partial[Lanes][Vectors] = {};
+    for (int j = 0; j < chunk_.count; ++j) {
+      if (d == 0 && j + kKeysAhead < chunk_.count) prefetch_row(keys.row[j + kKeysAhead], keys.size);
+#pragma GCC unroll 8
+      for (int v = 0; v < Vectors; ++v) {
+        const Vec value = in_register(load(keys.row[j] + d + v * kLanes));
+#pragma GCC unroll 4
+        for (int lane = 0; lane < Lanes; ++lane)
+          partial[lane][v] = multiply_add(broadcast(weights[j * tile_.pitch + first + lane]), value, partial[lane][v]);
+      }
+    }
+#pragma GCC unroll 4
+    for (int lane = 0; lane < Lanes; ++lane) {
+#pragma GCC unroll 8
+      for (int v = 0; v < Vectors; ++v) {
+        float* target = sums.row(first + lane) + d + v * kLanes;
+        store(target, multiply_add(load(target), broadcast(rescale[first + lane]), partial[lane][v]));
+      }
+    }
   }
 
   template <int Vectors>

@@ -11,6 +11,11 @@ namespace sparsa::attention {
 
 constexpr int kMaxLanes = 64;
 constexpr int kChunkKeys = 96;
+constexpr int kKeysAhead = 8;  // A cache's rows may lie a page apart, where the hardware fetches nothing ahead.
+
+template <class T> SPARSA_INLINE void prefetch_row(const T* row, int64_t size) {
+  for (int64_t d = 0; d < size; d += 64 / sizeof(T)) __builtin_prefetch(row + d);
+}
 
 template <class V, class T> SPARSA_INLINE V load_words(const T* source) {
   V words;
@@ -77,6 +82,8 @@ class KeyChunk {
     }
     return count > 0;
   }
+
+  bool masked() const { return masked_; }
 
   // Replaces, rather than adds to, what a lane may not see: a NaN there must not spread.
   void fill_masked(float* scores, float value) const {
@@ -216,6 +223,7 @@ class KeyRows {
       return *this;
     }
     for (int j = 0; j < chunk.count; ++j) {
+      if (j + kKeysAhead < chunk.count) prefetch_row(first + chunk.key[j + kKeysAhead] * stride, size);
       read_row(copies_ + j * pitch, first + chunk.key[j] * stride, size);
       row[j] = copies_ + j * pitch;
     }
