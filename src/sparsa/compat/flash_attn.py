@@ -43,7 +43,7 @@ def _by_heads(dimensions: int, **tensors: Tensor) -> list[Tensor]:
     return [(x if dimensions == 4 else x[None]).transpose(1, 2) for x in tensors.values()]
 
 
-def _unpacked(name: str, packed: Tensor, count: int) -> tuple[Tensor, ...]:
+def _unpacked(name: str, packed: Tensor, count: int) -> tuple[Any, ...]:
     if packed.dim() < 3 or packed.shape[-3] != count:
         raise ValueError(f"{name} must be (..., {count}, heads, head size), got shape {tuple(packed.shape)}")
     return packed.unbind(-3)
