@@ -1,7 +1,7 @@
 // The structure of a product. Rows of the right factor are sets of bits, so one OR merges up to 32 columns.
 #pragma once
 
-#include "sorting.h"
+#include "compiled.h"
 
 namespace sparsa {
 
@@ -27,11 +27,7 @@ inline int64_t pack_rows(const int32_t* offsets, const int32_t* columns, int64_t
 
 // Writes the columns of a set in order. `used` lists its words that are not 0.
 inline void list_columns(const uint32_t* set, int32_t* used, int64_t count, int64_t places, int32_t* out) {
-  int32_t ordered[kShortRow];
-  if (count <= kShortRow) {
-    for (int64_t at = 0; at < count; ++at) ordered[rank_of(used[at], used, count)] = used[at];
-    used = ordered;
-  } else if (places <= 16 * count) {
+  if (places <= 16 * count) {
     for (int64_t place = 0, at = 0; at < count; ++place) used[at] = place, at += set[place] != 0;
   } else {
     std::sort(used, used + count);
