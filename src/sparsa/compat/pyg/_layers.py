@@ -1,4 +1,4 @@
-"""The forward passes of PyTorch Geometric's layers on a sparse tensor. Parameters have the names that they have there."""
+"""The forward passes of PyTorch Geometric's layers on a sparse tensor, with its names for their parameters."""
 
 import functools
 import types
