@@ -132,6 +132,7 @@ def test_a_failed_export_leaves_the_old_file(tmp_path):
     assert path.read_text() == "old" and len(list(tmp_path.iterdir())) == 1
 
 
+@pytest.mark.filterwarnings("error:the model assigns")
 @pytest.mark.parametrize("holder", ["attribute", "closure"])
 @pytest.mark.parametrize("fuses", [False, True])
 def test_a_constant_mask(holder, fuses, tmp_path):

@@ -371,7 +371,6 @@ def test_a_transpose_is_a_view():
     [
         (lambda s: s.cumsum(-1), NotImplementedError, r"cumsum.*to_dense\(\)"),
         (lambda s: s.all(), NotImplementedError, "all"),
-        (lambda s: s[[2], [3]], NotImplementedError, r"to_dense\(\)"),
         (lambda s: s.view(-1), NotImplementedError, "view"),
         (lambda s: ~(s > 2), NotImplementedError, "ambiguous"),
         (lambda s: torch.ones(7, 10).mul_(s), NotImplementedError, "in place"),

@@ -121,6 +121,8 @@ def test_bad_input():
 @pytest.mark.parametrize(("size", "other"), [(4, 16), (32, 8), (128, 64), (16, 16)])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_conversion_kernels(target, size, other, dtype):
+    if target.interpreted and (dtype is torch.float16) != (size in (4, 16)):
+        pytest.skip("the interpreter is slow, so it takes one dtype for each size")
     s, dense, stored = example((2,), (2,), (150, 70), size, target.device, 0.01, dtype, grad=True)
     odd = dense.mT.contiguous().mT[..., ::2]
     assert torch.equal(s.to_dense(fill_value=-3), dense.where(stored, -3))

@@ -26,11 +26,12 @@ def fingerprint(checksum: int, like: Tensor) -> Tensor:
     """The checksum's bits and their complements, as floats.
 
     Any average of equal fingerprints keeps its zeros exactly, in any precision. Any share of another one fills some.
-    It has gaps, which keep it from `_foreach_lerp_`'s CUDA kernel: that writes without counting a version.
+    On a GPU it has gaps, which keep it from `_foreach_lerp_`'s kernel: that writes without counting a version.
     """
     bits = [checksum >> place & 1 for place in range(32)]
     pairs = [[bit, 0] for bit in bits + [1 - bit for bit in bits]]
-    return torch.tensor(pairs, dtype=like.dtype, device=like.device)[:, 0].detach()
+    spaced = torch.tensor(pairs, dtype=like.dtype, device=like.device)[:, 0].detach()
+    return spaced if like.is_cuda else spaced.contiguous()
 
 
 def differences(found: Tensor, checksum: int) -> Tensor:

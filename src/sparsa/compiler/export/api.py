@@ -80,7 +80,9 @@ def export(
 
 
 def _buffers_of(model: Any) -> dict[str, Tensor]:
-    return dict(model.named_buffers()) if isinstance(model, nn.Module) else {}
+    """Not the fingerprint of a sparse layer, which tracing replaces."""
+    buffers = model.named_buffers() if isinstance(model, nn.Module) else ()
+    return {name: x for name, x in buffers if name.rpartition(".")[2] != "_fingerprint"}
 
 
 @contextlib.contextmanager
