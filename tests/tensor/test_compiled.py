@@ -129,3 +129,12 @@ def test_joining_tensors_of_symbolic_sizes(join):
     batch = torch.stack([s, s])
     joined = _compiled(lambda x: join([x, 2 * x]), dynamic=True)(batch)
     assert torch.equal(joined.to_dense(), join([dense.expand(2, -1, -1), 2 * dense.expand(2, -1, -1)]))
+
+
+def test_transposing_a_pattern_whose_size_the_graph_cannot_know():
+    def step(s, pattern, x):
+        moved = s.with_pattern(pattern).mul_(2)
+        return (moved + moved.pattern.sample(x)).mT.to_dense()
+
+    (s, dense, _), (other, x, stored) = example(block_size=4), example(block_size=1)
+    torch.testing.assert_close(_compiled(step)(s, other.pattern, x), (2 * dense * stored + x).mT)

@@ -26,7 +26,7 @@ def check_block_size(block_size: int) -> None:
 
 
 def check_block_count(count: int) -> None:
-    if count > INDEX_LIMIT:
+    if not isinstance(count, torch.SymInt) and count > INDEX_LIMIT:  # A graph may not know its counts yet.
         raise ValueError(f"a pattern holds at most {INDEX_LIMIT} blocks, got {count}")
 
 
