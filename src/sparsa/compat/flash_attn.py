@@ -15,6 +15,7 @@ from sparsa import masks
 from sparsa.compat._kv_cache import rotated, slots
 from sparsa.functional.attention.api import attention, run_attention
 from sparsa.functional.attention.checks import check_dense, per_head
+from sparsa.functional.attention.jagged import is_jagged_mask
 from sparsa.functional.attention.masks import AnyMask, is_float_mask
 from sparsa.functional.attention.score_mod import ScoreMod, passable
 from sparsa.pattern.validate import INDEX_LIMIT
@@ -158,7 +159,7 @@ def flash_attn_varlen_func(
             raise ValueError(f"{name} must be 1-D integers on {q.device}, got {x.dtype} {tuple(x.shape)} on {x.device}")
     if cu_seqlens_q.shape != cu_seqlens_k.shape:
         raise ValueError(f"cu_seqlens_q has {len(cu_seqlens_q)} offsets, but cu_seqlens_k has {len(cu_seqlens_k)}")
-    if not (mask is None or isinstance(mask, masks.Mask) or (isinstance(mask, str) and mask == "causal")):
+    if not is_jagged_mask(mask):
         raise TypeError(f"the mask of packed sequences must be 'causal' or a band as a Mask, got {type(mask).__name__}")
     shape = mask.shape[-2:] if isinstance(mask, masks.Mask) else (q.shape[2], q.shape[2])
     if alibi_slopes is not None:  # Each sequence has its own slopes and its own diagonal.
@@ -238,7 +239,8 @@ def flash_attn_with_kvcache(
     if table is None:
         caches = [x[:batch] for x in caches]
     rows = mask.shape[-2] if isinstance(mask, Tensor) and mask.dim() > 1 else capacity
-    if rows != capacity and (causal or max(window_size) >= 0):
+    is_banded = causal or max(window_size, default=-1) >= 0
+    if rows != capacity and is_banded:
         raise ValueError(f"with causal or window_size, mask must have the cache's {capacity} rows, got {rows}")
     mask = _windowed(mask, causal, window_size, capacity, capacity, q.device)
     if k is not None and v is not None:
@@ -252,7 +254,7 @@ def flash_attn_with_kvcache(
         own_rows = torch.arange(batch, device=q.device)[:, None]
         places = slots(k_cache, own_rows if table is None else table, positions[:, : k.shape[1]])
         if rotary_cos is not None and rotary_sin is not None:
-            count = q.shape[1] if causal or max(window_size) >= 0 else 1  # Otherwise all queries are at the first.
+            count = q.shape[1] if is_banded else 1  # Otherwise all queries are at the first.
             q = rotated(q, rotary_cos, rotary_sin, positions[:, :count], rotary_interleaved)
             k = rotated(k, rotary_cos, rotary_sin, positions[:, : k.shape[1]], rotary_interleaved)
         k_cache[places], v_cache[places], lengths = k, v, lengths + k.shape[1]

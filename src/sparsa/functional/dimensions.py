@@ -34,3 +34,11 @@ def autocasts_to_float32(values: Tensor) -> bool:
     """Whether autocast would run a dense softmax, sum or logsumexp of these values in float32."""
     is_half = values.dtype in (torch.float16, torch.bfloat16)
     return is_half and not values.is_cpu and autocast_dtype(values.device) is not None
+
+
+def check_in_range(index: Tensor, dim: int, extent: int) -> None:
+    """Each index names a place along a dimension of this extent, and may count from its end."""
+    least, most = map(int, index.aminmax()) if index.numel() else (0, -1)
+    if least < -extent or most >= extent:
+        outside = index[(index < -extent) | (index >= extent)]
+        raise IndexError(f"index {int(outside[0])} is out of range for dimension {dim} of size {extent}")

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsa.functional.dimensions import checked_dimension
+from sparsa.functional.dimensions import check_in_range, checked_dimension
 from sparsa.pattern.algebra import find
 from sparsa.runtime.dispatch import implements, unsupported
 from sparsa.tensor import SparseTensor, entries, unwrap
@@ -50,8 +50,7 @@ def paired(sparse: SparseTensor, rows: Any, columns: Any) -> Tensor:
             index = index.nonzero()[:, 0]
         if index.dtype not in (torch.int32, torch.int64):
             raise unsupported(f"an index of shape {tuple(index.shape)} and {index.dtype} for {extent} rows or columns")
-        if len(outside := index[(index < -extent) | (index >= extent)]):
-            raise IndexError(f"index {int(outside[0])} is out of range for dimension {dim} of size {extent}")
+        check_in_range(index, dim, extent)
         indices.append(index.to(sparse.device, torch.int64) % max(1, extent))
     return entries_at(sparse, *indices)
 

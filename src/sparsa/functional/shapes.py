@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsa.functional.dimensions import checked_dimension
+from sparsa.functional.dimensions import check_in_range, checked_dimension
 from sparsa.functional.leading import WHOLE, rearrange, spelled_out
 from sparsa.functional.lookups import paired
 from sparsa.pattern import Pattern, relocation
@@ -59,10 +59,7 @@ def _take_lines(sparse: SparseTensor, dim: int, lines: Tensor) -> SparseTensor:
         lines = lines.nonzero()[:, 0]
     if lines.dim() != 1 or lines.dtype not in (torch.int32, torch.int64):
         raise unsupported(f"an index of shape {tuple(lines.shape)} and {lines.dtype} for {extent} rows or columns")
-    least, most = map(int, lines.aminmax()) if len(lines) else (0, -1)
-    if least < -extent or most >= extent:
-        outside = lines[(lines < -extent) | (lines >= extent)]
-        raise IndexError(f"index {int(outside[0])} is out of range for dimension {dim} of size {extent}")
+    check_in_range(lines, dim, extent)
     if relocation.can_take_lines(sparse.pattern, dim, lines):
         values, pattern = unwrap(sparse, clean_gradient=True)
         key = ("lines", dim, lines.dtype, lines.numpy().tobytes())

@@ -11,7 +11,7 @@ from sparsa.masks.mask import Mask
 from sparsa.masks.tokenwise import ranges
 from sparsa.masks.tracing import builder
 from sparsa.pattern import Pattern, bitmaps
-from sparsa.pattern.validate import INDEX_LIMIT, ceil_div, check_block_count
+from sparsa.pattern.validate import BLOCK_SIZES, INDEX_LIMIT, ceil_div, check_block_count
 from sparsa.support.support import Support
 
 _WIDEST_BLOCK = 64
@@ -31,14 +31,14 @@ def selected(
     size, causal = integer("block_size", block_size, 1, INDEX_LIMIT), flag("causal", causal)
     if chosen.dim() < 2:
         raise ValueError(f"indices must be (*lead, q_len, K), got shape {tuple(chosen.shape)}")
-    stops = (chosen.long().clamp(-1, ceil_div(kv_len, size)) + 1) * size
+    starts = chosen.long().clamp(-1, ceil_div(kv_len, size)) * size
     if chosen.is_cpu and chosen.numel() and kv_len:  # The host's planner would evaluate ranges for every entry.
-        support = Support.of(_listed(stops - size, size, kv_len))
+        support = Support.of(_listed(starts, size, kv_len))
     else:
-        support = ranges(stops - size, stops, kv_len)._support
+        support = ranges(starts, starts + size, kv_len)._support
     if causal:
         support &= windows.causal_support(chosen.shape[-2], kv_len)
-    return finished(support, size if size in (2**n for n in range(8)) else None, device)
+    return finished(support, size if size in BLOCK_SIZES else None, device)
 
 
 def _listed(starts: Tensor, size: int, kv_len: int) -> Pattern:

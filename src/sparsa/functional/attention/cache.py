@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sparsa.functional.attention.checks import check_beside, check_dense, per_head
 from sparsa.functional.attention.masks import AnyMask
-from sparsa.functional.attention.score_mod import ScoreMod
+from sparsa.functional.attention.score_mod import ScoreMod, check_callable
 from sparsa.masks import Mask
 from sparsa.pattern import Pattern
 from sparsa.pattern.validate import ceil_div
@@ -121,8 +121,8 @@ def cached_attention(
     capacity, q_len = _checked_capacity(q, k, v, lengths, table), q.shape[2]
     if options["relative"]:
         raise NotImplementedError("relative terms do not take kv_lengths; use score_mod")
-    if score_mod is not None and not callable(score_mod):
-        raise TypeError(f"score_mod must be callable, got {type(score_mod).__name__}")
+    if score_mod is not None:
+        check_callable(score_mod)
     if isinstance(mask, Pattern):
         mask = Mask._of(Support.of(mask), mask.device)
     for name, x in ("the mask", mask), ("bias", bias):

@@ -25,6 +25,11 @@ def offsets_of(x: Tensor) -> Tensor:
     return x.offsets()  # type: ignore[attr-defined]
 
 
+def is_jagged_mask(mask: AnyMask) -> bool:
+    """Whether it is of a kind that can apply to each sequence. `window_of` checks that a `Mask` is a band."""
+    return mask is None or isinstance(mask, Mask) or (isinstance(mask, str) and mask == "causal")
+
+
 def check_batch(q: Tensor, k: Tensor, v: Tensor, mask: AnyMask) -> None:
     """The inputs are `(B, H, ragged, D)`, and the mask is one that a jagged batch can have."""
     for name, x in (("q", q), ("k", k), ("v", v)):
@@ -35,7 +40,7 @@ def check_batch(q: Tensor, k: Tensor, v: Tensor, mask: AnyMask) -> None:
             "jagged q, k and v must be (batch, heads, ragged, head size) with one batch size, "
             f"got shapes {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
         )
-    if mask is not None and not isinstance(mask, Mask) and not (isinstance(mask, str) and mask == "causal"):
+    if not is_jagged_mask(mask):
         found = repr(mask) if isinstance(mask, str) else type(mask).__name__
         raise ValueError(f"the mask of a jagged batch must be None, 'causal' or a band as a Mask, got {found}")
 

@@ -16,10 +16,14 @@ from sparsa.scores.recording import played, recorded
 ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
-def passable(score_mod: ScoreMod, q: Tensor) -> Any:
-    """The function, or under Dynamo its record, which a graph can hold."""
+def check_callable(score_mod: ScoreMod) -> None:
     if not callable(score_mod):
         raise TypeError(f"score_mod must be callable, got {type(score_mod).__name__}")
+
+
+def passable(score_mod: ScoreMod, q: Tensor) -> Any:
+    """The function, or under Dynamo its record, which a graph can hold."""
+    check_callable(score_mod)
     return recorded(score_mod, q.device, 5) if torch.compiler.is_dynamo_compiling() else score_mod
 
 
