@@ -62,7 +62,8 @@ def _expected(inputs, allowed, lengths, count, **options):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_steps_equal_the_full_pass(family, device):
+def test_steps_equal_the_full_pass(family, target):
+    device = target.device
     (q, k, v), mask = _sequences(device), FAMILIES[family]()
     allowed = torch.ones(LENGTH, LENGTH, dtype=torch.bool) if mask is None else mask.to_dense()
     for count, lengths in (1, [1, 17, 40]), (1, [2, 18, 0]), (3, [2, 9, 9]), (11, [24, 24, 24]), (LENGTH, [40, 7, 33]):

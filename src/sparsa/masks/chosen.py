@@ -8,10 +8,12 @@ from torch import Tensor
 from sparsa.masks import windows
 from sparsa.masks.arguments import Device, Integers, finished, flag, integer, integer_tensor, shape_of_integers
 from sparsa.masks.mask import Mask
-from sparsa.masks.tokenwise import ranges
 from sparsa.masks.tracing import builder
 from sparsa.pattern import Pattern, bitmaps
 from sparsa.pattern.validate import BLOCK_SIZES, INDEX_LIMIT, ceil_div, check_block_count
+from sparsa.runtime.backend import forced_backend
+from sparsa.support.rules import NOTHING
+from sparsa.support.selection import selection_of
 from sparsa.support.support import Support
 
 _WIDEST_BLOCK = 64
@@ -32,10 +34,13 @@ def selected(
     if chosen.dim() < 2:
         raise ValueError(f"indices must be (*lead, q_len, K), got shape {tuple(chosen.shape)}")
     starts = chosen.long().clamp(-1, ceil_div(kv_len, size)) * size
-    if chosen.is_cpu and chosen.numel() and kv_len:  # The host's planner would evaluate ranges for every entry.
+    shape = *chosen.shape[:-1], kv_len
+    if chosen.numel() == 0 or kv_len == 0:
+        support = Support(shape, NOTHING)
+    elif chosen.is_cpu and forced_backend() != "triton":  # The C++ kernel gathers a pattern's keys by itself.
         support = Support.of(_listed(starts, size, kv_len))
     else:
-        support = ranges(starts, starts + size, kv_len)._support
+        support = Support(shape, selection_of(starts, size, kv_len).rule())
     if causal:
         support &= windows.causal_support(chosen.shape[-2], kv_len)
     return finished(support, size if size in BLOCK_SIZES else None, device)

@@ -10,7 +10,7 @@ from sparsa.masks.arguments import Device, Integers, finished, flag, integer, in
 from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import builder
 from sparsa.pattern.validate import INDEX_LIMIT
-from sparsa.support.formulas import COLUMN, Formula, Inputs, cast, joined, within
+from sparsa.support.formulas import COLUMN, Formula, Inputs, bisected, cast, joined, within
 from sparsa.support.rules import Band, Rule
 from sparsa.support.rules.logic import AllOf
 from sparsa.support.support import Support
@@ -111,10 +111,7 @@ def _searched(starts: Tensor, stops: Tensor, inputs: Inputs) -> Formula:
     reach = stops.gather(1, order).masked_fill_(starts == end, 0).cummax(1).values
     row, first, last = (
         inputs.read("query", x.contiguous().view(-1, inputs.rows))
-        for x in (torch.arange(len(starts), device=starts.device), starts[:, 0], reach[:, -1])
+        for x in (torch.arange(len(starts), dtype=torch.int32, device=starts.device), starts[:, 0], reach[:, -1])
     )
-    table, place = inputs.read("lookup", starts), inputs.number(0)
-    for bit in reversed(range((count - 1).bit_length())):
-        leap = "add", place, inputs.number(1 << bit)  # Past the last range, a lookup reads that one.
-        place = "where", ("le", (*table, row, leap), COLUMN), leap, place
+    place = bisected(inputs.read("lookup", starts), row, count, inputs)
     return "and", within(first, COLUMN, last), ("lt", COLUMN, (*inputs.read("lookup", reach), row, place))

@@ -128,7 +128,7 @@ def _fitted(kernel: Any, examples: dict[str, Any], options: dict[str, Any], devi
     if card.vendor != "cuda" or options.get("maxnreg") is None:
         options.pop("maxnreg", None)
     for stages in range(options.get("num_stages", 1), 1, -1):
-        with contextlib.suppress(CannotLaunch):
+        with contextlib.suppress(RuntimeError):  # It does not fit, or Triton fails to pipeline a user's function.
             return _compile(kernel, examples, options | {"num_stages": stages}, device)
     try:
         return _compile(kernel, examples, options | {"num_stages": 1} if "num_stages" in options else options, device)

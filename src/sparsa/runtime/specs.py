@@ -35,6 +35,13 @@ def low_bits(x: Any) -> Any:
     return x.base.address + x.offset * x.element_size() if isinstance(x.base, Given) else x.offset * x.element_size()
 
 
+def starts_with(x: Any, part: Any) -> bool:
+    """Whether `part` is a view of `x` with the same first element and strides."""
+    if not (isinstance(x.base, Given) and isinstance(part.base, Given)) or low_bits(x) != low_bits(part):
+        return False
+    return x._has_strides(part.shape, part.strides, x.strides)
+
+
 def first_spec(x: Any) -> Any:
     """In nested tuples, or None."""
     return next(filter(None, map(first_spec, x)), None) if isinstance(x, tuple) else x if isinstance(x, Spec) else None

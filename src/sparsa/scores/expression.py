@@ -59,6 +59,10 @@ class Expression:
             sides.append(functools.reduce(int.__or__, (sides[n] for n in node.args), _SIDES.get(node.op, 0)))
         return tuple(sides)
 
+    @functools.cached_property
+    def has_joint_lookups(self) -> bool:
+        return ("lookup", BOTH) in zip((node.op for node in self.nodes), self.sides, strict=True)
+
     def readers(self, *ops: str) -> list[Node]:
         """For each slot of the inputs that these kinds of node read, in order, one node that reads it."""
         found = {node.slot: node for node in self.nodes if node.op in ops}

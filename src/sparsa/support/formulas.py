@@ -79,6 +79,31 @@ def cast(x: Formula, dtype: torch.dtype) -> Formula:
     return "cast", dtype, 0, x
 
 
+def bisected(table: Formula, row: Formula, count: int, inputs: Inputs) -> Formula:
+    """The last of `count` ascending places in a row of a table whose value is at most `j`, or else 0. All is int32."""
+    bits, firsts = (count - 1).bit_length(), (row[2], 0, table[2], len(inputs.groups[3]))
+    for leap in 0, *(1 << bit for bit in reversed(range(bits))):
+        inputs.number(leap)
+    return "inlined", _bisection(bits), firsts
+
+
+@functools.cache
+def _bisection(bits: int) -> Expression:
+    """As nodes, because each step reads the last one three times, and a formula would repeat it."""
+    nodes = [("j", torch.int32, (), 0), ("query", torch.int32, (), 0), ("number", torch.int32, (), 0)]
+    for slot in range(1, bits + 1):
+        place = len(nodes) - 1
+        steps = [
+            ("number", (), slot),
+            ("add", (place, place + 1), 0),
+            ("lookup", (1, place + 2), 0),  # Past the last place, it reads that one.
+            ("le", (place + 3, 0), 0),
+            ("where", (place + 4, place + 2, place), 0),
+        ]
+        nodes += [(op, torch.bool if op == "le" else torch.int32, *rest) for op, *rest in steps]  # type: ignore[misc]
+    return interned(tuple(nodes))
+
+
 @functools.lru_cache(1024)
 def _expression(formula: Formula) -> Expression:
     places: dict[tuple[Any, ...], int] = {}

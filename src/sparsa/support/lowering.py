@@ -45,7 +45,7 @@ def _grain(support: Support) -> int:
     if (explicit is None and type(rule) is Band) or 0 in support.shape:
         return 0
     if explicit is None:
-        rest, is_decoding = _split(support)[1], support.shape[-2] <= _MOST_DECODED
+        rest, is_decoding = band_and_rest(support)[1], support.shape[-2] <= _MOST_DECODED
         if not rest or (len(rest) == 1 and type(rest[0]) in _INTERVALS):
             return 128 if rest else 0
         is_new = is_decoding or _changes(rule)
@@ -72,7 +72,7 @@ def _changes(rule: Rule) -> bool:
 
 def lowered(support: Support, device: torch.device) -> Lowered:
     """With its tensors on `device`. It never waits for a GPU."""
-    band, rest = _split(support)
+    band, rest = band_and_rest(support)
     if support.explicit is None and len(rest) == 1:
         (rule,) = rest
         if isinstance(rule, Sequences) and rule.row_offsets.device == device:
@@ -95,7 +95,7 @@ def _lowered(support: Support, band: tuple[int, int], rest: list[Rule], device: 
     return Lowered(band, None, formulas.predicate_of(rule, support.shape[-2], support.shape[-1], device))
 
 
-def _split(support: Support) -> tuple[tuple[int, int], list[Rule]]:
+def band_and_rest(support: Support) -> tuple[tuple[int, int], list[Rule]]:
     """The band, and the other factors."""
     *_, rows, columns = support.shape
     lo, hi, rest = -rows, columns, []

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from sparsa.functional.attention import jagged
-from sparsa.functional.attention.cache import cached_attention
-from sparsa.functional.attention.checks import check_activation, checked_inputs, checked_number, per_head
+from sparsa.functional.attention.by_length import attention_by_length
+from sparsa.functional.attention.cache import try_kernels
+from sparsa.functional.attention.checks import check_activation, checked_inputs, checked_number, checked_options
 from sparsa.functional.attention.masks import AnyMask, is_float_mask, resolve_bias, resolve_mask, split_float_mask
-from sparsa.functional.attention.plain import try_plain
+from sparsa.functional.attention.plain import try_plain, try_plain_step
 from sparsa.functional.attention.relative import Relative, flatten_terms, relative_operands
 from sparsa.functional.attention.score_mod import ScoreMod, passable, traced_function
 from sparsa.kernels.attention import op
@@ -74,14 +75,22 @@ def attention(
         The output `(B, H, Lq, Dv)`, in `q`'s memory order; with `return_lse`, also `lse` `(B, H, Lq)`, in float32
         (float64 for float64 inputs).
     """
-    if kv_lengths is not None or page_table is not None:
-        return cached_attention(
-            attention, q, k, v, mask, kv_lengths, page_table, scale=scale, bias=bias, dropout_p=dropout_p,
-            softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks, relative=relative, activation=activation,
-            out_scale=out_scale, return_lse=return_lse, score_mod=score_mod,
-        )  # fmt: skip
     is_plain = bias is softcap is alibi_slopes is sinks is relative is out_scale is score_mod is None  # type: ignore[comparison-overlap]
     is_plain = is_plain and activation == "softmax" and dropout_p == 0 and not return_lse
+    if kv_lengths is not None or page_table is not None:
+        if is_plain and (out := try_plain_step(q, k, v, mask, scale, kv_lengths, page_table)) is not None:
+            return out
+        given: Any = q, k, v, mask, kv_lengths, page_table
+        options: Any = {"scale": scale, "bias": bias, "softcap": softcap, "alibi_slopes": alibi_slopes, "sinks": sinks}
+        if not relative and activation == "softmax" and dropout_p == 0:
+            function = None if score_mod is None else passable(score_mod, q)
+            found = try_kernels(*given, backend=forced_backend(), out_scale=out_scale, score_mod=function, **options)
+            if len(found):
+                return found if return_lse else found[0]
+        return attention_by_length(
+            attention, *given, dropout_p=dropout_p, relative=relative, activation=activation, out_scale=out_scale,
+            return_lse=return_lse, score_mod=score_mod, **options,
+        )  # fmt: skip
     if is_plain and (out := try_plain(q, k, v, mask, scale)) is not None:
         return out
     return run_attention(
@@ -145,15 +154,7 @@ def dense_attention(
         kept, lead = resolve_mask(mask, q, sizes, key_heads, is_causal, mask_shape)
     if activation != "softmax":
         check_activation(activation, sinks is not None, return_lse)
-    if scale is not None:
-        scale = checked_number("scale", scale)
-    if softcap is not None and (softcap := checked_number("softcap", softcap)) <= 0:
-        raise ValueError(f"softcap must be positive, got {softcap}")
-    out_scale = 1.0 if out_scale is None else checked_number("out_scale", out_scale)
-    if alibi_slopes is not None:
-        alibi_slopes = per_head("alibi_slopes", alibi_slopes, q, sizes[:2])
-    if sinks is not None:
-        sinks = per_head("sinks", sinks, q, sizes[1:2])
+    scale, softcap, out_scale, alibi_slopes, sinks = checked_options(q, scale, softcap, out_scale, alibi_slopes, sinks)
     bias, bias_pattern, bias_lead = (None, None, (1, 1)) if bias is None else resolve_bias(bias, q, sizes)
     table, q_coords, k_coords, bounds = relative_operands(relative, q, sizes) if relative else (None, None, None, ())
     dropout_p = 0.0 if dropout_p == 0 else checked_number("dropout_p", dropout_p, 0, 1)

@@ -3,11 +3,12 @@
 import math
 import numbers
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsa.kernels.attention.problem import ACTIVATIONS
+from sparsa.kernels.attention.problem import ACTIVATIONS, capacity_of
 from sparsa.kernels.common.dtypes import wide_dtype
 from sparsa.masks import Mask
 from sparsa.runtime.autocast import autocast
@@ -49,7 +50,7 @@ def checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Ten
     return q, k, v, *checked_sizes(q, k, v)
 
 
-def checked_sizes(q: Tensor, k: Tensor, v: Tensor) -> tuple[Sizes, int]:
+def checked_sizes(q: Tensor, k: Tensor, v: Tensor, is_paged: bool = False) -> tuple[Sizes, int]:
     q_shape, k_shape, v_shape, dtype, device = q.shape, k.shape, v.shape, q.dtype, q.device
     if k.dtype is not dtype or v.dtype is not dtype or dtype not in FLOAT_DTYPES:
         raise TypeError(
@@ -62,8 +63,8 @@ def checked_sizes(q: Tensor, k: Tensor, v: Tensor) -> tuple[Sizes, int]:
         fault = "q, k and v must have the dimensions (batch, heads, length, head size)"
     else:
         (batch, heads, q_len, width), (k_batch, k_heads, kv_len, k_width) = q_shape, k_shape
-        if k_batch != batch or v_shape[0] != batch:
-            fault = "q, k and v must have the same batch size"
+        if v_shape[0] != k_batch or not (is_paged or k_batch == batch):
+            fault = "k and v must have the same pages" if is_paged else "q, k and v must have the same batch size"
         elif v_shape[1] != k_heads or v_shape[2] != kv_len:
             fault = "k and v must have the same heads and length"
         elif k_width != width or width == 0 or v_shape[3] == 0:
@@ -75,6 +76,52 @@ def checked_sizes(q: Tensor, k: Tensor, v: Tensor) -> tuple[Sizes, int]:
         else:
             return (batch, heads, q_len, kv_len), k_heads
     raise ValueError(f"{fault}, got shapes {tuple(q_shape)}, {tuple(k_shape)} and {tuple(v_shape)}")
+
+
+def cached_sizes(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, table: Tensor | None) -> tuple[Sizes, int]:
+    """`checked_sizes`, with the capacity for the number of keys."""
+    (batch, heads, q_len, _), key_heads = checked_sizes(q, k, v, table is not None)
+    for name, x, form, dimensions in ("kv_lengths", lengths, "(B,)", 1), ("page_table", table, "(B, pages)", 2):
+        if x is not None:
+            check_beside(name, x, q)
+            if x.dtype not in (torch.int32, torch.int64):
+                raise TypeError(f"{name} must be int32 or int64, got {x.dtype}")
+            if x.ndim != dimensions or x.shape[0] != batch:
+                raise ValueError(f"{name} must be {form}, with a batch of {batch}, got shape {tuple(x.shape)}")
+    if table is not None and k.shape[0] == 0 and table.numel() != 0:
+        raise ValueError(f"page_table has shape {tuple(table.shape)}, but the cache has no pages")
+    capacity = capacity_of(k, table)
+    if not torch.compiler.is_compiling() and capacity > _MAX_LENGTH:
+        raise ValueError(f"a cache may hold at most 2**31 - 1 keys of an item, got {capacity}")
+    return (batch, heads, q_len, capacity), key_heads
+
+
+def is_whole_mask(name: str, shape: Sequence[int], sizes: Sizes) -> bool:
+    """Whether a cache's mask or bias has a row for each position. If not, it must fit the queries."""
+    (batch, _, rows, columns), (items, _, q_len, capacity) = (1, 1, 1, 1, *shape)[-4:], sizes
+    is_whole = bool(rows == capacity and columns == capacity)
+    if len(shape) > 4 or batch not in (1, items) or not (is_whole or (rows in (1, q_len) and columns in (1, capacity))):
+        raise ValueError(
+            f"with kv_lengths, {name} must be (..., {capacity}, {capacity}) or (..., {q_len}, {capacity}), "
+            f"for a batch of {items}, got shape {tuple(shape)}"
+        )
+    return is_whole
+
+
+def checked_options(
+    q: Tensor, scale: Any, softcap: Any, out_scale: Any, alibi_slopes: Tensor | None, sinks: Tensor | None
+) -> tuple[float | None, float | None, float, Tensor | None, Tensor | None]:
+    """The same five, as `Call` has them."""
+    if scale is not None:
+        scale = checked_number("scale", scale)
+    if softcap is not None and (softcap := checked_number("softcap", softcap)) <= 0:
+        raise ValueError(f"softcap must be positive, got {softcap}")
+    out_scale = 1.0 if out_scale is None else checked_number("out_scale", out_scale)
+    if alibi_slopes is not None:
+        alibi_slopes = per_head("alibi_slopes", alibi_slopes, q, tuple(q.shape[:2]))
+    if sinks is not None:
+        sinks = per_head("sinks", sinks, q, tuple(q.shape[1:2]))
+    return scale, softcap, out_scale, alibi_slopes, sinks
 
 
 def per_head(name: str, x: Tensor, q: Tensor, shape: tuple[int, ...]) -> Tensor:

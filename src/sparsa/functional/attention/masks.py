@@ -40,6 +40,13 @@ def _true_entries(mask: SparseTensor) -> MaskSource:
     return _source("true_entries", pattern, to_blocks(values, pattern))
 
 
+def dense_source(mask: Tensor, sizes: Sizes, key_heads: int) -> tuple[MaskSource, tuple[int, int]]:
+    """Of a bool tensor, with its `(batch, heads)`."""
+    check_dense("the mask", mask)
+    dense = _as_4d("the mask", mask, sizes, key_heads)
+    return MaskSource("dense", [dense], []), (dense.shape[0], dense.shape[1])
+
+
 def resolve_mask(
     mask: AnyMask, q: Tensor, sizes: Sizes, key_heads: int, is_causal: bool, merged: Sequence[int] | None
 ) -> tuple[Any, tuple[int, int]]:
@@ -83,9 +90,7 @@ def resolve_mask(
         else:
             kept = _true_entries(mask)
     else:
-        check_dense("the mask", mask)
-        dense = _as_4d("the mask", mask, sizes, key_heads)
-        kept, lead = MaskSource("dense", [dense], []), (dense.shape[0], dense.shape[1])
+        kept, lead = dense_source(mask, sizes, key_heads)
     if isinstance(kept, Support):
         return up_to_diagonal(kept, 0) if is_causal else kept, lead
     kept = kept._replace(last_diagonal=0) if is_causal else kept

@@ -38,6 +38,8 @@ def as_function(problem: Problem, grads: Gradients | None = None, keep_bias: boo
     """The same problem and gradients, in which a function stands for the terms, and reads what else is looked up."""
     scoring, q_len, kv_len = problem.scoring, problem.q.shape[2], problem.k.shape[2]
     dense = None if keep_bias or scoring.bias is None or scoring.bias.pattern else scoring.bias.values
+    if problem.cache is not None:  # Queries come with their positions.
+        q_len = kv_len = problem.lengths[1]
     terms = [name for name in ("softcap", "alibi_slopes") if getattr(scoring, name) is not None]
     if not terms and dense is None and scoring.function is None:
         return problem, grads

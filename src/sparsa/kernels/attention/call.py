@@ -61,11 +61,18 @@ ScoredCall = _extended("ScoredCall", **_SCORE)
 # `needed` goes on with a bool for each of `CAPTURED`.
 ScoredBackwardCall = _extended("ScoredBackwardCall", **_RESULTS, **_SCORE)
 
+# The fields of `Cache`.
+_CACHE = {"kv_lengths": Tensor, "page_table": Tensor | None, "is_whole": bool}
+CachedCall = _extended("CachedCall", **_CACHE)
+ScoredCachedCall = _extended("ScoredCachedCall", **_SCORE, **_CACHE)
 
-def scored(function: ScoreFunction, call: Call) -> Any:
+
+def scored(function: ScoreFunction, call: Any) -> Any:
+    """For a `Call` or a `CachedCall`."""
     program, numbers, tables, _ = function
     unused = (None,) * (MOST_TENSORS - len(tables))
-    return tuple.__new__(ScoredCall, (Score(program, numbers), *tables, *unused, *call))
+    kind: Any = ScoredCall if type(call) is Call else ScoredCachedCall
+    return tuple.__new__(kind, (Score(program, numbers), *tables, *unused, *call))
 
 
 def function_of(call: Any) -> ScoreFunction | None:

@@ -1,4 +1,4 @@
-"""The attention operators: `sparsa::attention`, its gradient, and its forms with a score function or a given output."""
+"""The attention operators: `sparsa::attention`, its gradient, and its forms with a score function, output or cache."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -11,12 +11,15 @@ from sparsa.kernels.attention.call import (
     CAPTURED,
     DIFFERENTIABLE,
     BackwardCall,
+    CachedCall,
     Call,
     IntoCall,
     ScoredBackwardCall,
+    ScoredCachedCall,
     ScoredCall,
 )
 from sparsa.kernels.attention.mask_source import JAGGED, MaskSource, source_of
+from sparsa.kernels.attention.routes import cached
 from sparsa.kernels.common.patterns import pattern_from
 from sparsa.pattern import Pattern
 from sparsa.runtime.ops import OUTSIDE_GRAPHS, Operator, Wire, with_batch
@@ -50,12 +53,13 @@ def _hint(call: Any) -> Any:
     return call.q.shape[2] == 1, type(getattr(call.mask, "rule", None))
 
 
-def _runner(planner: Callable[[Any], Any], is_scored: bool) -> Callable[[Any], Any]:
+def _runner(planner: Callable[[Any], Any], is_scored: bool, is_cached: bool) -> Callable[[Any], Any]:
     planned = Planned(planner, (lambda call: (call.score.program, _hint(call))) if is_scored else _hint)
 
     def run(call: Any) -> Any:
         if type(call.mask) is MaskSource:
-            call = call._replace(mask=call.mask.support(call.q.shape[2], call.k.shape[2]))
+            support = cached.support_of(call) if is_cached else call.mask.support(call.q.shape[2], call.k.shape[2])
+            call = call._replace(mask=support)
         return planned(call)
 
     return run
@@ -129,10 +133,12 @@ def _batched_backward(size: int, dims: Any, call: Any) -> Any:
 
 def _define(name: str, first: str, results: str, call_type: type, planner: Any, fake: Any, **rules: Any) -> Any:
     """Two overloads. Inductor's CUDA graphs may hold only one, whose mask has no description on the host to look up."""
-    run, tags = (
-        _runner(planner, hasattr(call_type, "score")),
-        (torch.Tag.needs_exact_strides,),
-    )  # Results follow the inputs' memory order.
+    is_cached = hasattr(call_type, "kv_lengths")
+    run, kinds = (
+        _runner(planner, hasattr(call_type, "score"), is_cached),
+        ("none", *(["dense"] if is_cached else JAGGED)),
+    )
+    tags = (torch.Tag.needs_exact_strides,)  # Results follow the inputs' memory order.
     usual, capturable = (
         Operator(
             f"{name}{overload}({first}{_ARGUMENTS}) -> {results}",
@@ -147,7 +153,7 @@ def _define(name: str, first: str, results: str, call_type: type, planner: Any, 
     )
 
     def operate(call: Any) -> Any:
-        is_capturable = type(call.mask) is MaskSource and call.mask.kind in ("none", *JAGGED) and call.table is None
+        is_capturable = type(call.mask) is MaskSource and call.mask.kind in kinds and call.table is None
         return (capturable if is_capturable and call.bias_pattern is None else usual)(call)
 
     operate.operator = usual  # type: ignore[attr-defined]
@@ -175,4 +181,13 @@ scored_attention_backward = _define(
 attention_backward = _define(
     "attention_backward", _RESULTS, "Tensor[]",
     BackwardCall, plan.backward, plan.allocate_gradients, gradient=_refuse_second_derivative, batched=_batched_backward,
+)  # fmt: skip
+# These two have no gradient.
+_CACHE = "Tensor kv_lengths, Tensor? page_table, bool is_whole, "
+cached_attention = _define(
+    "cached_attention", _CACHE, "(Tensor, Tensor)", CachedCall, plan.cached_forward, plan.allocate_results
+)
+scored_cached_attention = _define(
+    "scored_cached_attention", _SCORE + _CACHE, "(Tensor, Tensor)",
+    ScoredCachedCall, plan.cached_forward, plan.allocate_results,
 )  # fmt: skip

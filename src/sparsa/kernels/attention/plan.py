@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from sparsa.kernels.attention.call import CAPTURED, DIFFERENTIABLE, Call, function_of
-from sparsa.kernels.attention.problem import Bias, Gradients, Problem, Results, Scoring
-from sparsa.kernels.attention.routes import dilated, entrywise, gathered, grid, relative, tiled
+from sparsa.kernels.attention.problem import Bias, Cache, Gradients, Problem, Results, Scoring, capacity_of
+from sparsa.kernels.attention.routes import cached, dilated, entrywise, gathered, grid, relative, selected, tiled
 from sparsa.kernels.common.dtypes import wide_dtype
 from sparsa.runtime.plan import step
 from sparsa.scores.mods.program import check_tables
@@ -45,13 +45,14 @@ def allocate_gradients(call: Any) -> list[Tensor]:
     return [empty_in_order_of(x, x.shape[3]) if name in ("q", "k", "v") else x.new_empty(x.shape) for name, x in wanted]
 
 
-def _problem(call: Call) -> Problem:
+def _problem(call: Call, cache: Cache | None = None) -> Problem:
     q, k, v = (x if x.stride(3) == 1 else x.new_empty(x.shape).copy_(x) for x in (call.q, call.k, call.v))
     bias = None
     if call.bias is not None and call.bias.numel() != 0:
         bias = Bias(call.bias, call.bias_pattern and call.bias_pattern.to(q.device), call.bias_lead)
     if (function := function_of(call)) is not None:
-        check_tables(function, (*q.shape[:3], k.shape[2]))
+        tokens = (q.shape[2], k.shape[2]) if cache is None else (capacity_of(k, cache.pages),) * 2
+        check_tables(function, (*q.shape[:2], *tokens))
         if any(table.device != q.device for table in function.tables):
             raise ValueError(
                 f"score_mod reads tensors on {[x.device for x in function.tables]}, but q is on {q.device}"
@@ -68,10 +69,12 @@ def _problem(call: Call) -> Problem:
         seed=call.seed,
         function=function,
     )
-    return Problem(q, k, v, call.mask, call.mask_lead, scoring)
+    return Problem(q, k, v, call.mask, call.mask_lead, scoring, cache=cache)
 
 
-def _route(problem: Problem) -> Any:
+def _route(problem: Problem, forced: str | None) -> Any:
+    if selected.applies(problem, forced):
+        return selected
     return next((route for route in (dilated, entrywise, gathered, grid) if route.applies(problem)), tiled)
 
 
@@ -92,7 +95,16 @@ def forward(call: Call, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
         step(relative.forward, _problem(call), _terms(call), call.backend, out, lse)
     else:
         problem = _problem(call)
-        _route(problem).forward(problem, call.backend, out, lse)
+        _route(problem, call.backend).forward(problem, call.backend, out, lse)
+    return out, lse if call.split_lse else lse[0]
+
+
+def cached_forward(call: Any) -> tuple[Tensor, Tensor]:
+    out, lse = allocate_results(call._replace(split_lse=True))
+    if all(size != 0 for size in (*out.shape, capacity_of(call.k, call.page_table))):
+        cached.forward(_problem(call, Cache(call.kv_lengths, call.page_table, call.is_whole)), call.backend, out, lse)
+    else:
+        step(tiled.write_empty_rows, out, lse, call.sinks)
     return out, lse if call.split_lse else lse[0]
 
 
@@ -136,7 +148,7 @@ def _plan_gradients(call: Any, results: Results, found: dict[str, Tensor]) -> No
     if call.table is not None:
         step(relative.backward, problem, _terms(call), call.backend, results, grads, found.get("table"))
     else:
-        _route(problem).backward(problem, call.backend, results, grads)
+        _route(problem, call.backend).backward(problem, call.backend, results, grads)
     if bias and grad_bias is not None and bias.pattern:
         step(_clear_absent, grad_bias, bias.pattern)
 

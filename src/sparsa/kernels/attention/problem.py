@@ -88,6 +88,17 @@ class Order(NamedTuple):
     brick: tuple[int, ...]
 
 
+class Cache(NamedTuple):
+    """Item `b` has `lengths[b]` keys, and its last query is at the last key's position. Both tensors may hold anything.
+
+    Only a back end's `cached_forward` gets one, with a softmax and no dropout, relative terms or bias.
+    """
+
+    lengths: Tensor  # int32 or int64 (B,)
+    pages: Tensor | None  # int32 or int64 (B, pages); `k` and `v` are then (all pages, Hk, page size, D)
+    is_whole: bool  # The support has a row for each position, and not for each query.
+
+
 class Problem(NamedTuple):
     """One attention call. `q` is `(B, H, Lq, D)`, `k` is `(B, Hk, Lk, D)` and `v` is `(B, Hk, Lk, Dv)`."""
 
@@ -99,11 +110,18 @@ class Problem(NamedTuple):
     mask_lead: tuple[int, int]
     scoring: Scoring
     order: Order | None = None
+    cache: Cache | None = None
 
     @property
     def lengths(self) -> tuple[int, int]:
         """The numbers of the queries' and the keys' positions."""
-        return (self.q.shape[2], self.k.shape[2]) if self.order is None else (self.order.tokens.shape[0],) * 2
+        if self.order is not None:
+            return (self.order.tokens.shape[0],) * 2
+        return self.q.shape[2], capacity_of(self.k, self.cache and self.cache.pages)
+
+
+def capacity_of(k: Tensor, pages: Tensor | None) -> int:
+    return k.shape[2] * (1 if pages is None else pages.shape[1])
 
 
 class Results(NamedTuple):

@@ -14,6 +14,7 @@ from sparsa.kernels.attention.weighting import Index, stored_blocks
 from sparsa.pattern import Pattern
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.autocast import without_autocast
+from sparsa.support.banded import banded
 
 STRIP_HEIGHT = 128
 BLOCK_SIZE = 32
@@ -31,19 +32,52 @@ class Strip(NamedTuple):
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     """Write the output and the log-sum-exp of every row."""
-    scoring = problem.scoring
-    write_empty_rows(out, lse, scoring.sinks)
+    write_empty_rows(out, lse, problem.scoring.sinks)
     with without_autocast(out.device):
         for strip in _strips(problem):
-            q, k, v = _operands(problem, strip, lse.dtype)
-            scores = weighting.scores_of(problem, strip.grid, q @ k.mT)
-            if scoring.activation == "softmax":
-                of_rows, remainders = (plane[strip.queries] for plane in lse)
-                with_sinks = torch.cat([scores.masked_fill(~strip.allowed, -math.inf), of_rows[..., None]], -1)
-                of_rows.copy_(with_sinks.logsumexp(-1))
-                remainders.copy_((with_sinks - of_rows[..., None]).logsumexp(-1).masked_fill_(of_rows == -math.inf, 0))
-            weights = _weights(problem, strip, scores, lse) * weighting.factors(problem, strip.grid, lse.dtype)
-            out[strip.queries] = weights @ v
+            _attend(problem, strip, out, lse)
+
+
+def _attend(problem: Problem, strip: Strip, out: Tensor, lse: Tensor) -> None:
+    q, k, v = _operands(problem, strip, lse.dtype)
+    scores = weighting.scores_of(problem, strip.grid, q @ k.mT)
+    if problem.scoring.activation == "softmax":
+        of_rows, remainders = (plane[strip.queries] for plane in lse)
+        with_sinks = torch.cat([scores.masked_fill(~strip.allowed, -math.inf), of_rows[..., None]], -1)
+        of_rows.copy_(with_sinks.logsumexp(-1))
+        remainders.copy_((with_sinks - of_rows[..., None]).logsumexp(-1).masked_fill_(of_rows == -math.inf, 0))
+    out[strip.queries] = (_weights(problem, strip, scores, lse) * weighting.factors(problem, strip.grid, lse.dtype)) @ v
+
+
+def filled(cache: Tensor, items: slice, length: int, pages: Tensor | None) -> Tensor:
+    """The first `length` keys or values of some items, in one piece."""
+    if pages is None:
+        return cache[items, :, :length]
+    pages = pages[items, : ceil_div(length, max(1, cache.shape[2]))].clamp(0, len(cache) - 1)
+    copies = cache.detach()[:, :, :length].transpose(0, 1).index_select(1, pages.flatten())
+    return copies.unflatten(1, pages.shape).flatten(2, 3).transpose(0, 1)[:, :, :length]
+
+
+def cached_forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
+    assert problem.cache is not None
+    (lengths, pages, is_whole), (batch, heads, q_len, _), device = problem.cache, out.shape, out.device
+    (lo, hi, predicate), (mask_items, mask_heads) = banded(problem.support, device), problem.mask_lead
+    h = torch.arange(heads, device=device).view(-1, 1, 1)
+    write_empty_rows(out, lse, problem.scoring.sinks)
+    for b, length in enumerate(min(max(n, 0), problem.lengths[1]) for n in lengths.tolist()):
+        item, j = slice(b, b + 1), torch.arange(length, device=device)
+        k, v = (filled(x, item, length, pages).expand(batch, -1, -1, -1) for x in (problem.k, problem.v))
+        for row in range(max(0, q_len - length), q_len, STRIP_HEIGHT):
+            queries = torch.arange(row, min(row + STRIP_HEIGHT, q_len), device=device)[:, None]
+            positions = queries + (length - q_len)
+            i = positions if is_whole else queries
+            allowed = (lo <= j - i) & (j - i <= hi)
+            if predicate is not None:
+                allowed = allowed & predicate.keeps(b % mask_items * mask_heads + h // (heads // mask_heads), i, j)
+            grid, rows = (h.new_full((1, 1, 1, 1), b), h, positions, j), slice(row, row + STRIP_HEIGHT)
+            strip = Strip((item, slice(None), rows), (item, slice(None)), j, grid, allowed)
+            with without_autocast(device):
+                _attend(problem._replace(k=k, v=v), strip, out, lse)
 
 
 def backward(problem: Problem, results: Results, grads: Gradients) -> None:

@@ -172,6 +172,12 @@ def simplified(rule: Rule) -> Rule:
     return result if isinstance(result, Rule) else EVERYTHING if result else NOTHING
 
 
+def assuming(rule: Rule, leaf: Rule, value: bool) -> Rule | None:
+    """The rule if `leaf` kept everything or nothing. None if it then surely keeps nothing."""
+    result = _assuming(rule, {identity(leaf): value})
+    return result if isinstance(result, Rule) else EVERYTHING if result else None
+
+
 def _assuming(rule: Rule, known: dict[Hashable, bool]) -> Rule | bool:
     if (value := known.get(identity(rule))) is not None:
         return value

@@ -25,7 +25,7 @@ class Backward {
  public:
   Backward(const Call& call, const Gradients& grads)
       : call_(call), grads_(grads), queries_(call.dim), grad_out_(call.value_dim), outputs_(call.value_dim), grad_queries_(call.dim),
-        keys_(call.k, call.dim, call.by_entry), values_(call.v, call.value_dim, call.by_entry), weights_(kScoresSize),
+        keys_(call, call.k, call.dim), values_(call, call.v, call.value_dim), weights_(kScoresSize),
         grad_scores_(kScoresSize), products_(call.function.value ? kScoresSize : 0),
         addends_(call.function.value ? kScoresSize : 0) {
     std::fill_n(ones_, kMaxLanes, 1.0f);

@@ -25,7 +25,7 @@ template <class T> struct View {
   T* row(int64_t batch, int64_t head, int64_t row) const { return data + offset(batch, head, row); }
 };
 
-// sparsa.support.tiles.Tiles, at a width of kTileWidth.
+// sparsa.support.tiles.Tiles, at a width of kTileWidth. Over a cache, a plain band comes without `row_offsets`.
 struct Tiles {
   const int32_t *row_offsets, *columns, *kinds;
   const uint32_t* bitmaps;
@@ -52,6 +52,24 @@ struct Relative {
 };
 constexpr int32_t kInvalidCoordinate = std::numeric_limits<int32_t>::min();
 
+// A user's int32 or int64 tensor, which may hold anything.
+struct Integers {
+  const void* data;
+  int64_t is_wide, row_stride, column_stride;
+
+  int64_t at(int64_t row, int64_t column, int64_t most) const {
+    const int64_t place = row * row_stride + column * column_stride;
+    const int64_t value = is_wide ? static_cast<const int64_t*>(data)[place] : static_cast<const int32_t*>(data)[place];
+    return std::clamp<int64_t>(value, 0, most);
+  }
+};
+
+// sparsa.kernels.attention.problem.Cache. `kv_len` is then the capacity.
+struct Cache {
+  Integers lengths, pages;
+  int64_t is_whole, page_size, last_page;
+};
+
 enum class Activation : int64_t { kSoftmax, kSilu, kRelu, kIdentity };
 
 struct Call {
@@ -68,9 +86,16 @@ struct Call {
   int64_t drop_threshold;
   Bias bias;
   Relative relative;
+  Cache cache;
   ScoreFunction function;  // last, for what follows it
 
-  int64_t tile_rows() const { return divide_up(q_len, tiles.height); }
+  // Queries that take their positions' rows of the mask may begin in the middle of a tile.
+  int64_t tile_rows() const { return divide_up(q_len + (cache.is_whole ? tiles.height - 1 : 0), tiles.height); }
+  int64_t mask_tile_rows() const { return divide_up(cache.is_whole ? kv_len : q_len, tiles.height); }
+  bool is_latent() const {
+    return v.data == k.data && value_dim <= dim && v.batch_stride == k.batch_stride &&
+           v.head_stride == k.head_stride && v.row_stride == k.row_stride;
+  }
   bool softmax() const { return activation == Activation::kSoftmax; }
 };
 

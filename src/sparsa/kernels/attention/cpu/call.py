@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparsa.kernels.attention.cpu.emitter import addresses_of
 from sparsa.kernels.attention.dropout import drop_threshold
-from sparsa.kernels.attention.problem import ACTIVATIONS, Bias, Problem, RelativeTerms
+from sparsa.kernels.attention.problem import ACTIVATIONS, Bias, Cache, Problem, RelativeTerms
 from sparsa.scores.mods.program import MOST_DIMENSIONS, ScoreFunction
 from sparsa.support.tiles import Tiles
 
@@ -47,6 +47,16 @@ def _relative(terms: RelativeTerms | None) -> Structure:
     return view(projected), q_coords, k_coords, ranges, ranges.shape[0], first_query, projected.shape[2]
 
 
+def _integers(x: Tensor | None) -> Structure:
+    return (None, 0, 0, 0) if x is None else (x, int(x.dtype is torch.int64), *x.stride(), 0)[:4]
+
+
+def _cache(cache: Cache | None, k: Tensor) -> Structure:
+    if cache is None:
+        return _integers(None), _integers(None), 0, 0, 0
+    return _integers(cache.lengths), _integers(cache.pages), int(cache.is_whole), k.shape[2], k.shape[0] - 1
+
+
 def _table(x: Tensor | None, slot_stride: int = 0) -> Structure:
     sizes, strides = ((), ()) if x is None else (x.shape, x.stride())
     padding = (0,) * (MOST_DIMENSIONS - len(sizes))
@@ -71,10 +81,10 @@ def describe(
     q, k, v, _, mask_lead, scoring = problem[:6]
     return (
         view(q), view(k), view(v), view(out), *((None, None) if lse is None else (lse[0], lse[1])),
-        q.shape[0], q.shape[1], k.shape[1], q.shape[2], k.shape[2], q.shape[3], v.shape[3],
+        q.shape[0], q.shape[1], k.shape[1], *problem.lengths, q.shape[3], v.shape[3],
         _tiles(tiles, mask_lead), config.heads_per_tile, config.by_entry, threads,
         scoring.scale * 1.0, scoring.out_scale / (1 - scoring.dropout_p), ACTIVATIONS.index(scoring.activation),
         scoring.sinks, scoring.seed,
         0 if scoring.seed is None else drop_threshold(scoring.dropout_p),
-        _bias(scoring.bias), _relative(scoring.relative), _function(scoring.function),
+        _bias(scoring.bias), _relative(scoring.relative), _cache(problem.cache, k), _function(scoring.function),
     )  # fmt: skip

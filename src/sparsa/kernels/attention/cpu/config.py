@@ -85,6 +85,12 @@ def choose_config(support: Support, sharing: int, survey: Callable[[Config], Sur
         height //= 2
 
 
+def cached_config(q_len: int, sharing: int) -> Config:
+    """For queries that take a few rows of the mask's tallest tiles."""
+    heads = _heads_per_tile(MAX_LANES, q_len, sharing)
+    return Config(MAX_LANES, heads, q_len * heads <= _MOST_DECODING_HEADS)
+
+
 def candidates(problem: Problem) -> list[Config]:
     """What the tuner tries."""
     q_len, sharing = problem.q.shape[2], heads_sharing(problem)

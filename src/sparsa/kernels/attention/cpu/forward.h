@@ -112,8 +112,8 @@ class Splits {
 class Forward {
  public:
   explicit Forward(const Call& call)
-      : call_(call), queries_(call.dim), sums_(call.value_dim), keys_(call.k, call.dim, call.by_entry),
-        values_(call.v, call.value_dim, call.by_entry), scores_(kScoresSize), addends_(call.function.value ? kScoresSize : 0) {}
+      : call_(call), queries_(call.dim), sums_(call.value_dim), keys_(call, call.k, call.dim),
+        values_(call, call.v, call.value_dim), scores_(kScoresSize), addends_(call.function.value ? kScoresSize : 0) {}
 
   template <class Products> void run(const QueryTile& tile, int64_t split, const Splits& splits) {
     for (int lane = 0; lane < tile.count; ++lane)
@@ -137,7 +137,8 @@ class Forward {
         chunk.fill_masked(scores, 0);
       }
       scorer.drop(scores);
-      products.add_to_queries(sums_, softmax.rescale, scores, values_.select(tile, chunk));
+      const KeyRows& values = call_.is_latent() ? values_.share(keys_, chunk) : values_.select(tile, chunk);
+      products.add_to_queries(sums_, softmax.rescale, scores, values);
     }
 
     Products::finish_sums(tile, sums_);
@@ -168,6 +169,7 @@ inline void forward(const Call& call, int64_t splits) {
     for (int64_t task = 0; task < tasks; ++task) {
       const int64_t stream = task / splits / tile_rows * call.heads_per_tile;
       const QueryTile tile(call, stream / call.heads, stream % call.heads, tile_rows - 1 - task / splits % tile_rows);
+      if (tile.rows == 0) continue;
       if (call.by_entry) pass.run<EntryProducts>(tile, task % splits, results);
       else pass.run<PanelProducts>(tile, task % splits, results);
     }

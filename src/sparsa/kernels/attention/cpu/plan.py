@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from sparsa.runtime.symbols import larger, smaller
 from sparsa.runtime.tables import derived
 from sparsa.runtime.tuning.tuner import named, tuned
 from sparsa.support.support import Support
+from sparsa.support.tiles import Tiles
 
 _WIDEST_VECTOR = 16
 _MOST_SUMS = 1 << 24
@@ -65,6 +67,31 @@ def _call(
 def _forward(problem: Problem, out: Tensor, lse: Tensor, config: Config | None = None) -> None:
     library, (call, _, _, splits) = _library(out.dtype), _call(problem, out, lse, config)
     call_kernel(library, "attention_forward", call, splits)
+
+
+def cached_forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
+    """The host's tiles cover the whole mask, so they are planned once for all steps. A band needs none."""
+    assert problem.cache is not None
+    (batch, heads, q_len, size), support, sharing = problem.q.shape, problem.support, rules.heads_sharing(problem)
+    band, keys = support.diagonals(), problem.lengths[1]
+    is_band = band is not None and band[2] == 1
+    if is_band or (problem.cache.is_whole and q_len < rules.MAX_LANES):
+        config = rules.cached_config(int(smaller(q_len, rules.MAX_LANES)), int(sharing))
+    else:
+        config = _config(support, sharing, out.dtype)
+    if is_band:
+        band = larger(band[0], -support.shape[-2]), smaller(band[1], keys)
+        tiles: Any = Tiles(config.height, rules.TILE_WIDTH, *[None] * 4, band, None)  # type: ignore[arg-type, call-arg]
+        keys = larger(smaller(keys, band[1] - band[0] + 1), 1)
+    else:
+        tiles, longest_row = rules.tiles_for(support, config.height)
+        keys = longest_row * rules.TILE_WIDTH
+    tasks, queries = batch * heads // config.heads_per_tile * ceil_div(q_len, config.height), batch * heads * q_len
+    work = larger(queries, 8 * tasks) * keys * (size + out.shape[3])
+    threads = larger(smaller(thread_count(), work // _MIN_WORK_PER_THREAD), 1)
+    longest = ceil_div(keys, rules.TILE_WIDTH)
+    splits = rules.key_splits(tasks * longest, longest, queries, threads)
+    call_kernel(_library(out.dtype), "attention_forward", describe(problem, out, lse, tiles, config, threads), splits)
 
 
 def _independent_key_heads(problem: Problem, grad_bias: Tensor | None) -> int:

@@ -138,10 +138,7 @@ class PanelProducts {
 // lanes see any one key.
 class EntryProducts {
  public:
-  EntryProducts(const QueryTile& tile, const KeyChunk& chunk) : tile_(tile), chunk_(chunk) {
-    std::fill_n(seen_count_, tile.count, 0);
-    for (int j = 0; j < chunk.count; ++j) for_each_lane(j, [&](int lane) { seen_[lane][seen_count_[lane]++] = j; });
-  }
+  EntryProducts(const QueryTile& tile, const KeyChunk& chunk) : tile_(tile), chunk_(chunk) {}
 
   static void prepare_operand(const QueryTile&, LaneMatrix&) {}
   static void clear_sums(const QueryTile& tile, LaneMatrix& sums) {
@@ -182,6 +179,8 @@ class EntryProducts {
         for (; d < keys.size; d += kLanes) shared_sum<lanes, 1>(sums, first, d, rescale, weights, keys);
       });
     }
+    std::fill_n(seen_count_, tile_.count, 0);
+    for (int j = 0; j < chunk_.count; ++j) for_each_lane(j, [&](int lane) { seen_[lane][seen_count_[lane]++] = j; });
     for (int lane = 0; lane < tile_.count; ++lane) {
       int64_t d = 0;
       for (; d + 8 * kLanes <= keys.size; d += 8 * kLanes) add_to_query<8>(sums, lane, d, rescale, weights, keys);
@@ -284,8 +283,8 @@ class EntryProducts {
 
   const QueryTile& tile_;
   const KeyChunk& chunk_;
-  int seen_count_[kMaxLanes];
-  uint16_t seen_[kMaxLanes][kChunkKeys];
+  mutable int seen_count_[kMaxLanes];
+  mutable uint16_t seen_[kMaxLanes][kChunkKeys];
 };
 
 }  // namespace sparsa::attention

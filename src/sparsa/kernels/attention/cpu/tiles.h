@@ -25,19 +25,25 @@ template <class V, class T> SPARSA_INLINE V load_words(const T* source) {
 
 // A range of queries, in one or more heads that share their keys and their mask.
 struct QueryTile {
-  int64_t batch, kv_head, first_query, mask_entry, first_tile, last_tile;
+  int64_t batch, kv_head, mask_entry, first_row, first_tile = 0, last_tile = 0;  // `first_row` is the mask's
+  int64_t length, shift;  // the item's keys, and what a query's position is ahead of its number
   int rows, count, pitch;  // `count` lanes hold a query; `pitch` rounds that up to whole vectors
   uint64_t all_lanes, first_lane_of_each_head = 0;
-  int32_t head[kMaxLanes], query[kMaxLanes];  // spare lanes repeat the last query, so that they can be read
+  int32_t head[kMaxLanes], query[kMaxLanes];  // positions; spare lanes repeat the last query, so that they can be read
 
+  // Over a cache, the last tile row may have no rows.
   QueryTile(const Call& call, int64_t batch, int64_t first_head, int64_t tile_row) : batch(batch) {
-    const Tiles& tiles = call.tiles;
+    const int64_t height = call.tiles.height;
     kv_head = first_head / (call.heads / call.kv_heads);
-    first_query = tile_row * tiles.height;
     mask_entry = entry_of(call, batch, first_head);
-    first_tile = tiles.row_offsets[mask_entry * call.tile_rows() + tile_row];
-    last_tile = tiles.row_offsets[mask_entry * call.tile_rows() + tile_row + 1];
-    rows = std::min(tiles.height, call.q_len - first_query);
+    length = call.cache.lengths.data ? call.cache.lengths.at(batch, 0, call.kv_len) : call.kv_len;
+    shift = call.cache.lengths.data ? length - call.q_len : 0;
+    const int64_t origin = call.cache.is_whole ? shift : 0, top = (origin & -height) + tile_row * height;
+    first_row = std::max(top, origin);
+    rows = std::max<int64_t>(std::min(top + height, origin + call.q_len) - first_row, 0);
+    if (rows == 0) return;
+    if (top >= 0) find_tiles(call, top / height);
+    const int64_t first_query = first_row - origin + shift;
     count = rows * call.heads_per_tile;
     pitch = padded(count);
     all_lanes = ~uint64_t{0} >> (64 - count);
@@ -53,10 +59,27 @@ struct QueryTile {
     return (call.tiles.batches > 1 ? batch : 0) * call.tiles.heads + head / (call.heads / call.tiles.heads);
   }
 
-  template <class T> T* row(const View<T>& view, int lane) const { return view.row(batch, head[lane], query[lane]); }
+  template <class T> T* row(const View<T>& view, int lane) const {
+    return view.row(batch, head[lane], query[lane] - shift);
+  }
   int64_t stream(const Call& call, int lane) const { return batch * call.heads + head[lane]; }
   // The lane's place in a contiguous (B, H, Lq) tensor.
-  int64_t index(const Call& call, int lane) const { return stream(call, lane) * call.q_len + query[lane]; }
+  int64_t index(const Call& call, int lane) const { return stream(call, lane) * call.q_len + query[lane] - shift; }
+
+ private:
+  // Without a table, a tile's number is its column.
+  void find_tiles(const Call& call, int64_t tile_row) {
+    const Tiles& tiles = call.tiles;
+    if (!tiles.row_offsets) {
+      first_tile = std::max<int64_t>(first_row + tiles.band_lo, 0) / kTileWidth;
+      last_tile = std::max(first_tile, divide_up(std::min(first_row + rows + tiles.band_hi, length), kTileWidth));
+      return;
+    }
+    const int32_t *offsets = tiles.row_offsets + mask_entry * call.mask_tile_rows() + tile_row, *all = tiles.columns;
+    first_tile = offsets[0], last_tile = offsets[1];
+    if (length < call.kv_len)
+      last_tile = std::lower_bound(all + first_tile, all + last_tile, divide_up(length, kTileWidth)) - all;
+  }
 };
 
 // Walks a tile's keys in ascending order, a chunk at a time.
@@ -101,9 +124,9 @@ class KeyChunk {
   void find_row_ranges() {
     const Tiles& tiles = call_.tiles;
     for (int row = 0; row < padded(tile_.rows); ++row) {
-      const int64_t query = tile_.first_query + row;
+      const int64_t query = tile_.first_row + row;
       int64_t start = std::max<int64_t>(query + tiles.band_lo, 0);
-      int64_t stop = row < tile_.rows ? std::min(query + tiles.band_hi + 1, call_.kv_len) : 0;
+      int64_t stop = row < tile_.rows && tile_.query[row] >= 0 ? std::min(query + tiles.band_hi + 1, tile_.length) : 0;
       if (tiles.spans && row < tile_.rows) {
         const int32_t* span = tiles.spans + tile_.mask_entry * tiles.spans_stride + 2 * query;
         start = std::max<int64_t>(start, span[0]), stop = std::min<int64_t>(stop, span[1]);
@@ -115,9 +138,11 @@ class KeyChunk {
 
   void open_tile(int64_t index) {
     const Tiles& tiles = call_.tiles;
-    const int32_t kind = tiles.kinds[index];
-    first_key_ = tiles.columns[index] * kTileWidth;
-    full_ = kind == kFull;
+    first_key_ = (tiles.row_offsets ? tiles.columns[index] : index) * kTileWidth;
+    const int64_t end = int64_t{first_key_} + kTileWidth;
+    const int32_t kind = tiles.row_offsets ? tiles.kinds[index] : kSpans;
+    const bool in_band = first_key_ >= tile_.first_row + tile_.rows - 1 + tiles.band_lo && end <= tile_.first_row + tiles.band_hi + 1;
+    full_ = (tiles.row_offsets ? kind == kFull : in_band) && end <= tile_.length && tile_.query[0] >= 0;
     pending_ = ~0u;
     if (full_) return;
     if (!has_ranges_) find_row_ranges();
@@ -127,8 +152,8 @@ class KeyChunk {
       const IntVec stop = minimum(load_words<IntVec>(stop_ + row) - first_key_, IntVec{} + kTileWidth);
       const WordVec ones = ~WordVec{};
       WordVec words = start < stop ? (ones << ((WordVec)start & 31)) & (ones >> (-(WordVec)stop & 31)) : WordVec{};
-      if (kind != kSpans) {
-        const uint32_t* bitmap = tiles.bitmaps + kind * tiles.height + row;
+      if (kind >= 0) {
+        const uint32_t* bitmap = tiles.bitmaps + kind * tiles.height + (tile_.first_row & (tiles.height - 1)) + row;
         words &= (WordVec)load(reinterpret_cast<const float*>(bitmap), tile_.rows - row);
       }
       seen |= row_words_[row / kLanes] = words;
@@ -211,27 +236,49 @@ class KeyRows {
   const float* row[kChunkKeys];
 
   // Rows far apart fall into the same few cache sets, so they are worth a copy if they are read many times.
-  KeyRows(const View<const Element>& view, int64_t size, bool read_once)
-      : size(size), view_(view), copies_(kChunkKeys * padded(size)),
-        in_place_(std::is_same_v<Element, float> && (read_once || view.row_stride == size)) {}
+  KeyRows(const Call& call, const View<const Element>& view, int64_t size)
+      : size(size), view_(view), cache_(call.cache), copies_(kChunkKeys * padded(size)),
+        in_place_(std::is_same_v<Element, float> && (call.by_entry || view.row_stride == size)) {}
 
   const KeyRows& select(const QueryTile& tile, const KeyChunk& chunk) {
-    const Element* first = view_.row(tile.batch, tile.kv_head, 0);
-    const int64_t stride = view_.row_stride, pitch = padded(size);
+    const Element* source[kChunkKeys];
+    locate(source, tile, chunk);
+    const int64_t pitch = padded(size);
     if (in_place_) {
-      for (int j = 0; j < chunk.count; ++j) row[j] = reinterpret_cast<const float*>(first + chunk.key[j] * stride);
+      for (int j = 0; j < chunk.count; ++j) row[j] = reinterpret_cast<const float*>(source[j]);
       return *this;
     }
     for (int j = 0; j < chunk.count; ++j) {
-      if (j + kKeysAhead < chunk.count) prefetch_row(first + chunk.key[j + kKeysAhead] * stride, size);
-      read_row(copies_ + j * pitch, first + chunk.key[j] * stride, size);
+      if (j + kKeysAhead < chunk.count) prefetch_row(source[j + kKeysAhead], size);
+      read_row(copies_ + j * pitch, source[j], size);
       row[j] = copies_ + j * pitch;
     }
     return *this;
   }
 
+  // For values that are the first features of the keys.
+  const KeyRows& share(const KeyRows& keys, const KeyChunk& chunk) {
+    std::copy_n(keys.row, chunk.count, row);
+    return *this;
+  }
+
  private:
+  SPARSA_INLINE void locate(const Element** source, const QueryTile& tile, const KeyChunk& chunk) const {
+    const int64_t stride = view_.row_stride, size = cache_.page_size;
+    if (!cache_.pages.data) {
+      const Element* first = view_.row(tile.batch, tile.kv_head, 0);
+      for (int j = 0; j < chunk.count; ++j) source[j] = first + chunk.key[j] * stride;
+      return;
+    }
+    for (int j = 0; j < chunk.count;) {
+      const int64_t place = chunk.key[j] / size, start = place * size;
+      const Element* first = view_.row(cache_.pages.at(tile.batch, place, cache_.last_page), tile.kv_head, 0);
+      for (; j < chunk.count && chunk.key[j] < start + size; ++j) source[j] = first + (chunk.key[j] - start) * stride;
+    }
+  }
+
   const View<const Element>& view_;
+  const Cache& cache_;
   Buffer copies_;
   const bool in_place_;
 };

@@ -13,7 +13,7 @@ from sparsa.runtime.backend import choose_backend
 from sparsa.runtime.env import is_deterministic
 
 
-def _obstacles(problem: Problem, forced: str | None) -> dict[str, str | None]:
+def obstacles_to(problem: Problem, forced: str | None) -> dict[str, str | None]:
     (q, k, v), scoring = problem[:3], problem.scoring
     if q.dtype not in KERNEL_DTYPES:
         return dict.fromkeys(("hopper", "triton", "cpu"), f"it takes float32, bfloat16 and float16, got {q.dtype}")
@@ -23,8 +23,8 @@ def _obstacles(problem: Problem, forced: str | None) -> dict[str, str | None]:
     sizes, widest = (int(q.shape[3]), int(v.shape[3])), (256, 256) if q.dtype is torch.float32 else (576, 512)
     if sizes[0] > widest[0] or sizes[1] > widest[1]:
         portable = f"it takes head sizes up to {widest[0]} and {widest[1]} in {q.dtype}, got {sizes[0]} and {sizes[1]}"
-    elif any(size > LONGEST for size in (q.shape[2], k.shape[2], q.stride(2), k.stride(2), v.stride(2))):
-        portable = f"it takes lengths and token strides up to {LONGEST}, got lengths {q.shape[2]} and {k.shape[2]}"
+    elif any(size > LONGEST for size in (*problem.lengths, q.stride(2), k.stride(2), v.stride(2))):
+        portable = f"it takes lengths and token strides up to {LONGEST}, got lengths {problem.lengths}"
     elif q.dtype is torch.float32:
         hopper = f"it takes bfloat16 and float16, got {q.dtype}"
     elif any(size % 8 or size > 256 for size in sizes):
@@ -45,12 +45,12 @@ def _adds_bias(problem: Problem, forced: str | None) -> bool:
 
 def backend_for(problem: Problem, forced: str | None) -> str:
     problem = as_function(problem, keep_bias=_adds_bias(problem, forced))[0]
-    return choose_backend("attention", problem.q.device, forced, _obstacles(problem, forced))
+    return choose_backend("attention", problem.q.device, forced, obstacles_to(problem, forced))
 
 
 def forward(problem: Problem, forced: str | None, out: Tensor, lse: Tensor) -> None:
     problem = as_function(problem, keep_bias=_adds_bias(problem, forced))[0]
-    plan_kernel("attention", "attention.forward", forced, _obstacles(problem, forced), problem, out, lse)
+    plan_kernel("attention", "attention.forward", forced, obstacles_to(problem, forced), problem, out, lse)
 
 
 def backward(problem: Problem, forced: str | None, results: Results, grads: Gradients) -> None:
@@ -58,7 +58,7 @@ def backward(problem: Problem, forced: str | None, results: Results, grads: Grad
     adds_atomically = any(x is not None for x in (grads.bias, grads.projected, grads.captured))
     if adds_atomically and (problem.q.is_cuda or forced == "triton") and is_deterministic():
         forced = "reference"
-    plan_kernel("attention", "attention.backward", forced, _obstacles(problem, forced), problem, results, grads)
+    plan_kernel("attention", "attention.backward", forced, obstacles_to(problem, forced), problem, results, grads)
 
 
 def write_empty_rows(out: Tensor, lse: Tensor, sinks: Tensor | None) -> None:

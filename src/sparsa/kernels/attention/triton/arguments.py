@@ -61,3 +61,11 @@ def store_rows(
 ) -> None:
     addresses, mask = _addresses(x, batch, head, rows, inside, H)
     tl.store(addresses, values.to(x.base.dtype.element_ty), mask)
+
+
+@triton.jit
+def add_to_rows(
+    x: Tokens, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, inside: tl.tensor, values: tl.tensor, H: tl.constexpr
+) -> None:
+    addresses, mask = _addresses(x, batch, head, rows, inside, H)
+    tl.atomic_add(addresses, values, mask, sem="relaxed")

@@ -43,6 +43,16 @@ class AddendGradients(NamedTuple):
 
 
 @triton.jit
+def output_products(outputs: tl.tensor, grad_outputs: tl.tensor, down: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """Terms whose sum along a row is the output times its gradient. `down` numbers the rows."""
+    if F.precision is None:
+        return outputs.to(tl.float32) * grad_outputs.to(tl.float32)
+    else:  # Rounded like the weights' gradients, with which it cancels exactly in a row of one key.
+        products = tl.dot(grad_outputs, outputs.T, input_precision=F.precision)
+        return tl.where(down[:, None] == down[None, :], products, 0.0)
+
+
+@triton.jit
 def softmax_delta(products: tl.tensor, grad_lse: tl.tensor, offsets: tl.tensor, inside: tl.tensor) -> tl.tensor:
     """What softmax subtracts from the gradient of each of a row's weights, from the output times its gradient."""
     delta = tl.sum(products, 1)
@@ -88,12 +98,7 @@ def attn_bwd_dq(
         shift = exponent_shift(tl.load(lse + offsets, inside, HIDDEN), F.raw)
         remainder = tl.load(remainders + offsets, inside, 0.0)
         outputs = load_rows(out, item.batch, head, rows, inside, V)
-        if F.precision is None:
-            products = outputs.to(tl.float32) * grad_outputs.to(tl.float32)
-        else:  # Rounded like the weights' gradients, with which it cancels exactly in a row of one key.
-            products = tl.dot(grad_outputs, outputs.T, input_precision=F.precision)
-            products = tl.where(down[:, None] == down[None, :], products, 0.0)
-        delta = softmax_delta(products, grad_lse, offsets, inside)
+        delta = softmax_delta(output_products(outputs, grad_outputs, down, F), grad_lse, offsets, inside)
         tl.store(deltas + offsets, delta, inside)
     result = zero_rows(C.height, K.padded)
 

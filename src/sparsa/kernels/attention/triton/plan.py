@@ -26,7 +26,7 @@ from sparsa.kernels.attention.triton.forward_kernel import attn_fwd
 from sparsa.kernels.attention.triton.function import summing
 from sparsa.kernels.attention.triton.schedule import Schedule, greatest_divisor, packable_heads
 from sparsa.kernels.attention.tuning import describe_problem
-from sparsa.runtime.env import card_of
+from sparsa.runtime.env import card_of, is_hopper
 from sparsa.runtime.gpu_launch import first_that_fits, launch
 from sparsa.runtime.tuning.trial import Candidate
 from sparsa.runtime.tuning.tuner import named, tuned
@@ -54,6 +54,8 @@ def _launch(
 ) -> None:
     shapes = head_shape(problem.q.shape[3], align), head_shape(problem.v.shape[3], align)
     config = replace(config, plain=config.gather > 1 and schedule.plain)
+    if schedule.looks_up and config.height >= 64 and shapes[1].padded > 64 and is_hopper(problem.q.device):
+        config = replace(config, stages=1)  # Triton 3.6 fails to pipeline this loop, and prints the whole kernel.
     launch(
         kernel, schedule.walk.programs, *arguments, schedule.walk, *describe(problem), config, *shapes,
         num_warps=config.warps, num_stages=config.stages,

@@ -25,6 +25,7 @@ from sparsa.runtime.gpu_launch import launch
 from sparsa.runtime.plan import Planned, empty, observed
 from sparsa.runtime.symbols import either, larger, smaller
 from sparsa.runtime.tables import derived
+from sparsa.scores.expression import Expression
 from sparsa.scores.triton import emitted, kernel_inputs
 from sparsa.support.lowering import Lowered, lowered
 from sparsa.support.rules.sequences import NO_LIMIT
@@ -102,7 +103,12 @@ def _predicate_schedule(demand: Demand, shape: Pair, band: Pair, predicate: Any,
         attn_plan_tiles, rows, walk, (ordering.runs_at, capacity, bitmaps), of_rows, extremes, code.bounds, height,
         width, 256, num_warps=min(max(words // 32, 4), 16),
     )  # fmt: skip
-    return _ordered(schedule._replace(walk=walk), ordering, demand)
+    looks_up = bool(observed(_looks_up)(predicate.expression))
+    return _ordered(schedule._replace(walk=walk, looks_up=looks_up), ordering, demand)
+
+
+def _looks_up(expression: Expression) -> bool:
+    return expression.has_joint_lookups
 
 
 def _row_capacity(demand: Demand, shape: Pair, band: Pair) -> int:

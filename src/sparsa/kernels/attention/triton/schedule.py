@@ -90,6 +90,7 @@ class Schedule(NamedTuple):
     slots: int  # over all repeats
     split_rows: int  # over all repeats
     plain: bool = False  # whether every entry of every tile takes part, up to the last column
+    looks_up: bool = False  # whether the mask's expression reads a table by both sides
 
 
 def packable_heads(problem: Problem) -> int:

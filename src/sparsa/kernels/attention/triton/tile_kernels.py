@@ -17,14 +17,14 @@ def _store_run(walk: Walk, runs_at: tl.tensor, first: tl.tensor, count: tl.tenso
 
 
 @triton.jit
-def _clamped(x: tl.tensor, lo: tl.tensor, hi: tl.tensor) -> tl.tensor:
+def clamped(x: tl.tensor, lo: tl.tensor, hi: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(x, lo), hi)
 
 
 @triton.jit
 def _offset(address: tl.tensor) -> tl.tensor:
     """Any number may be there, and sums of them must not overflow."""
-    return _clamped(tl.load(address).to(tl.int64), -(2**33), 2**33)
+    return clamped(tl.load(address).to(tl.int64), -(2**33), 2**33)
 
 
 @triton.jit(do_not_specialize=["runs_at"])
@@ -50,9 +50,9 @@ def attn_plan_spans(
     following = tl.minimum(passed, count)
     first, end = _offset(column_offsets + tl.maximum(passed - 1, 0)), _offset(column_offsets + following)
     diagonal = rows + end - _offset(row_offsets + following)
-    start = tl.where(lo > -NO_LIMIT, _clamped(diagonal + lo, first, end), first)
-    stop = tl.where(hi < NO_LIMIT, _clamped(diagonal + hi + 1, first, end), end)
-    start, stop = _clamped(start, 0, walk.columns).to(tl.int32), _clamped(stop, 0, walk.columns).to(tl.int32)
+    start = tl.where(lo > -NO_LIMIT, clamped(diagonal + lo, first, end), first)
+    stop = tl.where(hi < NO_LIMIT, clamped(diagonal + hi + 1, first, end), end)
+    start, stop = clamped(start, 0, walk.columns).to(tl.int32), clamped(stop, 0, walk.columns).to(tl.int32)
     spans = walk.table + (walk.spans_at + entry * walk.span_stride) + 2 * rows
     tl.store(spans, start, rows < walk.rows)
     tl.store(spans + 1, stop, rows < walk.rows)
@@ -64,7 +64,7 @@ def attn_plan_spans(
 
 
 @triton.jit
-def _extremes(values: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def extremes_along(values: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The least and the greatest, which are both NaN if any value is."""
     lo, hi = tl.min(values, AXIS), tl.max(values, AXIS)
     if values.dtype.is_floating():
@@ -83,7 +83,7 @@ def attn_plan_terms(
     tiles = tl.program_id(0) % tl.cdiv(count, TOGETHER) * TOGETHER + tl.arange(0, TOGETHER)
     columns = tl.minimum(tiles[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], sizes[0] - 1)
     for term in tl.static_range(len(terms)):
-        lo, hi = _extremes(tl.load(terms[term][0] + entry * terms[term][1] + columns), 1)
+        lo, hi = extremes_along(tl.load(terms[term][0] + entry * terms[term][1] + columns), 1)
         tl.store(extremes[term] + 2 * (entry * count + tiles), lo, tiles < count)
         tl.store(extremes[term] + 2 * (entry * count + tiles) + 1, hi, tiles < count)
 
@@ -105,8 +105,8 @@ def _examine(
     rows, first, kept = top + down, left + 32 * across, tl.zeros([HEIGHT, WORDS], tl.int32)
     for bit in tl.range(WIDTH // WORDS, loop_unroll_factor=16):  # A thread fills whole words, and exchanges nothing.
         kept |= evaluate(walk, entry, rows, first + bit).to(tl.int32) << bit
-    start = _clamped(rows + walk.band_lo - first, 0, 32).to(tl.int64)
-    stop = _clamped(tl.minimum(rows + walk.band_hi + 1, walk.columns) - first, 0, WIDTH // WORDS).to(tl.int64)
+    start = clamped(rows + walk.band_lo - first, 0, 32).to(tl.int64)
+    stop = clamped(tl.minimum(rows + walk.band_hi + 1, walk.columns) - first, 0, WIDTH // WORDS).to(tl.int64)
     visible = tl.where((rows < walk.rows) & (start < stop), (1 << stop) - (1 << start), 0).to(tl.int32)
     kept, hidden = kept & visible, ~kept & visible != 0
     places = walk.bitmaps_at + bitmap.to(tl.int64) * (HEIGHT * WORDS) + down * WORDS + across
@@ -135,7 +135,9 @@ def attn_plan_tiles(
     if row_terms is not None:
         rows = tl.minimum(top + tl.arange(0, HEIGHT), bottom)
         for term in tl.static_range(len(row_terms)):
-            of_rows += (_extremes(tl.load(row_terms[term][0] + entry.to(tl.int64) * row_terms[term][1] + rows), 0),)
+            of_rows += (
+                extremes_along(tl.load(row_terms[term][0] + entry.to(tl.int64) * row_terms[term][1] + rows), 0),
+            )
     listed, count, used = walk.table + walk.tiles_at + tile_row * capacity, 0, 0
     start, stop = tl.maximum(top + walk.band_lo, 0), tl.minimum(bottom + walk.band_hi + 1, walk.columns)
     stop = tl.where((start < stop) & (walk.band_lo <= walk.band_hi), tl.cdiv(stop, WIDTH), 0)

@@ -1,0 +1,148 @@
+"""Reading a row inside a kernel: whose it is, and which keys it has.
+
+A row is a few consecutive queries, in the heads that share their keys and their mask.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sparsa.kernels.attention.triton.schedule import Masking
+from sparsa.kernels.attention.triton.tile_kernels import clamped
+
+_SCANNED, _SHORTEST_SPLIT = tl.constexpr(512), tl.constexpr(2)  # rows at a time, and steps
+
+
+class Rows(NamedTuple):
+    """What is None compiles to nothing."""
+
+    total: int
+    groups: int  # of heads, in each batch item
+    tiles: int  # of queries, in each group
+    packed_heads: int
+    group: int  # query heads per key head
+    heads_per_entry: int
+    mask_heads: int
+    item_entries: int  # from one item's mask to the next one's
+    q_len: int
+    capacity: int
+    band_lo: int
+    band_hi: int
+    is_whole: int  # 1 if a query's row of the mask is its position, and 0 if it is its number
+    mask_rows: int
+    masking: Masking | None
+    lengths: Tensor | None
+    length_stride: int
+
+
+class Lists(NamedTuple):
+    """For each batch item, mask head and tile of queries: where its runs of keys start, in ascending order."""
+
+    counts: Tensor | None
+    starts: Tensor | None
+    room: int
+
+
+class Row(NamedTuple):
+    batch: tl.tensor
+    head: tl.tensor  # the first
+    entry: tl.tensor
+    listed: tl.tensor
+    top: tl.tensor  # the first query
+    length: tl.tensor
+    shift: tl.tensor  # from a query's number to its position
+
+
+@triton.jit
+def row_of(r: Rows, number: tl.tensor, HEIGHT: tl.constexpr) -> Row:
+    """The last queries come first, since under a causal mask they have the most keys."""
+    stream, rank = number // r.tiles, number % r.tiles
+    batch, head = stream // r.groups, stream % r.groups * r.packed_heads
+    shift = batch * 0
+    length = shift + r.capacity
+    if r.lengths is not None:
+        length = clamped(tl.load(r.lengths + batch.to(tl.int64) * r.length_stride), 0, r.capacity).to(tl.int32)
+        shift = length - r.q_len
+    mask_head = head // r.heads_per_entry
+    listed = (batch * r.mask_heads + mask_head).to(tl.int64) * r.tiles + rank
+    return Row(batch, head, batch * r.item_entries + mask_head, listed, (r.tiles - 1 - rank) * HEIGHT, length, shift)
+
+
+@triton.jit
+def lanes_of(r: Rows, row: Row, lanes: tl.tensor, HEIGHT: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each lane's head and query, and whether it exists."""
+    member, query = lanes // HEIGHT, row.top + lanes % HEIGHT
+    return row.head + tl.minimum(member, r.packed_heads - 1), query, (member < r.packed_heads) & (query < r.q_len)
+
+
+@triton.jit
+def reach(r: Rows, row: Row, HEIGHT: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The row's first and last rows of the mask, and an interval with all its keys, which may be empty."""
+    last = tl.minimum(row.top + HEIGHT, r.q_len) - 1
+    top, bottom = (tl.maximum(row.top + row.shift * r.is_whole, 0), tl.maximum(last + row.shift * r.is_whole, 0))
+    start, stop = tl.maximum(top + r.band_lo, 0), tl.minimum(bottom + r.band_hi + 1, row.length)
+    return top, bottom, start, tl.where((start < stop) & (last + row.shift >= 0), stop, 0)
+
+
+@triton.jit
+def key_count(r: Rows, lists: Lists, row: Row, C: tl.constexpr) -> tl.tensor:
+    if C.run:  # Runs ascend, so a row's `n`th key is at `n` or later.
+        return tl.minimum(tl.load(lists.counts + row.listed).to(tl.int64) * C.run, row.length).to(tl.int32)
+    else:
+        _, _, start, stop = reach(r, row, C.height)
+        return tl.maximum(stop - start, 0)
+
+
+@triton.jit
+def step_keys(
+    r: Rows, lists: Lists, row: Row, count: tl.tensor, step: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A step's keys, of the row's `count`, and which of them exist."""
+    numbers = step * C.columns + tl.arange(0, C.columns)
+    if C.run:
+        keys = tl.load(lists.starts + row.listed * lists.room + numbers // C.run, numbers < count, 0) + numbers % C.run
+        return keys, (numbers < count) & (keys < row.length)
+    else:
+        return reach(r, row, C.height)[2] + numbers, numbers < count
+
+
+@triton.jit
+def visible(r: Rows, row: Row, queries: tl.tensor, keys: tl.tensor, exist: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """`queries` is a column, or one query for all lanes."""
+    lines, keys, exist = queries + row.shift * r.is_whole, keys[None, :], exist[None, :]
+    seen = exist & (queries + row.shift >= 0) & (keys >= lines + r.band_lo) & (keys <= lines + r.band_hi)
+    if C.masked:
+        lines, keys = clamped(lines, 0, r.mask_rows - 1), tl.where(exist, keys, 0)
+        seen &= r.masking.keeps(r.masking.inputs, row.entry, lines, keys)
+    return seen
+
+
+@triton.jit
+def _steps_of_rows(r: Rows, lists: Lists, first: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """At least 1 for a row that exists, and 0 for any other."""
+    numbers = first + tl.arange(0, _SCANNED)
+    counts = key_count(r, lists, row_of(r, tl.minimum(numbers, r.total - 1), C.height), C)
+    return tl.where(numbers < r.total, tl.maximum(tl.cdiv(counts, C.columns), 1), 0)
+
+
+@triton.jit
+def split_of(r: Rows, lists: Lists, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's row, the row's first program, and the most steps of a program.
+
+    Rows are cut into about as many more splits as there are more programs than rows. Every program works out the same
+    cuts, so none waits for another. A spare one gets the row after the last.
+    """
+    steps = tl.zeros([_SCANNED], tl.int64)
+    for first in range(0, r.total, _SCANNED):
+        steps += _steps_of_rows(r, lists, first, C)
+    share = clamped(tl.cdiv(tl.sum(steps), tl.num_programs(0) - r.total), _SHORTEST_SPLIT, 2**30).to(tl.int32)
+    number, own, passed = 0, 0, 0
+    for first in range(0, r.total, _SCANNED):
+        splits = tl.cdiv(_steps_of_rows(r, lists, first, C), share)
+        is_before = (splits > 0) & (passed + tl.cumsum(splits) <= tl.program_id(0))
+        number += tl.sum(is_before.to(tl.int32))
+        own += tl.sum(tl.where(is_before, splits, 0))
+        passed += tl.sum(splits)
+    return number, own, share
