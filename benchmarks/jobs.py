@@ -47,7 +47,7 @@ def _loop_ms(calls: Sequence[Call], device: torch.device, waits: bool = True) ->
 
 
 def _with_new_mask(step: Step) -> Attend:
-    return lambda q, k, v: sparsa.attention(q, k, v, step.build())
+    return lambda q, k, v: sparsa.attention(q, k, v, step.build(), **step.keywords)
 
 
 def _new(steps: Sequence[Step]) -> list[Call]:
@@ -55,7 +55,7 @@ def _new(steps: Sequence[Step]) -> list[Call]:
 
 
 def _ready(steps: Sequence[Step]) -> list[Call]:
-    calls = [step.tensors.call(partial(sparsa.attention, mask=step.build())) for step in steps]
+    calls = [step.tensors.call(partial(sparsa.attention, mask=step.build(), **step.keywords)) for step in steps]
     for call in calls:
         call()
     return calls
@@ -145,6 +145,10 @@ def _cases() -> dict[str, Callable[[str, Setting], Row]]:
         "decoding": (partial(jobs.decoding, batch=1, keys=4096, window=None), 200, 1),
         "decoding, window": (partial(jobs.decoding, batch=1, keys=4096, window=1024), 200, 0.6),
         "decoding, window, batch 16": (partial(jobs.decoding, batch=16, keys=16384, window=1024), 100, 3),
+        "decoding, kv_lengths": (partial(jobs.cached_decoding, batch=1, keys=4096), 200, 1.3),
+        "decoding, kv_lengths, batch 16": (partial(jobs.cached_decoding, batch=16, keys=16384), 100, 6),
+        "own keys": (partial(jobs.own_keys, tokens=8192), 10, 1.3),
+        "own keys, long": (partial(jobs.own_keys, tokens=65536), 3, 8),
     }
     cases = {case: partial(_whole, job=job, count=n, target=target) for case, (job, n, target) in whole.items()}
     for source, name in _SOURCES.items():

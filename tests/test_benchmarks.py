@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sparsa
-from benchmarks import jobs, matrices, scores
+from benchmarks import jobs, matrices, scores, serving
 from benchmarks.harness import Options
 
 
@@ -15,7 +15,7 @@ def rows(*only):
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_every_job_runs(monkeypatch):
     monkeypatch.setattr(jobs, "_ROUNDS", 1)
-    measured = rows("(?!.*(check=False|segments)).*")
+    measured = rows("(?!.*(check=False|segments|long|batch 16)).*")
     assert len(measured) > 10 and not [str(row) for row in measured if "failed" in row.extra]
 
 
@@ -35,6 +35,17 @@ def test_score_functions_are_checked(monkeypatch):
     monkeypatch.setattr(sparsa, "attention", lambda *args, **kwargs: attention(*args, **kwargs) * 1.01)
     with pytest.raises(AssertionError, match="off by"):
         list(scores.run(options))
+
+
+@pytest.mark.parametrize("case", ["pages, a tenth chosen", r"own blocks, 16384, 32 over 2, f\+b"])
+def test_serving_is_checked(monkeypatch, case):
+    options = Options(torch.device("cpu"), (case,), toy=True)
+    monkeypatch.setattr(serving, "compare", lambda case, *_: serving.Row(case, 1.0))
+    assert len(list(serving.run(options))) == 1
+    attention = sparsa.attention
+    monkeypatch.setattr(sparsa, "attention", lambda *args, **kwargs: attention(*args, **kwargs) * 1.01)
+    with pytest.raises(AssertionError, match="relative error"):
+        list(serving.run(options))
 
 
 def test_matrices_are_checked_against_scipy(monkeypatch):

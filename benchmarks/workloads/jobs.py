@@ -30,6 +30,7 @@ class Step:
     build: Callable[[], Mask | None]
     keeps: Callable[[], Predicate]  # the same pattern in plain PyTorch, for the check
     peers: dict[str, Peer] = field(default_factory=dict)
+    keywords: dict[str, Tensor] = field(default_factory=dict)  # of `sparsa.attention`
 
 
 @dataclass(frozen=True)
@@ -242,3 +243,49 @@ def decoding(setting: Setting, batch: int, keys: int, window: int | None) -> Ite
         return Step(tensors, build, lambda: lambda b, h, i, j: (j >= first) | (j < 4), peers)
 
     return map(step, range(keys, keys + room + 1))
+
+
+def cached_decoding(setting: Setting, batch: int, keys: int) -> Iterator[Step]:
+    """As `decoding` with a window, but with `kv_lengths` and one mask for the whole sequence."""
+    keys, room, window, device = (
+        setting.scaled(keys),
+        max(16, setting.scaled(1024)),
+        setting.scaled(1024),
+        setting.device,
+    )
+    q = setting.tensors(batch, 1, 32, 8, 128).inputs[0]
+    _, k, v = setting.tensors(batch, keys + room, 1, 8, 128).inputs
+    mask = masks.sliding_window(keys + room, window - 1, device=device)
+    mask |= masks.global_tokens(keys + room, [0, 1, 2, 3], device=device)
+
+    def step(length: int) -> Step:
+        filled = k[:, :, :length], v[:, :, :length]
+        flash = Peer(
+            lambda q, *_: F.scaled_dot_product_attention(q, *filled, enable_gqa=True), SDPBackend.FLASH_ATTENTION, False
+        )
+        return Step(
+            Pass((q, k, v), None),
+            lambda: mask,
+            lambda: lambda b, h, i, j: ((j >= length - window) & (j < length)) | (j < 4),
+            {"FlashAttention-2": flash},
+            {"kv_lengths": torch.full((batch,), length, dtype=torch.int32, device=device)},
+        )
+
+    return map(step, range(keys, keys + room + 1))
+
+
+def own_keys(setting: Setting, tokens: int) -> Iterator[Step]:
+    """Each query chooses 512 keys anywhere, with repeats, for all its heads."""
+    tokens, count, device = setting.scaled(tokens), setting.scaled(512), setting.device
+    tensors = setting.tensors(1, tokens, 32, 2, 128, trains=True)
+    attend = partial(F.scaled_dot_product_attention, enable_gqa=True)
+    peers = {"dense cuDNN": Peer(attend, SDPBackend.CUDNN_ATTENTION, exact=False)}
+
+    def step(indices: Tensor) -> Step:
+        def keeps(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+            return j.new_zeros(len(i), len(j), dtype=torch.bool).scatter_(1, indices[i[:, 0]].long(), True)
+
+        return Step(tensors, lambda: masks.selected(indices, tokens), lambda: keeps, peers)
+
+    while True:
+        yield step(torch.randint(tokens, (tokens, count), dtype=torch.int32, device=device))

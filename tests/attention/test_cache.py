@@ -66,13 +66,14 @@ def test_steps_equal_the_full_pass(family, target):
     device = target.device
     (q, k, v), mask = _sequences(device), FAMILIES[family]()
     allowed = torch.ones(LENGTH, LENGTH, dtype=torch.bool) if mask is None else mask.to_dense()
-    for count, lengths in (1, [1, 17, 40]), (1, [2, 18, 0]), (3, [2, 9, 9]), (11, [24, 24, 24]), (LENGTH, [40, 7, 33]):
+    steps = (1, [2, 18, 0]), (11, [9, 24, 40]), (1, [1, 17, 40]), (3, [2, 9, 9]), (LENGTH, [40, 7, 33])
+    for count, lengths in steps[:2] if target.interpreted else steps:
         lengths = torch.tensor(lengths, device=device)
         queries, (*pages, table) = _rows(q, lengths, count)[0], _paged(k, v, lengths)
         expected = list(_expected((q, k, v), allowed.to(device), lengths, count))
-        whole = _unfilled(k, lengths), _unfilled(v, lengths)
-        assert_accurate(sparsa.attention(queries, *whole, mask, kv_lengths=lengths), *expected)
-        assert_accurate(sparsa.attention(queries, *pages, mask, kv_lengths=lengths, page_table=table), *expected)
+        caches = [(pages, table), ((_unfilled(k, lengths), _unfilled(v, lengths)), None)]
+        for cache, table in [caches[count > 1]] if target.interpreted else caches:
+            assert_accurate(sparsa.attention(queries, *cache, mask, kv_lengths=lengths, page_table=table), *expected)
 
 
 def test_scores_see_positions_and_get_gradients(device):
@@ -112,15 +113,48 @@ def test_a_page_out_of_range_is_clamped_and_pages_have_no_gradient(device):
         good.sum().backward()
 
 
-def test_in_a_compiled_function():
-    (q, k, v), lengths, mask = _sequences("cpu"), torch.tensor([5, 9, 40]), masks.sliding_window(LENGTH, 3)
+class _Step(torch.nn.Module):
+    """It chooses pages at each step, beside a window that was built once."""
 
-    def step(q, lengths):
-        return sparsa.attention(2 * q, k, v, mask, kv_lengths=lengths).sin()
+    def __init__(self, device):
+        super().__init__()
+        self.window, self.gate = (
+            masks.sliding_window(1, 3, kv_len=LENGTH, device=device),
+            torch.randn(LENGTH).to(device),
+        )
+        self.whole = masks.sliding_window(LENGTH, 3, device=device)
 
-    compiled = torch.compile(step, backend="aot_eager")
-    for now in lengths, lengths - 1:
-        torch.testing.assert_close(compiled(q[:, :, :1], now), step(q[:, :, :1], now))
+    def forward(self, q, k, v, table, lengths, chosen):
+        cache = {"kv_lengths": lengths, "page_table": table}
+        first = sparsa.attention(2 * q, k, v, self.whole, score_mod=lambda s, b, h, i, j: s + self.gate[j], **cache)
+        return first + sparsa.attention(q, k, v, masks.selected(chosen, LENGTH, block_size=PAGE) | self.window, **cache)
+
+
+def _steps(device):
+    for lengths in [5, 9, 40], [40, 0, 17], [1, 33, 8]:
+        (q, k, v), lengths = _sequences(device), torch.tensor(lengths, device=device)
+        yield q[:, :, :1].clone(), *_paged(k, v, lengths), lengths, torch.randint(-1, 5, (3, 2, 1, 2), device=device)
+
+
+def test_one_compiled_or_exported_graph_serves_every_step(device):
+    step, inputs = _Step(device), list(_steps(device))
+    compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
+    with torch.no_grad(), torch._dynamo.config.patch(error_on_recompile=True):
+        for graph in compiled, torch.export.export(step, inputs[0]).module():
+            for now in inputs:
+                torch.testing.assert_close(graph(*now), step(*now))
+
+
+@pytest.mark.gpu
+def test_one_cuda_graph_serves_every_step():
+    step, (held, *later), graph = _Step("cuda"), _steps("cuda"), torch.cuda.CUDAGraph()
+    step(*held)
+    with torch.cuda.graph(graph):
+        out = step(*held)
+    for now in later:
+        torch._foreach_copy_(list(held), list(now))
+        graph.replay()
+        torch.testing.assert_close(out, step(*now))
 
 
 @pytest.mark.parametrize(

@@ -85,12 +85,35 @@ FEW_QUERIES_WITH_A_BIAS = ("float16", 128, None, "bias", 4)
         ("sm_90", "hopper", [("bfloat16", 128, "causal", "computed"), ("float16", 64, 64)]),
         ("sm_90", "hopper", [("bfloat16", 64, "jagged"), ("bfloat16", 128, 64)]),
         ("sm_90", "hopper", [("bfloat16", 64, "predicate"), ("bfloat16", 96, "grid"), ("bfloat16", 256, "causal")]),
-        ("sm_90", "triton", [("bfloat16", 64, "predicate"), ("bfloat16", 128, "sinks", None, 2)]),
+        ("sm_90", "triton", [("bfloat16", 128, "predicate"), ("bfloat16", 128, "sinks", None, 2)]),
         ("sm_90", "hopper", [("bfloat16", 64, "causal", "gate"), ("bfloat16", 64, 64, "tables")]),
     ],
 )
 def test_kernels_compile(card, name, cases):
     run_uninterpreted(build, card, name, cases)
+
+
+def _build_indexed():
+    def step(heads, key_heads, size, v_size=None, mask=None):
+        q, k = (torch.zeros(shape, dtype=torch.float16) for shape in ((2, heads, 1, size), (9, key_heads, 16, size)))
+        v, table = k.clone() if v_size is None else k[..., :v_size], torch.zeros(2, LENGTH // 16, dtype=torch.int32)
+        sparsa.attention(q, k, v, mask, kv_lengths=table[:, 0], page_table=table)
+
+    for card in "sm_86", "gfx942":
+        with compiling_for(card) as kernels:
+            step(128, 1, 576, 512)
+        assert [kernel.name for kernel in kernels] == ["attn_rows_fwd", "attn_rows_merge"]
+    with compiling_for("sm_90") as kernels:
+        step(32, 8, 128, mask=_predicate(1)[0])
+        for size in 1, 64:
+            _call("bfloat16", 64, masks.selected(torch.zeros(LENGTH, 8).int(), LENGTH, block_size=size))
+    names = "list_tiles list_chosen rows_fwd rows_merge rows_bwd blocks_fwd blocks_merge blocks_bwd deltas"
+    assert {kernel.name for kernel in kernels} == {f"attn_{name}" for name in names.split()}
+    assert all("cp.async" in kernel.asm["ptx"] for kernel in kernels if kernel.name.endswith("fwd"))
+
+
+def test_the_kernels_of_caches_and_selections_compile():
+    run_uninterpreted(_build_indexed)
 
 
 def _fail_in_gluon():

@@ -70,6 +70,25 @@ def test_packed_sequences(device, setting, with_alibi):
     _check(found[:2], [q, kv], sequences, setting)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("causal", "window"), [(False, (-1, -1)), (True, (-1, -1)), (True, (37, 0)), (False, (5, 70))])
+def test_pytorchs_flash_attention_agrees(causal, window):
+    starts = [torch.tensor(x, dtype=torch.int32, device="cuda") for x in ([0, 1, 200, 330], [0, 300, 499, 800])]
+    shapes = (330, 8, 64), (800, 2, 64), (800, 2, 64)
+    leaves = [torch.randn(shape, device="cuda", dtype=torch.float16, requires_grad=True) for shape in shapes]
+    ours = flash_attn.flash_attn_varlen_func(*leaves, *starts, 199, 301, causal=causal, window_size=window)
+    theirs = torch.ops.aten._flash_attention_forward(
+        *leaves, *starts, 199, 301, 0.0, causal, False, window_size_left=window[0], window_size_right=window[1]
+    )[0]
+    sequences = zip(*(x.double().split(starts[n > 0].diff().tolist()) for n, x in enumerate(leaves)), strict=True)
+    exact, grad = (
+        torch.cat([_dense(*x, causal=causal, window_size=window)[0] for x in sequences]),
+        torch.randn_like(ours),
+    )
+    for results in zip(*((x, *torch.autograd.grad(x, leaves, grad.to(x))) for x in (ours, exact, theirs)), strict=True):
+        assert_accurate(*results)
+
+
 def test_sparsas_own_keywords_and_the_forms_with_one_tensor(device):
     qkv, offsets = torch.randn(2, 12, 3, 2, 32, device=device), torch.tensor([0, 12, 24], device=device).int()
     own = {"causal": True, "mask": masks.sliding_window(12, 3, 3), "score_mod": lambda s, b, h, i, j: 2 * s}

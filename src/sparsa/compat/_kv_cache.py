@@ -3,6 +3,17 @@
 import torch
 from torch import Tensor
 
+from sparsa.runtime.env import is_capturing
+
+
+def check_below(indices: Tensor, count: int, problem: str) -> None:
+    """Raises with the first index outside `[0, count)`. A CUDA graph cannot raise, so there the GPU asserts."""
+    is_outside = (indices < 0) | (indices >= count)
+    if indices.is_cuda and is_capturing():
+        torch._assert_async(~is_outside.any(), f"{problem} an index out of range")
+    elif len(outside := indices[is_outside]):
+        raise ValueError(f"{problem} {int(outside[0])}")
+
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
     """`x` is `(B, L, H, D)`, and `positions` broadcasts to `(B, L)`. Features beyond the tables' stay as they are."""
@@ -11,8 +22,7 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved:
             f"rotary_cos and rotary_sin must both be (positions, at most {x.shape[3] // 2}), "
             f"got shapes {tuple(cos.shape)} and {tuple(sin.shape)}"
         )
-    if positions.numel() and (last := int(positions.max())) >= len(cos):
-        raise ValueError(f"rotary_cos has {len(cos)} positions, but a token is at {last}")
+    check_below(positions, len(cos), f"rotary_cos has {len(cos)} positions, but a token is at")
     half, dtype = cos.shape[1], torch.promote_types(x.dtype, torch.float32)
     cos, sin = (table[positions][:, :, None].to(dtype) for table in (cos, sin))
     pair = (slice(0, 2 * half, 2), slice(1, 2 * half, 2)) if interleaved else (slice(half), slice(half, 2 * half))
@@ -23,10 +33,8 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved:
 
 def slots(cache: Tensor, table: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     """The pages of `cache` that hold these positions, `(B, L)`, and the places in them."""
-    size = cache.shape[1]
-    if len(outside := positions[(positions < 0) | (positions >= table.shape[1] * size)]):
-        raise ValueError(f"the cache holds {table.shape[1] * size} tokens, but one would go to {int(outside[0])}")
+    size, capacity = cache.shape[1], cache.shape[1] * table.shape[1]
+    check_below(positions, capacity, f"the cache holds {capacity} tokens, but one would go to")
     pages = table.gather(1, positions // size)
-    if len(outside := pages[(pages < 0) | (pages >= len(cache))]):
-        raise ValueError(f"the cache has {len(cache)} blocks or rows, but a token would go to {int(outside[0])}")
+    check_below(pages, len(cache), f"the cache has {len(cache)} blocks or rows, but a token would go to")
     return pages, positions % size

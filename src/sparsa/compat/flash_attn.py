@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sparsa import masks
-from sparsa.compat._kv_cache import rotated, slots
+from sparsa.compat._kv_cache import check_below, rotated, slots
 from sparsa.functional.attention.api import attention, run_attention
 from sparsa.functional.attention.checks import check_dense, per_head
 from sparsa.functional.attention.jagged import is_jagged_mask
@@ -229,13 +229,14 @@ def flash_attn_with_kvcache(
         raise ValueError("rotary embedding needs rotary_cos, rotary_sin and new keys")
     table = block_table if cache_batch_idx is None else cache_batch_idx[:, None]  # A row is one long page.
     capacity, batch = k_cache.shape[1] * (1 if table is None else table.shape[-1]), len(q)
-    lengths = torch.as_tensor(capacity if cache_seqlens is None else cache_seqlens, device=q.device)
-    lengths = lengths if lengths.dim() else lengths.expand(batch)
+    filled = capacity if cache_seqlens is None else cache_seqlens
+    lengths = q.new_full((), filled, dtype=torch.int64) if isinstance(filled, int) else torch.as_tensor(filled)
+    lengths = (lengths if lengths.dim() else lengths.expand(batch)).to(q.device)
     if lengths.shape != (batch,) or (table is not None and (table.dim() != 2 or len(table) != batch)):
         shapes = [tuple(x.shape) for x in (lengths, table) if x is not None]
         raise ValueError(f"cache_seqlens, cache_batch_idx and block_table need a batch of {batch}, got {shapes}")
-    if cache_batch_idx is not None and ((cache_batch_idx < 0) | (cache_batch_idx >= len(k_cache))).any():
-        raise ValueError(f"the cache has {len(k_cache)} rows, got cache_batch_idx {cache_batch_idx.tolist()}")
+    if cache_batch_idx is not None:
+        check_below(cache_batch_idx, len(k_cache), f"the cache has {len(k_cache)} rows, but cache_batch_idx holds")
     if table is None:
         caches = [x[:batch] for x in caches]
     rows = mask.shape[-2] if isinstance(mask, Tensor) and mask.dim() > 1 else capacity
