@@ -29,6 +29,10 @@ _SETTINGS = {
     "gpt_oss": _GROUPED
     | {"sliding_window": 9, "num_local_experts": 2, "num_experts_per_tok": 1, "experts_implementation": "eager"},
     "llama4_text": _GROUPED | {"attention_chunk_size": 8, "moe_layers": [], "intermediate_size_mlp": 32},
+    "deepseek_v32": _COMMON
+    | {"intermediate_size": 32, "num_key_value_heads": 2, "first_k_dense_replace": 2, "q_lora_rank": 16}
+    | {"kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16, "index_topk": 5}
+    | {"index_head_dim": 16, "index_n_heads": 8},
     "bert": _COMMON | {"intermediate_size": 32},
     "modernbert": _COMMON | {"intermediate_size": 32, "local_attention": 8, "cls_token_id": 1, "sep_token_id": 2},
     "bart": _COMMON

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from sparsa.functional.attention import attention
 from sparsa.hf.carrier import Carrier
-from sparsa.hf.sequences import MaskFunction, user_mask
-from sparsa.masks import Mask, causal
+from sparsa.hf.functions import user_mask
+from sparsa.masks import Mask, causal, selected
 from sparsa.nn.pretrained import MASK
 
 # Models hand attention every keyword that they were called with. These do not change its result; any other might.
@@ -23,7 +23,7 @@ _IRRELEVANT = frozenset(
 
 
 def attend(
-    functions: dict[str, MaskFunction],
+    keys: tuple[str, ...],
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -38,6 +38,7 @@ def attend(
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
+    indices: Tensor | None = None,
     output_attentions: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
@@ -48,6 +49,7 @@ def attend(
     if unknown := [name for name, given in others.items() if given is not None and name not in _IRRELEVANT]:
         raise NotImplementedError(f"{layer} passes {', '.join(unknown)} to its attention, which sparsa.hf cannot serve")
     packed = isinstance(attention_mask, Carrier) and attention_mask.packed
+    packed = packed and not (torch.compiler.is_compiling() and others.get("use_cache"))  # There it is only a guess.
     if cu_seq_lens_q is not None and cu_seq_lens_q.shape[0] - 1 > query.shape[0] and not packed:
         raise NotImplementedError(
             "cu_seq_lens_q describes packed sequences that the model's mask does not; pass position_ids that restart "
@@ -56,14 +58,19 @@ def attend(
     if isinstance(attention_mask, Carrier) and attention_mask.may_hide_packing and not torch.compiler.is_compiling():
         attention_mask.may_hide_packing = False  # One look, which waits for a GPU, serves all layers.
         _refuse_packing(others.get("position_ids"), query.shape[2])
-    restrict_key = getattr(module, MASK, None) if functions else None
-    if restrict_key is not None and restrict_key not in functions:
+    restrict = getattr(module, MASK, None) if keys else None
+    if restrict is not None and restrict not in keys:
         raise RuntimeError(f"{layer} lost its mask when a model with the same config was enabled; enable it again")
-    restrict = None if restrict_key is None else functions[restrict_key]
 
     mask: Tensor | None
-    if isinstance(attention_mask, Carrier):
-        mask = attention_mask.own if restrict_key is None else attention_mask.restricted.get(restrict_key)
+    lengths = None
+    if indices is not None:
+        if restrict is not None:
+            raise NotImplementedError(f"{layer} picks its own keys; leave it out of the mask with include=")
+        mask = _picked(indices, attention_mask, key.shape[2])
+    elif isinstance(attention_mask, Carrier):
+        mask = attention_mask.own if restrict is None else attention_mask.restricted.get(restrict)
+        lengths = attention_mask.lengths
         if mask is None:
             raise NotImplementedError(f"{layer} attends across sequences, where a self-attention mask has no meaning")
     elif attention_mask is None:
@@ -79,9 +86,21 @@ def attend(
             "sequences start; pass a (batch, length) attention_mask, or a 4-D one with no mask function enabled"
         )
     out = attention(
-        query, key, value, mask, scale=scaling, bias=position_bias, dropout_p=dropout, softcap=softcap, sinks=s_aux
-    )
+        query, key, value, mask, scale=scaling, bias=position_bias, dropout_p=dropout, softcap=softcap, sinks=s_aux,
+        kv_lengths=lengths,
+    )  # fmt: skip
     return out.transpose(1, 2).contiguous(), None
+
+
+def _picked(indices: Tensor, dense: Tensor | None, kv_len: int) -> Mask:
+    """The keys of an indexer, `(B, Lq, K)` or `(B, heads, Lq, K)`, without any that the model's dense mask hides."""
+    indices = indices[:, None] if indices.dim() == 3 else indices
+    if dense is not None:
+        shape = torch.broadcast_shapes(indices.shape[:-1], dense.shape[:-1])
+        indices = indices.expand(*shape, -1)
+        seen = dense.expand(*shape, -1).gather(3, indices.long().clamp(0, kv_len - 1))
+        indices = indices.where(seen if seen.dtype == torch.bool else seen == 0, -1)
+    return selected(indices, kv_len)
 
 
 def _refuse_packing(positions: Tensor | None, q_len: int) -> None:
@@ -97,7 +116,7 @@ def _refuse_packing(positions: Tensor | None, q_len: int) -> None:
         )
 
 
-def _mask_of_unmasked_layer(restrict: MaskFunction | None, is_causal: bool, q_len: int, kv_len: int) -> Mask | None:
+def _mask_of_unmasked_layer(restrict: str | None, is_causal: bool, q_len: int, kv_len: int) -> Mask | None:
     """For layers that build no mask, as in vision models."""
     is_causal = is_causal and q_len > 1
     if q_len != kv_len and (is_causal or restrict is not None):

@@ -1,12 +1,13 @@
 """What travels through a transformers model in place of its dense mask."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsa.masks import Mask
+from sparsa.runtime.torch_private.subclass import outside_tracing
 
 _UNCHANGED_BY = frozenset({"to", "contiguous", "detach", "clone"})
 _USES_WITHOUT_A_RESULT = frozenset({"__setitem__", "__bool__", "item", "tolist", "numpy"})
@@ -18,16 +19,11 @@ class Carrier(Tensor):
     A model that computes with its mask would compute with the placeholder, so every such operation raises.
     """
 
-    own: Mask  # the model's causal, window, padding and packing masks
-    restricted: dict[str, Mask]  # the same and each of the user's masks; none between different sequences
+    own: Tensor  # the model's causal, window, padding and packing masks
+    restricted: dict[str, Tensor]  # the same and each of the user's masks; none between different sequences
     packed: bool
-    may_hide_packing = False
-
-    @staticmethod
-    def of(own: Mask, restricted: dict[str, Mask], packed: bool, device: torch.device) -> "Carrier":
-        carrier = torch.zeros(1, 1, 1, 1, dtype=torch.bool, device=device).as_subclass(Carrier)
-        carrier.own, carrier.restricted, carrier.packed = own, restricted, packed
-        return carrier
+    may_hide_packing: bool
+    lengths: Tensor | None  # With dense masks, which only the kernels of a cache read where they lie.
 
     @classmethod
     def __torch_function__(
@@ -46,3 +42,12 @@ class Carrier(Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<sparsa masks of shape {tuple(self.own.shape)}>"
+
+
+def carrying(own: Tensor, restricted: dict[str, Tensor], packed: bool, may_hide_packing: bool, dense: bool) -> Carrier:
+    with contextlib.nullcontext() if torch.compiler.is_dynamo_compiling() else outside_tracing():
+        carrier = torch.zeros(1, 1, 1, 1, dtype=torch.bool, device=own.device).as_subclass(Carrier)
+    carrier.own, carrier.restricted = own.contiguous() if dense else own, restricted
+    carrier.packed, carrier.may_hide_packing = packed, may_hide_packing
+    carrier.lengths = torch.full(own.shape[:1], own.shape[3], dtype=torch.int32, device=own.device) if dense else None
+    return carrier

@@ -3,17 +3,15 @@
 import functools
 import re
 import sys
-import uuid
 import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 
 from sparsa.hf.attention import attend
+from sparsa.hf.functions import MaskFunction, key_of
 from sparsa.hf.model_masks import build_masks
-from sparsa.hf.sequences import MaskFunction
 from sparsa.nn.linear import SparseLinear
 from sparsa.nn.pretrained import MASK, guard_saving
 from sparsa.nn.selection import Include, picked
@@ -24,7 +22,6 @@ _CROSS_ATTENTION_PATH = re.compile("cross_?att|encoder_attn|encdecatt", re.IGNOR
 # A model that supports none of these needs something that only its own eager attention does.
 _FUSED_ATTENTION_FLAGS = ("_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")
 _NAME = "sparsa"
-_functions: dict[str, MaskFunction] = {}  # by the key that layers hold
 _keys: dict[str, frozenset[str]] = {}  # by an implementation's name: the functions whose masks it builds
 
 
@@ -79,7 +76,7 @@ def enable(
             'pick layers with include=, such as include="*.language_model.*"',
             stacklevel=2,
         )
-    keys = {module: _key_of(function) for module, function in _functions_of(modules, mask, include).items()}
+    keys = {module: key_of(function) for module, function in _functions_of(modules, mask, include).items()}
     keys |= dict.fromkeys(crossing)
     # A config may be shared with other models, whose masks must still be built.
     replaced = {getattr(module, MASK, None) for module in modules.values()}
@@ -126,23 +123,13 @@ def _own_classes(module: nn.Module) -> list[type]:
     return [cls for cls in type(module).__mro__ if cls.__module__ != "transformers.modeling_utils"]
 
 
-def _key_of(function: MaskFunction | None) -> str | None:
-    """Models hold keys and names alone, so copies keep their masks. They are random, so that other processes fail."""
-    if function is None:
-        return None
-    key = next((key for key, known in _functions.items() if known is function), uuid.uuid4().hex[:12])
-    _functions[key] = function
-    return key
-
-
 def _implementation(keys: frozenset[str]) -> str:
     """The name under which transformers finds the attention function, and one that builds these masks."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
     if (name := "_".join([_NAME, *sorted(keys)])) not in _keys:
-        functions = {key: _functions[key] for key in keys}
-        AttentionInterface.register(name, functools.partial(attend, functions))
+        AttentionInterface.register(name, functools.partial(attend, tuple(keys)))
         # With no mask function of the same name, transformers would drop padding and causality without a word.
-        AttentionMaskInterface.register(name, functools.partial(torch.compiler.disable(build_masks), functions))
+        AttentionMaskInterface.register(name, functools.partial(build_masks, tuple(keys)))
         _keys[name] = keys
     return name
