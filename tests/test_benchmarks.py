@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sparsa
-from benchmarks import jobs, matrices, scores, serving
+from benchmarks import generation, jobs, matrices, scores, serving
 from benchmarks.harness import Options
 
 
@@ -46,6 +46,15 @@ def test_serving_is_checked(monkeypatch, case):
     monkeypatch.setattr(sparsa, "attention", lambda *args, **kwargs: attention(*args, **kwargs) * 1.01)
     with pytest.raises(AssertionError, match="relative error"):
         list(serving.run(options))
+
+
+def test_generation_is_checked(monkeypatch):
+    monkeypatch.setattr(generation, "_ROUNDS", 1)
+    monkeypatch.setattr(generation, "_NEW_TOKENS", 3)
+    assert len(list(generation.run(Options(torch.device("cpu"), toy=True)))) == 3
+    monkeypatch.setattr("sparsa.hf.attention.attention", lambda *args, **kwargs: sparsa.attention(*args[:3]))
+    with pytest.raises(AssertionError, match="off by"):
+        list(generation.run(Options(torch.device("cpu"), (".*padded.*",), toy=True)))
 
 
 def test_matrices_are_checked_against_scipy(monkeypatch):

@@ -32,13 +32,17 @@ def test_one_compiled_or_exported_graph_serves_every_batch(model, kind, device):
             assert_same(*(torch.autograd.grad(x.square().mean(), list(sparse.parameters())) for x in results[::2]))
 
 
-def test_a_compiled_step_builds_its_mask_from_a_static_cache(device):
+def test_a_step_builds_its_mask_from_a_static_cache(target):
+    device = target.device
     _, sparse = stock_and_sparse("llama", device, window_and_sinks, num_hidden_layers=1)
     ids, real = tokens(device, 2, 15), padding(device, 15, (0, 15), (3, 15))
+    torch.compiler.reset()
     cache, step = transformers.StaticCache(sparse.config, 15), torch.compile(sparse, backend="eager", fullgraph=True)
     with torch.no_grad():
         sparse(ids[:, :12], real, past_key_values=cache)
-        logits = [step(ids[:, n, None], real, past_key_values=cache).logits for n in range(12, 15)]
+        logits = [
+            run(ids[:, n, None], real, past_key_values=cache).logits for n, run in enumerate([sparse, step, step], 12)
+        ]
         assert_same(torch.cat(logits, 1), sparse(ids, real).logits[:, 12:])
 
 
@@ -103,6 +107,8 @@ def test_a_function_that_depends_on_the_length_gets_each_sequences_own(function)
 
 
 def test_an_indexer_picks_keys(device):
+    if not hasattr(transformers.masking_utils, "build_attention_mask_from_topk"):
+        pytest.skip("in this transformers, indexers compute with the dense mask")
     stock, sparse = stock_and_sparse("deepseek_v32", device)
     ids, real = tokens(device, 2, 19), padding(device, 19, (0, 19), (4, 19))
     results = [model(ids, real).logits[real.bool()] for model in (sparse, stock)]

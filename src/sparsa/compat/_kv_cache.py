@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 
 from sparsa.runtime.env import is_capturing
+from sparsa.runtime.torch_private.modules import assert_in_graph
 
 
 def check_below(indices: Tensor, count: int, problem: str) -> None:
     """Raises with the first index outside `[0, count)`. A CUDA graph cannot raise, so there the GPU asserts."""
     is_outside = (indices < 0) | (indices >= count)
     if indices.is_cuda and is_capturing():
-        torch._assert_async(~is_outside.any(), f"{problem} an index out of range")
+        assert_in_graph(~is_outside.any(), f"{problem} an index out of range")
     elif len(outside := indices[is_outside]):
         raise ValueError(f"{problem} {int(outside[0])}")
 

@@ -12,6 +12,7 @@ from sparsa.hf.functions import ignores_length, user_mask
 from sparsa.hf.sequences import Frame, by_sequence
 from sparsa.masks import from_function
 from sparsa.masks.positions import as_predicate, at_positions
+from sparsa.runtime.backend import forced_backend
 from sparsa.runtime.env import is_capturing
 from sparsa.tensor.tracing import untraced
 
@@ -37,6 +38,7 @@ def build_masks(
     device, is_causal = torch.device(device), not _is_named(mask_function, "bidirectional_mask_function")
     # transformers gives this hint for a step on a static cache. A dense row lets that stay inside a CUDA graph.
     is_dense = is_causal and q_length == 1 and not (allow_is_causal_skip or use_vmap)
+    is_dense = is_dense and (device.type != "cpu" or forced_backend() == "triton")
     frame = Frame(batch_size, q_length, kv_length, q_offset, kv_offset)
     real, labels = _real_tokens(attention_mask, frame), None
     if not torch.compiler.is_dynamo_compiling():

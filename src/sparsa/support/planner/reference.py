@@ -19,6 +19,7 @@ from sparsa.support.tiles import FULL, SPANS, Listing
 
 _WORDS_AT_ONCE = 1 << 16
 _NARROWEST_SEARCH = 32  # columns; one word tests that many at once
+_FEWEST_SEARCHED = 4096  # tiles; fewer are quicker to bound one by one, as in a decoding step
 
 
 class TileList(NamedTuple):
@@ -64,7 +65,9 @@ class _Planner:
         self.entries = entries if blocks_vary or self.span_entries > 1 or outline.rest.entries > 1 else 1  # that differ
 
     def candidates(self) -> TileList:
-        tile_rows, first, stop = self.search()
+        tile_rows, first, stop = self._all_runs()
+        if (stop - first).sum() > _FEWEST_SEARCHED:
+            tile_rows, first, stop = self.search()
         counts = stop - first
         check_block_count(total := int(counts.sum()))
         columns = np.arange(total, dtype=np.int32) + (stop - counts.cumsum()).astype(np.int32).repeat(counts)
