@@ -21,8 +21,9 @@ import sparsa
 from benchmarks.attention_checks import make_checker, refusal
 from benchmarks.attention_peers import Attend
 from benchmarks.harness import Call, Options, Row
-from benchmarks.workloads import jobs
+from benchmarks.workloads import jobs, products
 from benchmarks.workloads.jobs import Setting, Step
+from benchmarks.workloads.weights import check_product
 
 Job = Callable[[Setting], Iterator[Step]]
 _ROUNDS = 3
@@ -95,6 +96,18 @@ def _whole(case: str, setting: Setting, job: Job, count: int, target: float) -> 
     return Row(case, ours, medians, target, extra={"ready": ready, **refused})
 
 
+def _products(case: str, setting: Setting, job: Callable[[Setting], Iterator[products.Step]], target: float) -> Row:
+    series, times = job(setting), dict[str, list[float]]()
+    for _ in range(1 + _ROUNDS):
+        steps = list(itertools.islice(series, setting.scaled(10)))
+        for name in steps[0]:
+            times.setdefault(name, []).append(_loop_ms([step[name] for step in steps], setting.device))
+    for pair in zip(*(call() for call in next(series).values()), strict=True):
+        check_product(*pair)
+    medians = {name: statistics.median(rounds[1:]) for name, rounds in times.items()}
+    return Row(case, medians.pop("sparsa"), medians, target)
+
+
 def _launches(calls: Sequence[Call], device: torch.device) -> dict[str, list[float]]:
     """The microseconds of each kernel and copy on the GPU, by name."""
     _wait(device)
@@ -151,6 +164,8 @@ def _cases() -> dict[str, Callable[[str, Setting], Row]]:
         "own keys, long": (partial(jobs.own_keys, tokens=65536), 3, 8),
     }
     cases = {case: partial(_whole, job=job, count=n, target=target) for case, (job, n, target) in whole.items()}
+    cases["experts"] = partial(_products, job=products.experts, target=1)
+    cases["a new graph"] = partial(_products, job=products.graphs, target=1.5)
     for source, name in _SOURCES.items():
         job = partial(jobs.documents, source=source, tokens=32768, mean=700, heads=1, kv_heads=1)
         cases[f"planning documents, {name}"] = partial(_planning, job=job, long=False)

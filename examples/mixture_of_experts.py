@@ -1,4 +1,8 @@
-"""A dropless mixture of experts: two sparse products serve every token, on a pattern that changes each step."""
+"""A dropless mixture of experts: two sparse products serve every token, on a pattern that changes each step.
+
+Every shape is known in advance, however the tokens are routed. Copy `MixtureOfExperts` in place of a transformer's MLP,
+and add a little of its second result to the loss.
+"""
 
 import argparse
 
@@ -10,7 +14,7 @@ import sparsa
 
 
 class MixtureOfExperts(nn.Module):
-    def __init__(self, width: int, hidden: int, experts: int, chosen: int = 2, block_size: int = 64) -> None:
+    def __init__(self, width: int, hidden: int, experts: int, chosen: int = 2, block_size: int = 128) -> None:
         super().__init__()
         if hidden % block_size:
             raise ValueError(f"hidden must be a multiple of {block_size}, got {hidden}")
@@ -19,30 +23,37 @@ class MixtureOfExperts(nn.Module):
         self.up = nn.Parameter(torch.randn(width, experts * hidden) / width**0.5)
         self.down = nn.Parameter(torch.randn(experts * hidden, width) / hidden**0.5)
 
-    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's weights and experts, `(tokens, chosen)`."""
-        return self.router(x).softmax(-1).topk(self.chosen)
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each token's weights and experts, `(tokens, chosen)`, and each expert's mean probability."""
+        probabilities = self.router(x).softmax(-1, dtype=torch.float32)
+        gates, choices = probabilities.topk(self.chosen)
+        return gates.to(x.dtype), choices, probabilities.mean(0)
 
-    def forward(self, x: Tensor) -> Tensor:
-        gates, choices = self.route(x)
-        # Tokens are sorted by expert, and each expert's run is padded to whole blocks.
-        experts, order = choices.flatten().sort()
-        counts = experts.bincount(minlength=self.experts)
-        blocks = -(-counts // self.block_size)
-        padding = blocks * self.block_size - counts
-        rows = torch.arange(len(order), device=x.device) + (padding.cumsum(0) - padding)[experts]
-        tokens = order // self.chosen
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The output, shaped like `inputs`, and the routing's imbalance, which is 1 if all experts are equally busy."""
+        x, size = inputs.flatten(0, -2), self.block_size
+        gates, choices, popularity = self.route(x)
+        # Choices are sorted by expert, and each expert's run is padded to whole blocks.
+        experts, order = choices.flatten().sort(stable=True)
+        counts = torch.searchsorted(experts, torch.arange(self.experts + 1, device=x.device)).diff()
+        padding = -counts % size
+        padded = torch.arange(len(order), device=x.device) + (padding.cumsum(0) - padding)[experts]
+        rows = torch.empty_like(order).scatter_(0, order, padded).view_as(choices)
 
-        owners = torch.arange(self.experts, device=x.device)
-        layout = owners.repeat_interleave(blocks)[:, None] == owners.repeat_interleave(self.hidden // self.block_size)
-        pattern = sparsa.Pattern.from_layout(layout, self.block_size)
-        grouped = x.new_zeros(pattern.shape[0], x.shape[1]).index_copy(0, rows, x[tokens])
+        # There is room for the worst routing. Rows that it leaves over have no expert, and so no blocks.
+        tops = torch.arange(0, len(order) + self.experts * (size - 1), size, device=x.device)
+        owners = torch.searchsorted((counts + padding).cumsum(0), tops, right=True)
+        columns = torch.arange(0, self.experts * self.hidden, size, device=x.device)
+        pattern = sparsa.Pattern.from_layout(owners[:, None] == columns // self.hidden, size)
+
+        grouped = x.new_zeros(pattern.shape[0], x.shape[1]).index_put_((rows,), x[:, None])
         results = F.gelu(sparsa.masked_matmul(grouped, self.up, pattern)) @ self.down
-        return torch.zeros_like(x).index_add(0, tokens, results[rows] * gates.flatten()[order, None])
+        out = (results.index_select(0, rows.flatten()).view(*rows.shape, -1) * gates[..., None]).sum(1)
+        return out.view_as(inputs), self.experts * (popularity * counts).sum() / len(order)
 
     def every_expert(self, x: Tensor) -> Tensor:
-        """The same result from dense products, which run each expert on each token."""
-        gates, choices = self.route(x)
+        """The same output from dense products, which run each expert on each token."""
+        gates, choices, _ = self.route(x)
         weights = x.new_zeros(len(x), self.experts).scatter(1, choices, gates)
         return (F.gelu(x @ self.up) * weights.repeat_interleave(self.hidden, 1)) @ self.down
 
@@ -58,13 +69,13 @@ def main() -> None:
     optimizer = torch.optim.AdamW(layer.parameters(), 5e-3)
     for step in range(options.steps + 1):
         x = torch.randn(2048, 64, device=options.device)
-        out = layer(x)
+        out, imbalance = layer(x)
         loss = F.mse_loss(out, torch.sin(x @ teacher))
         if step % 20 == 0:
             torch.testing.assert_close(out, layer.every_expert(x))
             loads = layer.route(x)[1].flatten().bincount(minlength=layer.experts)
             print(f"step {step:>4}  loss {loss:.4f}  tokens per expert {loads.min()} to {loads.max()}")
-        loss.backward()
+        (loss + 0.01 * imbalance).backward()
         optimizer.step()
         optimizer.zero_grad()
 

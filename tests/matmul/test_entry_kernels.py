@@ -1,4 +1,6 @@
-"""The C++ kernels for single entries: sparse @ sparse by rows, and float64 and complex values everywhere."""
+"""The kernels for single entries: sparse @ sparse by rows, and float64 and complex values everywhere."""
+
+import os
 
 import pytest
 import torch
@@ -7,15 +9,24 @@ import sparsa
 from benchmarks.harness import peak_bytes
 from sparsa.kernels.matmul.op import sparse_matmul
 from tests.support.accuracy import assert_accurate
+from tests.support.targets import TARGETS
 
 WIDE = [torch.float64, torch.complex128, torch.complex64]
+SMALL = "test_long_rows", "test_a_small_chain", "test_a_bias_and_a_residual_are_added"
 
 
-@pytest.fixture(autouse=True)
-def only_cpp():
+@pytest.fixture(autouse=True, params=[x for x in TARGETS if x.backend in ("cpu", "triton")], ids=str)
+def kernels(request):
     """A forced back end raises where the reference would stand in."""
-    with sparsa.backend("cpu"):
-        yield
+    if request.param.interpreted and not (request.node.originalname in SMALL or "SPARSA_TEST_CASES" in os.environ):
+        pytest.skip("it takes the interpreter minutes")
+    with sparsa.backend(request.param.backend), request.param.device:
+        yield request.param
+
+
+def only_cpp(kernels):
+    if kernels.backend != "cpu":
+        pytest.skip("a property of the C++ kernels")
 
 
 def stored_entries(*shape, density=0.2):
@@ -73,7 +84,8 @@ def test_sparse_products(dtype, case):
     assert_matches(ours, dense, strided((*batch, *first.shape), dtype), strided(second.shape, dtype))
 
 
-def test_products_of_even_rows_take_every_walk(plans_made):
+def test_products_of_even_rows_take_every_walk(plans_made, kernels):
+    only_cpp(kernels)
     first, second = torch.rand(300, 200) < 0.05, torch.rand(200, 400) < 0.05
     inputs = (torch.randn(x.shape, dtype=torch.float64) for x in (first, second))
     assert_matches(
@@ -95,7 +107,8 @@ def test_an_infinity_reaches_only_the_entries_that_it_meets(density):
     assert torch.equal(product.to_dense(), expected)
 
 
-def test_a_very_wide_product_needs_no_dense_row():
+def test_a_very_wide_product_needs_no_dense_row(kernels):
+    only_cpp(kernels)
     width, stored = 2**31 - 1, stored_entries(9, 8)
     x, y = torch.randn(7, 9, dtype=torch.float64), torch.randn(9, 8, dtype=torch.float64) * stored
     places, edges = torch.arange(8) * (width // 7), stored.nonzero().T
@@ -105,7 +118,8 @@ def test_a_very_wide_product_needs_no_dense_row():
     assert_accurate(product.values(), (x @ y)[:, stored.any(0)].flatten())
 
 
-def test_memory_follows_the_result():
+def test_memory_follows_the_result(kernels):
+    only_cpp(kernels)
     a = on(torch.ones(100, 100, dtype=torch.bool), torch.randn(100, 100, dtype=torch.float64)).clone()
     assert peak_bytes(lambda: a @ a, a.device) < 2 * 12 * 100 * 100
 
@@ -124,11 +138,39 @@ def test_products_with_dense_operands(dtype, columns):
 
 
 @pytest.mark.parametrize("dtype", WIDE[:2], ids=str)
-def test_a_matrix_that_threads_share(dtype):
+def test_a_matrix_that_threads_share(dtype, kernels):
+    only_cpp(kernels)
     stored = stored_entries(301, 299, density=0.5)
     x, vector = torch.randn(301, 299, dtype=dtype), torch.randn(299, dtype=dtype)
     assert_matches(lambda a, b: on(stored, a) @ b, lambda a, b: (a * stored) @ b, x, vector)
     assert_matches(lambda a: on(stored, a).sum(1), lambda a: (a * stored).sum(1), x)
+
+
+@pytest.mark.parametrize("dtype", WIDE[:2], ids=str)
+def test_long_rows(dtype):
+    stored = stored_entries(2, 4, 1100, density=0.01)
+    x, right = ((4 * strided(shape, torch.complex128)) for shape in ((2, 4, 1100), (2, 1100, 3)))
+    x, right = (
+        torch.complex(z.real.round(), z.imag.round()) if dtype.is_complex else z.real.round() for z in (x, right)
+    )
+    assert torch.equal(on(stored, x) @ right, (x * stored) @ right)
+    assert torch.equal(on(stored, x).sum(-1), (x * stored).sum(-1))
+
+
+@pytest.mark.parametrize("dtype", WIDE[::2], ids=str)
+def test_a_small_chain(dtype):
+    stored = stored_entries(2, 4, 4)
+
+    def ours(x, y):
+        product = on(stored, x) @ on(stored, x)
+        return (product if dtype.is_complex else product.softmax(-1)) @ y + product.sum(-2)[..., None]
+
+    def dense(x, y):
+        product, kept = (x * stored) @ (x * stored), stored.float() @ stored.float() > 0
+        weights = product if dtype.is_complex else product.masked_fill(~kept, -1e300).softmax(-1) * kept
+        return weights @ y + product.sum(-2)[..., None]
+
+    assert_matches(ours, dense, strided((2, 4, 4), dtype), strided((2, 4, 3), dtype))
 
 
 @pytest.mark.parametrize("dtype", WIDE[:2], ids=str)

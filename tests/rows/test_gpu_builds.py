@@ -1,4 +1,4 @@
-"""The kernels over lines, of sparse @ sparse, of gather and of moves compile for cards that are not present."""
+"""The kernels of lines, sparse @ sparse, gather, moves and wide types compile for cards that are not present."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ import sparsa
 from sparsa.kernels.indexed.op import Checked
 from sparsa.kernels.indexed.problem import Lookup
 from sparsa.kernels.lines.op import reduce_lines, softmax_lines, spread_lines
+from sparsa.kernels.matmul.op import sampled_product, sparse_matmul
 from sparsa.kernels.moves.op import move_tiles
 from sparsa.kernels.paired.op import paired_product
 from sparsa.kernels.paired.problem import Factor
@@ -34,6 +35,15 @@ def build():
             "softmax_lines_kernel", "line_partials_kernel", "reduce_lines_kernel", "spread_lines_kernel",
             "paired_dot_kernel", "paired_search_kernel", "gather_scatter_kernel", "move_tiles_kernel",
         }, card  # fmt: skip
+    for card, dtype in ("sm_86", torch.float64), ("gfx942", torch.complex64), ("sm_90", torch.complex128):
+        row = sparsa.Pattern.from_layout(torch.ones(1, 600), 1)
+        numbers, x = torch.zeros(600, 1, 1, dtype=dtype), torch.zeros(600, 3, dtype=dtype)
+        with compiling_for(card) as kernels:
+            sparse_matmul(numbers, row, x, backend="triton")
+            sampled_product(x[:1], x.T, row, "triton")
+            paired_product(Factor(numbers, row, False), Factor(numbers, row, True), row @ row.mT, "triton")
+            reduce_lines(numbers, row, "sum" if dtype.is_complex else "logsumexp", True, "triton")
+        assert {"csr_spmm_wide", "spmm_combine_wide", "csr_sddmm_wide"} < {kernel.name for kernel in kernels}
 
 
 def test_kernels_fit_every_card():

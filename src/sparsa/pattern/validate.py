@@ -81,9 +81,13 @@ def check_index_tensor(name: str, indices: Tensor, dimensions: int = 1) -> None:
 
 def check_range(name: str, indices: Tensor, low: int, high: int) -> None:
     if indices.numel():
-        least, most = (int(bound) for bound in torch.aminmax(indices))
-        if least < low or most >= high:
-            raise ValueError(f"{name} must lie in [{low}, {high}), got {least if least < low else most}")
+        least, most = torch.stack(torch.aminmax(indices)).tolist()
+        check_bounds(name, least, most, low, high)
+
+
+def check_bounds(name: str, least: int, most: int, low: int, high: int) -> None:
+    if least < low or most >= high:
+        raise ValueError(f"{name} must lie in [{low}, {high}), got {least if least < low else most}")
 
 
 def check_structure(row_offsets: Tensor, column_indices: Tensor, shape: torch.Size, block_size: int) -> None:

@@ -65,7 +65,7 @@ class _Arguments:
     """Turns each argument into an example to compile for, and into the kernel's parameters.
 
     As in Triton, a kernel knows whether an integer is 1 or a multiple of 16, unless `do_not_specialize` names it.
-    An integer inside a tuple is never specialised on.
+    An integer inside a tuple is never specialised on. A complex tensor is a pointer to its real type.
     """
 
     def __init__(self, draft: Draft) -> None:
@@ -85,7 +85,7 @@ class _Arguments:
             return getattr(x, "_make", tuple)(self.example(item, False, on_alignment) for item in x)
         if isinstance(x, Spec):
             self.parameters.append(Parameter("q", x))
-            return _Pointer(x.dtype, on_alignment and bool(low_bits(x) % 16 == 0))
+            return _Pointer(x.dtype.to_real(), on_alignment and bool(low_bits(x) % 16 == 0))
         if isinstance(x.value if isinstance(x, Number) else x, float):
             self.parameters.append(Parameter("f", x))
             return 0.5
@@ -146,7 +146,13 @@ def _through_triton(compiled: Any, programs: int, *arguments: Any) -> None:
 
 
 def _interpret(kernel: Any, programs: int, *arguments: Any) -> None:
-    kernel.run(*arguments, grid=(programs,), warmup=False)
+    kernel.run(*map(_as_real, arguments), grid=(programs,), warmup=False)
+
+
+def _as_real(x: Any) -> Any:
+    if type(x) is tuple:
+        return tuple(map(_as_real, x))
+    return torch.view_as_real(x) if isinstance(x, torch.Tensor) and x.is_complex() else x
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:

@@ -24,27 +24,40 @@ def _summed(values: Tensor, places: Tensor, count: int) -> Tensor:
     return wide.new_zeros(*values.shape[:-1], count).index_add(-1, places, wide).to(values.dtype)
 
 
+def _at_places(values: Tensor, places: Tensor, count: int) -> Tensor:
+    """Without repeats nothing is added, because a sum would lose the sign of -0."""
+    return _summed(values, places, count) if count < len(places) else entries.placed(values, places.long(), count)
+
+
+def _check_ranges(indices: Sequence[Tensor], shape: Sequence[int], *wanted: Tensor) -> list[int]:
+    """It also reads the `wanted` numbers, so that a GPU is waited for once."""
+    if not len(indices[0]):
+        return []
+    found = torch.hstack([*(bound for index in indices for bound in torch.aminmax(index)), *wanted]).tolist()
+    for dim, (size, least, most) in enumerate(zip(shape, found[::2], found[1::2], strict=False)):
+        validate.check_bounds(f"the indices of dimension {dim} of shape {tuple(shape)}", least, most, 0, size)
+    return found[2 * len(shape) :]
+
+
 def from_coordinates(indices: Sequence[Tensor], values: Tensor, shape: Sequence[int]) -> SparseTensor:
     """A CSR tensor in new memory, from one untrusted index vector for each dimension. Duplicates are summed."""
     shape = validate.checked_shape(shape, 1)
-    for dim, (index, size) in enumerate(zip(indices, shape, strict=True)):
-        validate.check_range(f"the indices of dimension {dim} of shape {tuple(shape)}", index, 0, size)
     check_values(values, indices[0].shape)
     if len(shape) == 2 and len(indices[0]) <= validate.INDEX_LIMIT and compiled.serves(*indices):
+        _check_ranges(indices, shape)
         offsets, columns, places = compiled.from_coordinates(indices[0], indices[1], shape[0])
-        if len(columns) < len(places):
-            values = _summed(values, places, len(columns))
-        else:  # A sum would lose the sign of -0.
-            values = entries.placed(values, places.long(), len(columns))
-        return wrap(values, Pattern._from_csr(offsets, columns, shape, 1))
-    keys = torch.zeros_like(indices[0], dtype=torch.int64)
-    for index, size in zip(indices, shape, strict=True):
-        keys = keys * size + index
-    if bool((keys[1:] > keys[:-1]).all()):
-        values = values.clone(memory_format=torch.contiguous_format)
-    else:
-        keys, places = torch.unique(keys, return_inverse=True)
-        values = _summed(values, places, len(keys))
+        return wrap(_at_places(values, places, len(columns)), Pattern._from_csr(offsets, columns, shape, 1))
+    keys = indices[0].long()
+    for index, size in zip(indices[1:], shape[1:], strict=True):
+        keys = torch.add(index, keys, alpha=size)
+    keys, order = keys.sort(stable=True)
+    ranks = torch.ne(keys, keys.roll(1)).cumsum(0)  # From 1, unless all keys are equal.
+    ranks = ranks - ranks[:1]
+    count = 1 + sum(_check_ranges(indices, shape, ranks[-1:])) if len(keys) else 0
+    places = torch.empty_like(ranks).scatter_(0, order, ranks)
+    if count < len(keys):
+        keys = keys.new_empty(count).scatter_(0, ranks, keys)
+    values = _at_places(values, places, count)
     width = max(1, shape[-1])
     return wrap(values, Pattern._from_blocks(keys // width, keys % width, shape, 1))
 

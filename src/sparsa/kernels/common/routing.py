@@ -31,11 +31,12 @@ def dtype_obstacles(dtype: torch.dtype, *backends: str) -> dict[str, str | None]
     return dict.fromkeys(backends or ("triton", "cpu"), None if dtype in KERNEL_DTYPES else f"it has no {dtype} kernel")
 
 
-def entry_obstacles(dtype: torch.dtype, block_size: int, *backends: str) -> dict[str, str | None]:
-    """For an operation whose C++ also takes float64 and complex values, in blocks of one entry."""
-    obstacles = dtype_obstacles(dtype, *backends)
+def entry_obstacles(dtype: torch.dtype, block_size: int) -> dict[str, str | None]:
+    """For an operation whose C++ and Triton also take float64 and complex values, in blocks of one entry."""
+    obstacles = dtype_obstacles(dtype)
     if dtype in SCALAR_NAMES and dtype not in KERNEL_DTYPES:
-        obstacles["cpu"] = None if block_size == 1 else f"it has no {dtype} kernel for blocks larger than 1"
+        reason = None if block_size == 1 else f"it has no {dtype} kernel for blocks larger than 1"
+        obstacles = {"triton": reason, "cpu": reason}
     return obstacles
 
 

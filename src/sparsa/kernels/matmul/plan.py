@@ -94,8 +94,9 @@ def plan_product(product: Product, out: Tensor, backend: str | None) -> None:
     """Unlike a back end, it takes sizes of zero."""
     if out.numel() and product.structure.nnz:
         obstacles = obstacles_for(out.dtype)
-        if out.dtype.is_complex:
-            obstacles = entry_obstacles(out.dtype, product.structure.block_size, *obstacles)
+        if out.dtype.is_complex or out.dtype is torch.float64:
+            obstacles = entry_obstacles(out.dtype, product.structure.block_size)
+            obstacles |= {} if out.dtype.is_complex else {"cpu": None}
         plan_kernel("matmul", "matmul.multiply", backend, obstacles, product, out)
     else:
         step(Epilogue.apply_in_place, product.epilogue, out.zero_())

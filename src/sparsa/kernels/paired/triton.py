@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sparsa.kernels.common.dtypes import dot_precision
 from sparsa.kernels.common.lines import stacked_rows
+from sparsa.kernels.common.triton import add_product, load_parts, store_parts, widened
 from sparsa.kernels.paired.problem import Factor, stored_pairs
 from sparsa.pattern import Pattern
 from sparsa.pattern.pattern import offsets_of
@@ -34,7 +35,7 @@ def multiply(left: Factor, right: Factor, pattern: Pattern, out: Tensor) -> None
         paired_search_kernel, batch * ceil_div(pattern.nnz, group), left.values, right.values, out,
         rows.offsets, rows.columns, rows.order, columns.offsets, columns.columns, columns.order,
         stacked_rows(pattern), pattern.column_indices, *counts, rows.block_rows, columns.block_rows,
-        BLOCK=size, GROUP=group, num_warps=1 if size > 1 else 4, **flips,
+        BLOCK=size, GROUP=group, COMPLEX=out.dtype.is_complex, num_warps=1 if size > 1 else 4, **flips,
     )  # fmt: skip
 
 
@@ -85,7 +86,7 @@ def paired_search_kernel(
     left_order: tl.tensor, right_offsets: tl.tensor, right_inner: tl.tensor, right_order: tl.tensor, rows: tl.tensor,
     columns: tl.tensor, left_nnz: tl.tensor, right_nnz: tl.tensor, nnz: tl.tensor, block_rows: tl.tensor,
     block_columns: tl.tensor, BLOCK: tl.constexpr, GROUP: tl.constexpr, LEFT_TRANSPOSED: tl.constexpr,
-    RIGHT_TRANSPOSED: tl.constexpr,
+    RIGHT_TRANSPOSED: tl.constexpr, COMPLEX: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each of GROUP blocks walks the shorter of its row and its column, and looks each entry up in the other."""
     programs = tl.cdiv(nnz, GROUP)
@@ -103,7 +104,8 @@ def paired_search_kernel(
     steps, length = tl.where(blocks < nnz, tl.minimum(a_count, b_count), 0), tl.maximum(a_count, b_count)
     halvings = (tl.max(length).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 126
     elements = tl.arange(0, BLOCK * BLOCK)[None, :]
-    sums = tl.zeros((GROUP, BLOCK * BLOCK), tl.float32)
+    real = widened(tl.zeros((GROUP, BLOCK * BLOCK), out.dtype.element_ty))
+    imaginary = real
     for step in range(tl.max(steps)):
         wanted, at = tl.load(walked + step, step < steps, -1), tl.zeros_like(length)
         for halving in range(tl.minimum(halvings, 31) - 1, -1, -1):
@@ -118,7 +120,7 @@ def paired_search_kernel(
             y = tl.load(right_order + y, met, 0)
         x_block, y_block = (batch * left_nnz + x) * (BLOCK * BLOCK), (batch * right_nnz + y) * (BLOCK * BLOCK)
         for k in tl.static_range(BLOCK):
-            first = tl.load(left + x_block + _within(elements // BLOCK, k, BLOCK, LEFT_TRANSPOSED), met, 0.0)
-            second = tl.load(right + y_block + _within(k, elements % BLOCK, BLOCK, RIGHT_TRANSPOSED), met, 0.0)
-            sums += first.to(tl.float32) * second.to(tl.float32)
-    tl.store(out + (batch * nnz + blocks) * (BLOCK * BLOCK) + elements, sums.to(out.dtype.element_ty), blocks < nnz)
+            first = load_parts(left, x_block + _within(elements // BLOCK, k, BLOCK, LEFT_TRANSPOSED), met, COMPLEX)
+            second = load_parts(right, y_block + _within(k, elements % BLOCK, BLOCK, RIGHT_TRANSPOSED), met, COMPLEX)
+            real, imaginary = add_product(real, imaginary, first, second, COMPLEX)
+    store_parts(out, (batch * nnz + blocks) * (BLOCK * BLOCK) + elements, (real, imaginary), blocks < nnz, COMPLEX)

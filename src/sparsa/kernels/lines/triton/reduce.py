@@ -1,5 +1,8 @@
 """Row and column reductions, and their adjoint, in Triton."""
 
+from collections.abc import Callable
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,17 +21,38 @@ from sparsa.kernels.lines.triton.walk import (
     summarise,
 )
 from sparsa.pattern import Pattern
+from sparsa.runtime.plan import step
 
 _SUMMARIES = {"sum": SUM, "amax": MAX, "logsumexp": EXP}
 
 
 def reduce(values: Tensor, pattern: Pattern, kind: str, columns: bool, out: Tensor) -> None:
+    if out.dtype.is_complex:
+        return _by_parts(lambda x, to: reduce(x, pattern, kind, columns, to), values, out)
     operands = (values, None, out)
     launch_over_lines(reduce_lines_kernel, pattern, columns, operands, _SUMMARIES[kind], *out.shape[1:])
 
 
 def spread(numbers: Tensor, pattern: Pattern, columns: bool, out: Tensor) -> None:
+    if out.dtype.is_complex:
+        return _by_parts(lambda x, to: spread(x, pattern, columns, to), numbers, out)
     launch_over_lines(spread_lines_kernel, pattern, columns, (numbers, None, out), None, *numbers.shape[1:])
+
+
+def _by_parts(plan: Callable[[Tensor, Tensor], None], source: Tensor, out: Tensor) -> None:
+    """A sum takes the real and the imaginary parts as two batch entries."""
+    parts, results = (x.new_empty((2, *x.shape), dtype=x.dtype.to_real()) for x in (source, out))
+    step(_take_apart, source, parts)
+    plan(parts.flatten(0, 1), results.flatten(0, 1))
+    step(_put_together, results, out)
+
+
+def _take_apart(numbers: Tensor, parts: Tensor) -> None:
+    parts.copy_(torch.view_as_real(numbers).movedim(-1, 0))
+
+
+def _put_together(parts: Tensor, numbers: Tensor) -> None:
+    torch.view_as_real(numbers).copy_(parts.movedim(0, -1))
 
 
 @triton.jit

@@ -13,8 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsa.kernels.common.dtypes import wide_dtype
 from sparsa.kernels.common.lines import Lines, lines_of
-from sparsa.kernels.common.triton import bitmap_has
+from sparsa.kernels.common.triton import bitmap_has, widened
 from sparsa.pattern import Pattern
 from sparsa.pattern.validate import INDEX_LIMIT, ceil_div
 from sparsa.runtime.env import is_capturing
@@ -93,7 +94,7 @@ def launch_over_lines(
     else:
         partials = None
         if summary is not None:
-            partials = pieces.new_empty((batch, pieces.shape[0], size, 2), dtype=torch.float32)
+            partials = pieces.new_empty((batch, pieces.shape[0], size, 2), dtype=wide_dtype(operands[0].dtype))
             run(line_partials_kernel, config.piece, pieces, partials, SUMMARY=summary.value)
         run(kernel, config.piece, pieces, partials, *arguments, **constants)
     run(kernel, config.whole, None, None, *arguments, **constants)
@@ -160,13 +161,13 @@ def locate(span: tl.tuple, done: tl.tensor, BLOCK: tl.constexpr, WIDTH: tl.const
 
 @triton.jit
 def read(x: tl.tensor, y: tl.tensor, where: tl.tuple, SUMMARY: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A tile of x and of y (x again without y), in float32, neutral where nothing is present."""
+    """A tile of x and of y (x again without y), widened, neutral where nothing is present."""
     elements, stored, present = where
     neutral: tl.constexpr = -INFINITY if SUMMARY >= MAX else 0.0
-    first = tl.where(present, tl.load(x + elements, stored).to(tl.float32), neutral)
+    first = tl.where(present, widened(tl.load(x + elements, stored)), neutral)
     second = first
     if y is not None:
-        second = tl.where(present, tl.load(y + elements, stored).to(tl.float32), 0.0)
+        second = tl.where(present, widened(tl.load(y + elements, stored)), 0.0)
     return first, second
 
 
@@ -181,7 +182,7 @@ def summarise_tile(x: tl.tensor, y: tl.tensor, SUMMARY: tl.constexpr) -> tuple[t
     """The summary of each lane of one tile."""
     if SUMMARY >= MAX:
         line_max = tl.max(x, 1)
-        total = tl.sum(tl.exp(x - shift_for(line_max)[:, None]) if SUMMARY == EXP else (x != x).to(tl.float32), 1)
+        total = tl.sum(tl.exp(x - shift_for(line_max)[:, None]) if SUMMARY == EXP else (x != x).to(x.dtype), 1)
     else:
         total = tl.sum(x * y if SUMMARY == DOT else x, 1)
         line_max = tl.zeros_like(total)

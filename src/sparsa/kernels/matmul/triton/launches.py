@@ -5,11 +5,11 @@ import functools
 import torch
 from torch import Tensor
 
-from sparsa.kernels.common.dtypes import dot_precision
+from sparsa.kernels.common.dtypes import KERNEL_DTYPES, dot_precision
 from sparsa.kernels.common.structure import Structure
 from sparsa.kernels.matmul import dense_route
 from sparsa.kernels.matmul.problem import Epilogue, Product, describe_product
-from sparsa.kernels.matmul.triton import kernels
+from sparsa.kernels.matmul.triton import kernels, wide
 from sparsa.kernels.matmul.triton.config import (
     Config,
     alternatives,
@@ -47,7 +47,11 @@ def multiply_by_rule(product: Product, out: Tensor) -> None:
         first_that_fits(functools.partial(multiply_sparse, product, out, config) for config in configs)
 
 
-multiply = tuned("matmul", multiply_by_rule, describe_product, candidates, written=(1,))
+_tuned = tuned("matmul", multiply_by_rule, describe_product, candidates, written=(1,))
+
+
+def multiply(product: Product, out: Tensor) -> None:
+    (_tuned if out.dtype in KERNEL_DTYPES else wide.multiply)(product, out)
 
 
 def maximum(product: Product, out: Tensor, winners: Tensor) -> None:

@@ -39,20 +39,23 @@ def segments_of(structure: Structure, limit: int) -> Segments:
 
 @derived
 def _segments(structure: Structure, limit: int) -> Segments | None:
-    offsets = structure.offsets.long()
-    starts, stops = offsets[:-1], offsets[1:]
-    rows = torch.arange(len(starts), device=offsets.device)
-    slots, splits, slot_count = torch.full_like(rows, -1), offsets.new_zeros((0, 3)), 0
+    starts, stops = structure.offsets[:-1].long(), structure.offsets[1:].long()
+    rows = torch.arange(len(starts), device=starts.device)
+    slots, splits, split_count, slot_count = torch.full_like(rows, -1), starts.new_empty((0, 3)), 0, 0
     if limit < structure.block_columns:  # Otherwise no row can be too long, and nothing waits for the device.
         if is_capturing():
             return None
-        pieces = ((stops - starts + limit - 1) // limit).clamp(min=1)
-        slot_stops = (pieces * (pieces > 1)).cumsum(0)
-        splits = torch.stack((rows, slot_stops - pieces, slot_stops), 1)[pieces > 1]
-        slot_count = int(slot_stops[-1])
-        rows = torch.repeat_interleave(pieces, output_size=len(rows) - len(splits) + slot_count)
+        pieces = (stops - starts + (limit - 1)) // limit
+        is_split = pieces > 1
+        slot_stops = (pieces * is_split).cumsum(0)
+        split_count, slot_count = torch.stack((is_split.sum(), slot_stops[-1])).tolist()
+    if split_count:
+        pieces = pieces.clamp_(min=1)
+        splits = torch.stack((rows, slot_stops - pieces, slot_stops), 1)
+        splits = splits[is_split.nonzero_static(size=split_count)[:, 0]]
+        rows = torch.repeat_interleave(pieces, output_size=len(rows) - split_count + slot_count)
         piece = torch.arange(len(rows), device=rows.device) - (pieces.cumsum(0) - pieces)[rows]
-        slots = torch.where(pieces[rows] > 1, (slot_stops - pieces)[rows] + piece, -1)
+        slots = torch.where(is_split[rows], (slot_stops - pieces)[rows] + piece, -1)
         starts = starts[rows] + piece * limit
         stops = torch.minimum(starts + limit, stops[rows])
     lengths = stops - starts

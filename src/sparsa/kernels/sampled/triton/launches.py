@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from sparsa.kernels.common.dtypes import dot_precision, has_half_dots
+from sparsa.kernels.common.dtypes import KERNEL_DTYPES, dot_precision, has_half_dots
 from sparsa.kernels.common.lines import stacked_rows
 from sparsa.kernels.sampled import dense_route
+from sparsa.kernels.sampled.triton import wide
 from sparsa.kernels.sampled.triton.kernels import bsr_sddmm, bsr_sddmm_short_k, csr_sddmm, sddmm_combine
 from sparsa.kernels.sampled.triton.tiles import tiles_of
 from sparsa.pattern import Pattern
@@ -105,7 +106,11 @@ def _by_rule(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> None
     first_that_fits(functools.partial(sample, left, right, pattern, out, config) for config in configs)
 
 
-sampled_product = tuned("sampled product", _by_rule, dense_route.describe_product, _candidates, written=(3,))
+_tuned = tuned("sampled product", _by_rule, dense_route.describe_product, _candidates, written=(3,))
+
+
+def sampled_product(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor) -> None:
+    (_tuned if out.dtype in KERNEL_DTYPES else wide.sampled_product)(left, right, pattern, out)
 
 
 def sample(left: Tensor, right: Tensor, pattern: Pattern, out: Tensor, config: Config) -> None:
