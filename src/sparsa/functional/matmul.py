@@ -10,6 +10,7 @@ from torch import Tensor
 from sparsa.functional.sparse_product import sparse_product
 from sparsa.kernels.common.dtypes import wide_dtype
 from sparsa.kernels.matmul.amax_op import sparse_matmul_amax
+from sparsa.kernels.matmul.linear import try_linear
 from sparsa.kernels.matmul.op import sparse_matmul
 from sparsa.pattern import Pattern
 from sparsa.runtime.autocast import autocast
@@ -83,6 +84,9 @@ def _sparse_dense(sparse: SparseTensor, dense: Tensor, reduce: str) -> Tensor:
     _check_shapes(sparse.shape, dense.shape)
     values, pattern, transposed = unwrap_stored(sparse)
     values, dense = cast_operands(values, dense)
+    is_token = reduce == "sum" and dense.ndim == 1  # A layer's plan spares the host the views below.
+    if is_token and (out := try_linear(dense, values, pattern, None, None, None, transposed)) is not None:
+        return out
     columns = dense if dense.ndim > 1 else dense.unsqueeze(-1)
     if reduce == "sum":
         out = _sum(values, pattern, transposed, columns)

@@ -70,6 +70,8 @@ def _take_lines(sparse: SparseTensor, dim: int, lines: Tensor) -> SparseTensor:
 
 
 def _take(sparse: SparseTensor, dim: int, item: Any) -> SparseTensor:
+    if item is WHOLE:
+        return sparse
     require_indices(sparse, "slicing rows and columns")
     if isinstance(item, slice):
         if item.step is not None and item.step < 1:

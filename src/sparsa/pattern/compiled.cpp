@@ -28,7 +28,7 @@ extern "C" int transpose(const int32_t* offsets, const int32_t* columns, int64_t
 // `out_columns` has room for all the entries. Returns in `total` how many are distinct.
 extern "C" int from_coordinates(const int64_t* rows, const int64_t* columns, int64_t count, int64_t height, int64_t* total,
                                 int32_t* out_offsets, int32_t* out_columns, int32_t* places) {
-  const Scratch<int64_t> keys(count);
+  const Scratch<int64_t> keys(count + kSortedAtOnce);
   const Scratch<int32_t> sources(count);
   if (!keys || !sources) return kNoMemory;
   std::fill_n(out_offsets, height + 1, 0);

@@ -50,7 +50,7 @@ extern "C" int take_columns(const int32_t* offsets, const int32_t* columns, int6
     next += copies;
   }
   if (ascends) return kDone;
-  const Scratch<int64_t> keys(count);
+  const Scratch<int64_t> keys(count + kSortedAtOnce);
   if (!keys) return kNoMemory;
   for (int64_t row = 0; row < rows; ++row) {
     const int64_t first = out_offsets[row], length = out_offsets[row + 1] - first;
