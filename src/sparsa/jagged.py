@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sparsa.functional.attention.checks import check_dense
 from sparsa.functional.attention.jagged import check_jagged, offsets_of
 from sparsa.runtime.torch_private.nested import ragged_dim
+from sparsa.tensor.checks import check_dense
 
 __all__ = ["from_lengths", "from_padded", "to_padded"]
 

@@ -81,6 +81,15 @@ ANY_SHAPE = {
     "any": lambda x: x.relu().any(0, keepdim=True),
     "norm": lambda x: x.relu().norm(dim=-1),
     "other norms": lambda x: sum(torch.linalg.vector_norm(x, p, 0) for p in (0, 0.5, 1, 3, torch.inf)),
+    "linalg.norm": lambda x: torch.linalg.norm(x) + torch.linalg.norm(x, 1, -1) + torch.linalg.norm(x, dim=[-1]),
+    "matrix norms": lambda x: sum(torch.linalg.matrix_norm(x, p) for p in ("fro", 1, torch.inf)),
+    "a matrix norm across": lambda x: torch.linalg.norm(x, torch.inf, (-1, 0), keepdim=True),
+    "linalg.diagonal": lambda x: torch.linalg.diagonal(x, offset=1),
+    "where": lambda x: torch.stack(torch.where(x.relu())),
+    "vstack": lambda x: torch.vstack([x, x * 2]),
+    "hstack": lambda x: torch.hstack([x, x * 2]),
+    "to complex": lambda x: x.mT.to(x.device, dtype=torch.complex128) * (1 - 2j),
+    "complex like another": lambda x: x.type_as(x.cdouble() * 1j) * 2j,
     "normalize": lambda x: F.normalize(x, 1, dim=-1) + F.normalize(x, dim=-2),
     "einsum": lambda x: torch.einsum("...ij,aib->b...aj", x, _fixed(x, 2, x.shape[-2], 3)),
     "einsum with a vector": lambda x: torch.einsum("...j,...ij", _fixed(x, *x.shape[:-2], x.shape[-1]), x),
@@ -181,6 +190,8 @@ def test_bad_input():
         (NotImplementedError, "no product", lambda: torch.einsum("ij,ij->i", s, s)),
         (ValueError, "does not fit", lambda: torch.einsum("ijk,k", s, torch.ones(10))),
         (NotImplementedError, "use topk", s.sort),
+        (NotImplementedError, "matrix norm of order 2", lambda: torch.linalg.norm(s, 2)),
+        (ValueError, r"two dimensions, got \(0, 1, 2\)", lambda: torch.linalg.norm(stack, 1)),
     ]:
         with pytest.raises(error, match=message):
             call()

@@ -14,12 +14,13 @@ from torch import Tensor
 from sparsa import masks
 from sparsa.compat._kv_cache import check_below, rotated, slots
 from sparsa.functional.attention.api import attention, run_attention
-from sparsa.functional.attention.checks import check_dense, per_head
+from sparsa.functional.attention.checks import per_head
 from sparsa.functional.attention.jagged import is_jagged_mask
 from sparsa.functional.attention.masks import AnyMask, is_float_mask
 from sparsa.functional.attention.score_mod import ScoreMod, passable
 from sparsa.pattern.validate import INDEX_LIMIT
 from sparsa.runtime.backend import forced_backend
+from sparsa.tensor.checks import check_dense
 from sparsa.tensor.tracing import untraced
 
 __all__ = [

@@ -9,11 +9,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sparsa.distributed._group import agreed, all_to_all, gather_numbers
-from sparsa.functional.matmul import REDUCTIONS, cast_operands, check_strided
+from sparsa.functional.matmul import REDUCTIONS, cast_operands
 from sparsa.functional.matmul import matmul as local_matmul
 from sparsa.kernels.common.dtypes import wide_dtype
 from sparsa.pattern import Pattern
 from sparsa.tensor import SparseTensor, unwrap, wrap
+from sparsa.tensor.checks import check_dense
 from sparsa.tensor.tracing import untraced
 
 _ROUTES = "distributed routes"
@@ -41,7 +42,7 @@ def matmul(a: SparseTensor, x: Tensor, group: Any = None, *, reduce: str = "sum"
     def check() -> tuple[Any, str, list[int]]:
         if not isinstance(a, SparseTensor):
             raise TypeError(f"a must be a sparse tensor, got {type(a).__name__}")
-        check_strided("x", x)
+        check_dense("x", x)
         if a.dim() != 2 or x.dim() != 2 or reduce not in REDUCTIONS:
             raise ValueError(
                 f"a and x must be matrices and reduce one of {REDUCTIONS}, "

@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsa.functional.matmul import cast_operands, check_strided, matmul
+from sparsa.functional.matmul import cast_operands, matmul
 from sparsa.kernels.matmul.linear import try_linear
 from sparsa.kernels.matmul.op import sparse_matmul
 from sparsa.kernels.matmul.problem import Epilogue, check_activation
@@ -16,6 +16,7 @@ from sparsa.runtime.backend import forced_backend
 from sparsa.runtime.dispatch import implements
 from sparsa.runtime.torch_private.shortcuts import any_autocast
 from sparsa.tensor import SparseTensor, entries, traced, unwrap_stored
+from sparsa.tensor.checks import check_dense
 
 __all__ = ["linear"]
 
@@ -63,7 +64,7 @@ def linear_from_values(
     may_be_quick = out is None and not any_autocast()
     if may_be_quick and (result := try_linear(x, values, pattern, bias, activation, residual, transposed)) is not None:
         return result
-    check_strided("x", x)
+    check_dense("x", x)
     check_activation(activation)
     if len(pattern.shape) != 2 or values.ndim != (1 if pattern.block_size == 1 else 3):
         raise ValueError(
@@ -107,7 +108,7 @@ def _checked_bias(bias: Tensor, height: int, x: Tensor) -> Tensor:
 
 
 def _check_addend(name: str, addend: Tensor, shape: tuple[int, ...], x: Tensor) -> None:
-    check_strided(name, addend)
+    check_dense(name, addend)
     sizes = zip(reversed(addend.shape), reversed(shape), strict=False)
     if addend.shape != shape and (addend.ndim > len(shape) or any(own != size and own != 1 for own, size in sizes)):
         raise ValueError(f"{name} must broadcast to shape {shape}, got {tuple(addend.shape)}")

@@ -69,6 +69,11 @@ def _nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     return tuple(coordinates) if as_tuple else torch.stack(coordinates, 1)
 
 
+@implements(torch.where)
+def _where(condition: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return NotImplemented if args or kwargs else _nonzero(condition, as_tuple=True)
+
+
 @implements(torch.diagonal, Tensor.diagonal)
 def _diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
     if not isinstance(input, SparseTensor):
@@ -80,6 +85,11 @@ def _diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> A
     top, left = max(0, -offset), max(0, offset)
     steps = torch.arange(max(0, min(input.shape[-2] - top, input.shape[-1] - left)), device=input.device)
     return entries_at(input, steps + top, steps + left)
+
+
+@implements(torch.linalg.diagonal)
+def _last_diagonal(A: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Any:
+    return _diagonal(A, offset, dim1, dim2)
 
 
 @implements(torch.diag, Tensor.diag)

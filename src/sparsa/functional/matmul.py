@@ -17,6 +17,7 @@ from sparsa.runtime.autocast import autocast
 from sparsa.runtime.backend import forced_backend
 from sparsa.runtime.dispatch import implements, unsupported
 from sparsa.tensor import SparseTensor, entries, traced, unwrap_stored
+from sparsa.tensor.checks import check_dense
 
 __all__ = ["matmul"]
 
@@ -52,15 +53,6 @@ def matmul(a: Tensor, b: Tensor, *, reduce: str = "sum", pattern: Pattern | None
     return _dense_sparse(a, b) if isinstance(b, SparseTensor) else torch.matmul(a, b)
 
 
-def check_strided(name: str, tensor: Any) -> None:
-    if not isinstance(tensor, Tensor) or isinstance(tensor, SparseTensor):
-        raise TypeError(f"{name} must be a dense tensor, got {type(tensor).__name__}")
-    if tensor.is_nested:
-        raise TypeError(f"{name} must be a dense tensor, got a nested one")
-    if tensor.layout != torch.strided:
-        raise TypeError(f"{name} must be a dense tensor, got layout {tensor.layout}; see sparsa.from_torch")
-
-
 def cast_operands(values: Tensor, dense: Tensor) -> tuple[Tensor, Tensor]:
     """Both operands after autocast, which must leave them alike."""
     if values.device != dense.device:
@@ -80,7 +72,7 @@ def _check_shapes(a: torch.Size, b: torch.Size) -> None:
 
 
 def _sparse_dense(sparse: SparseTensor, dense: Tensor, reduce: str) -> Tensor:
-    check_strided("the other operand", dense)
+    check_dense("the other operand", dense)
     _check_shapes(sparse.shape, dense.shape)
     values, pattern, transposed = unwrap_stored(sparse)
     values, dense = cast_operands(values, dense)
@@ -100,7 +92,7 @@ def _sparse_dense(sparse: SparseTensor, dense: Tensor, reduce: str) -> Tensor:
 
 
 def _dense_sparse(dense: Tensor, sparse: SparseTensor) -> Tensor:
-    check_strided("the other operand", dense)
+    check_dense("the other operand", dense)
     _check_shapes(dense.shape, sparse.shape)
     values, pattern, transposed = unwrap_stored(sparse)
     values, dense = cast_operands(values, dense)
@@ -233,7 +225,7 @@ def _addmm(
 ) -> Any:
     if not _is_ours("addmm", out, mat1, mat2):
         return NotImplemented
-    check_strided("the input of addmm", input)
+    check_dense("the input of addmm", input)
     _check_dimensions("addmm", (mat1, mat2), (2, 2))
     product = matmul(mat1, mat2)
     if beta == 0:  # As in PyTorch, even NaN in the input is then ignored.

@@ -51,6 +51,22 @@ def _pin_memory(tensor: Tensor) -> Any:
     return wrap(values.pin_memory(), pattern, transposed)
 
 
+def _register_cast(function: Callable[..., Any], implied: torch.dtype | None) -> None:
+    @implements(function)
+    def to_complex(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        """PyTorch would take the real part of the gradient by viewing its memory."""
+        dtypes = [getattr(x, "dtype", x) for x in (implied, *args, *kwargs.values())]
+        dtype = next((x for x in dtypes if isinstance(x, torch.dtype) and x.is_complex), None)
+        if dtype is None or not isinstance(tensor, SparseTensor) or tensor.is_complex():
+            return NotImplemented
+        values, pattern, transposed = unwrap_stored(tensor)
+        return function(wrap(values.to(dtype), pattern, transposed), *args, **kwargs)
+
+
+for _name, _implied in {"to": None, "type_as": None, "cfloat": torch.complex64, "cdouble": torch.complex128}.items():
+    _register_cast(getattr(Tensor, _name), _implied)
+
+
 @implements(Tensor.is_pinned)
 def _is_pinned(tensor: Any) -> bool:
     return (tensor._program if isinstance(tensor, Mask) else tensor._contents.values).is_pinned()

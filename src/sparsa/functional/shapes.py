@@ -3,6 +3,7 @@
 Each works on the largest blocks that it moves whole, and returns to its operand's block size.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -214,6 +215,10 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None, ou
     plan = fine[0]._cached_with(tuple(fine[1:]), ("cat", dim), lambda: relocation.concatenate(fine, dim))
     values = [entries.resample(*part, pattern) for part, pattern in zip(parts, fine, strict=True)]
     return moved(torch.cat(values, entries.block_dimension(fine[0])), plan, size)
+
+
+implements(torch.vstack)(functools.partial(_cat, dim=0))
+implements(torch.hstack)(functools.partial(_cat, dim=1))
 
 
 @implements(torch.stack)

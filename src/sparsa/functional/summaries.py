@@ -133,3 +133,27 @@ def _norm(input: Tensor, p: Any = "fro", dim: Any = None, keepdim: bool = False,
     if not isinstance(input, SparseTensor) or p == "nuc":
         return NotImplemented
     return _vector_norm(input, 2 if p in ("fro", None) else p, dim, keepdim, **kwargs)
+
+
+@implements(torch.linalg.matrix_norm)
+def _matrix_norm(A: Tensor, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, **kwargs: Any) -> Any:
+    if not isinstance(A, SparseTensor):
+        return NotImplemented
+    if len(dim) != 2:
+        raise ValueError(f"a matrix norm takes two dimensions, got {dim}")
+    if ord == "fro":
+        return _vector_norm(A, 2, dim, keepdim, **kwargs)
+    if ord not in (1, torch.inf):
+        raise unsupported(f"a matrix norm of order {ord!r}")
+    summed, compared = dim if ord == 1 else dim[::-1]
+    norms = _vector_norm(A, 1, summed, True, **kwargs).amax(compared, True)
+    return norms if keepdim else norms.squeeze(dim)
+
+
+@implements(torch.linalg.norm)
+def _either_norm(input: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False, **kwargs: Any) -> Any:
+    if not isinstance(input, SparseTensor):
+        return NotImplemented
+    if ord is None or len(checked_dimensions(dim, input.dim())) == 1:
+        return _vector_norm(input, 2 if ord is None else ord, dim, keepdim, **kwargs)
+    return _matrix_norm(input, ord, tuple(range(input.dim())) if dim is None else dim, keepdim, **kwargs)

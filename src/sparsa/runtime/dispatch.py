@@ -17,8 +17,13 @@ _NEAREST = {
         "numpy __array__ tolist": "to_scipy()",
         "to_sparse to_sparse_coo to_sparse_csr coalesce": "to_torch()",
         "linalg_solve linalg_inv inverse linalg_eigh linalg_svd linalg_cholesky": "to_scipy() and scipy.sparse.linalg",
-        "tensordot inner baddbmm addmv linalg_matrix_power matrix_power": "matmul or einsum",
-        "flip roll pad": "index_select or cat",
+        "tensordot inner baddbmm addmv linalg_multi_dot linalg_matrix_power matrix_power": "matmul or einsum",
+        "flip roll pad column_stack diff": "index_select or cat",
+        "tile": "repeat",
+        "triu_ tril_": "triu or tril",
+        "nansum nanmean": "nan_to_num and sum",
+        "dist mse_loss l1_loss": "the norm of the difference",
+        "cosine_similarity": "F.normalize, a product and sum",
         "masked_select": "nonzero and indexing",
     }.items()
     for name in names.split()

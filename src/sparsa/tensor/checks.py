@@ -1,4 +1,4 @@
-"""Checks of the plain tensors that a sparse one is built from."""
+"""Checks of plain tensors: operands, and what a sparse tensor is built from."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,9 +10,12 @@ from sparsa.runtime.torch_private.interception import constant
 
 
 def check_dense(name: str, tensor: Any) -> None:
-    if not isinstance(tensor, Tensor) or hasattr(type(tensor), "pattern"):  # a sparse tensor or a mask
+    # Sparse tensors and masks have a `pattern`.
+    if type(tensor) is not Tensor and (not isinstance(tensor, Tensor) or hasattr(type(tensor), "pattern")):
         raise TypeError(f"{name} must be a dense tensor, got {type(tensor).__name__}")
-    if tensor.layout != torch.strided:
+    if tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got a nested one")
+    if tensor.layout is not torch.strided:
         raise TypeError(f"{name} must be a dense tensor, got layout {tensor.layout}; see sparsa.from_torch")
 
 

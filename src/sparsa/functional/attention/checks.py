@@ -10,22 +10,13 @@ from torch import Tensor
 
 from sparsa.kernels.attention.problem import ACTIVATIONS, capacity_of
 from sparsa.kernels.common.dtypes import wide_dtype
-from sparsa.masks import Mask
 from sparsa.runtime.autocast import autocast
-from sparsa.tensor import SparseTensor
+from sparsa.tensor.checks import check_dense
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _MAX_LENGTH = 2**31 - 1
 
 Sizes = tuple[int, int, int, int]  # of the scores: batch, heads, queries, keys
-
-
-def check_dense(name: str, x: object) -> None:
-    """`x` is an ordinary tensor."""
-    if type(x) is not Tensor and (not isinstance(x, Tensor) or isinstance(x, (SparseTensor, Mask))):
-        raise TypeError(f"{name} must be a dense tensor, got {type(x).__name__}")
-    if x.layout is not torch.strided or x.is_nested:
-        raise TypeError(f"{name} must be a dense tensor, got a {'nested' if x.is_nested else x.layout} one")
 
 
 def check_beside(name: str, x: Tensor, q: Tensor) -> None:

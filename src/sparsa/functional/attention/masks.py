@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsa.functional.attention.checks import Sizes, broadcast_lead, check_dense, check_float_beside
+from sparsa.functional.attention.checks import Sizes, broadcast_lead, check_float_beside
 from sparsa.kernels.attention.mask_source import MaskSource, up_to_diagonal
 from sparsa.kernels.attention.problem import Bias
 from sparsa.masks import Mask
@@ -17,6 +17,7 @@ from sparsa.runtime.tables import tables_of
 from sparsa.runtime.torch_private.interception import is_eager
 from sparsa.support.support import Support
 from sparsa.tensor import SparseTensor, unwrap, unwrap_stored
+from sparsa.tensor.checks import check_dense
 from sparsa.tensor.entries import to_blocks
 
 AnyMask = Tensor | Pattern | str | None

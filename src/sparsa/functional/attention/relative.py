@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsa.functional.attention.checks import Sizes, check_beside, check_dense, check_float_beside
+from sparsa.functional.attention.checks import Sizes, check_beside, check_float_beside
 from sparsa.kernels.attention.call import NO_COORDINATE
 from sparsa.kernels.common.dtypes import wide_dtype
+from sparsa.tensor.checks import check_dense
 
 MAX_TERMS = 8
 _MAX_BOUND = 2**30

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparsa.functional.attention.api import dense_attention, run_attention
-from sparsa.functional.attention.checks import check_dense
 from sparsa.functional.attention.plain import are_usual, try_plain
 from sparsa.masks import Mask
 from sparsa.runtime.backend import forced_backend
 from sparsa.runtime.dispatch import implements
+from sparsa.tensor.checks import check_dense
 
 
 @implements(F.scaled_dot_product_attention)
