@@ -25,9 +25,12 @@ extern "C" int transpose(const int32_t* offsets, const int32_t* columns, int64_t
   return kDone;
 }
 
-// `out_columns` has room for all the entries. Returns in `total` how many are distinct.
-extern "C" int from_coordinates(const int64_t* rows, const int64_t* columns, int64_t count, int64_t height, int64_t* total,
-                                int32_t* out_offsets, int32_t* out_columns, int32_t* places) {
+// `out_columns` has room for all the entries. Returns in `total` how many are distinct. Refuses any outside the shape.
+extern "C" int from_coordinates(const int64_t* rows, const int64_t* columns, int64_t count, uint64_t height, uint64_t width,
+                                int64_t* total, int32_t* out_offsets, int32_t* out_columns, int32_t* places) {
+  int64_t outside = 0;
+  for (int64_t n = 0; n < count; ++n) outside += (uint64_t(rows[n]) >= height) | (uint64_t(columns[n]) >= width);
+  if (outside) return kRefused;
   const Scratch<int64_t> keys(count + kSortedAtOnce);
   const Scratch<int32_t> sources(count);
   if (!keys || !sources) return kNoMemory;
@@ -36,7 +39,7 @@ extern "C" int from_coordinates(const int64_t* rows, const int64_t* columns, int
   accumulate(out_offsets, height);
   for (int64_t n = 0; n < count; ++n) keys[out_offsets[rows[n]]++] = key_of(columns[n], n);
   int64_t distinct = 0;
-  for (int64_t row = 0, start = 0; row < height; ++row) {
+  for (int64_t row = 0, start = 0; row < int64_t(height); ++row) {
     const int64_t stop = out_offsets[row];  // It has moved to the row's end.
     out_offsets[row] = distinct;
     write_sorted(keys + start, stop - start, out_columns + start, sources + start);

@@ -96,13 +96,14 @@ def take_lines(pattern: Pattern, dim: int, lines: Tensor) -> list[Tensor]:
     return _count_and_fill("take_rows" if dim == -2 else "take_columns", arguments, offsets, 2)
 
 
-def from_coordinates(rows: Tensor, columns: Tensor, height: int) -> list[Tensor]:
-    """The offsets and columns of a matrix's entries, which are in range, and the place of each among the distinct."""
-    count, total = len(rows), ctypes.c_int64()
+def from_coordinates(rows: Tensor, columns: Tensor, height: int, width: int) -> list[Tensor] | None:
+    """The offsets and columns of some entries, and each one's place among the distinct. None if one is outside."""
+    count, total = rows.shape[0], ctypes.c_int64()
     offsets, found, places = (rows.new_empty(size, dtype=torch.int32) for size in (height + 1, count, count))
     coordinates = rows.long().contiguous(), columns.long().contiguous()
-    _call("from_coordinates", *coordinates, count, height, total, offsets, found, places)
-    return [offsets, found[: total.value].clone(), places]
+    if _call("from_coordinates", *coordinates, count, height, width, total, offsets, found, places) == _REFUSED:
+        return None
+    return [offsets, found if total.value == count else found[: total.value].clone(), places]
 
 
 def union(first: Pattern, second: Pattern) -> list[Tensor]:

@@ -82,8 +82,10 @@ class Pattern:
         if not _are_real(tensors):
             return Pattern._wrap(tensors, shape, block_size)
         # Inference tensors have no version counter and cannot be saved for a later backward pass.
-        with torch.inference_mode(False), outside_transforms():
-            tensors = [x.clone() if x.is_inference() else x for x in map(constant, tensors)]
+        tensors = [constant(x) for x in tensors]
+        if any(map(Tensor.is_inference, tensors)):
+            with torch.inference_mode(False), outside_transforms():
+                tensors = [x.clone() if x.is_inference() else x for x in tensors]
         pattern = Pattern._wrap(tensors, shape, block_size)
         pattern._versions = versions(tensors)
         if is_capturing():

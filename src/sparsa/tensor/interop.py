@@ -43,10 +43,10 @@ def from_coordinates(indices: Sequence[Tensor], values: Tensor, shape: Sequence[
     """A CSR tensor in new memory, from one untrusted index vector for each dimension. Duplicates are summed."""
     shape = validate.checked_shape(shape, 1)
     check_values(values, indices[0].shape)
-    if len(shape) == 2 and len(indices[0]) <= validate.INDEX_LIMIT and compiled.serves(*indices):
-        _check_ranges(indices, shape)
-        offsets, columns, places = compiled.from_coordinates(indices[0], indices[1], shape[0])
-        return wrap(_at_places(values, places, len(columns)), Pattern._from_csr(offsets, columns, shape, 1))
+    in_cpp = len(shape) == 2 and indices[0].shape[0] <= validate.INDEX_LIMIT and compiled.serves(*indices)
+    if in_cpp and (built := compiled.from_coordinates(indices[0], indices[1], *shape)):  # Or the check below raises.
+        offsets, columns, places = built
+        return wrap(_at_places(values, places, columns.shape[0]), Pattern._from_csr(offsets, columns, shape, 1))
     keys = indices[0].long()
     for index, size in zip(indices[1:], shape[1:], strict=True):
         keys = torch.add(index, keys, alpha=size)
