@@ -153,8 +153,9 @@ def add_gradients(problem: Problem, results: Results, sums: Gradients) -> None:
     (scores, features), shapes = describe(problem), (head_shape(q.shape[3], align), head_shape(v.shape[3], align))
     outputs, *read = (tokens(x, align, None) for x in (out, q, grad_out))
     incoming = Incoming(*read, lse, lse.stride(0), lse.new_empty(lse.shape[1:]))  # type: ignore[call-arg, arg-type]
-    programs = q.shape[0] * q.shape[1] * ceil_div(q.shape[2], 32)
-    launch(attn_deltas, programs, outputs, incoming, grad_lse, scores._replace(function=None), features, 32, shapes[1])
+    height = 32 if shapes[1].padded * q.element_size() <= 512 else 16  # More would not fit in registers.
+    given = outputs, incoming, grad_lse, scores._replace(function=None), features, height, shapes[1]
+    launch(attn_deltas, q.shape[0] * q.shape[1] * ceil_div(q.shape[2], height), *given)
     tensors = incoming, *(tokens(x, align, None) for x in (k, v, *sums[:3]))
 
     def plan(limit: Config) -> None:
