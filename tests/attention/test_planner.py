@@ -191,6 +191,15 @@ def test_tables_of_rows_that_are_long_empty_or_out_of_bitmaps(monkeypatch):
     assert {FULL, SPANS, EVALUATED.value, 3} <= kinds and any(slot >= 0 for *_, slot in items)
 
 
+def test_scattered_blocks_of_a_head_that_overflows_the_cache_run_by_exact_length(every_setup, monkeypatch):
+    monkeypatch.setattr(planner, "_OVERFLOWING_BYTES", 0)
+    for repeats, processors in (2, 1), (1, 8):  # Only the second splits rows, and has room for more splits.
+        items, _ = check_table(_layout(200, 2000)._support, 64, 64, False, repeats, processors)
+        order = [(row // 4, -tiles) for row, _, tiles, _ in items]
+        assert order == sorted(order) and any(slot >= 0 for *_, slot in items) == (repeats == 1)
+    check(*every_setup.inputs(70, 200), _layout(70, 200))
+
+
 @pytest.mark.parametrize("bitmaps", [0, 4])
 def test_attention_under_a_function(every_setup, monkeypatch, bitmaps):
     """Partial tiles get their entries from bitmaps while those last, and then from the expression."""

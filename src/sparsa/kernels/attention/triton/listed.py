@@ -31,7 +31,7 @@ def listed_schedule(support: Support, demand: Demand, device: torch.device) -> S
         items, split_rows = _split_all_rows(tiles.row_offsets, count, limit)
         longest, slots = ceil_div(count, len(items)), len(items) if len(split_rows) else 0
     section, entries_per_section = section_of(demand, count // entries, longest)
-    items = _ordered(items, ceil_div(rows, demand.height) * entries_per_section, by_class=support.explicit is None)
+    items = longest_first(items, ceil_div(rows, demand.height) * entries_per_section, by_class=support.explicit is None)
     table, (_, split_rows_at, tiles_at, bitmaps_at, spans_at) = _pack(items, split_rows, tiles, columns, device)
     is_banded = tiles.band[0] > 1 - rows or tiles.band[1] < columns - 1
     return with_walk(
@@ -78,7 +78,7 @@ def _split_all_rows(offsets: Tensor, count: int, limit: int) -> tuple[Tensor, Te
     return items, split_rows if splits > 1 else split_rows[:0]
 
 
-def _ordered(items: Any, rows_per_section: int, by_class: bool) -> Any:
+def longest_first(items: Any, rows_per_section: int, by_class: bool) -> Any:
     """Longest first in each section.
 
     Neighbouring rows of a structured mask share their keys, so there only lengths a factor of two apart change places.

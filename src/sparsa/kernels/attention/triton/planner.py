@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsa.kernels.attention.triton.listed import longest_first
 from sparsa.kernels.attention.triton.order_kernel import Ordering, attn_plan_items
 from sparsa.kernels.attention.triton.schedule import (
     HEADER,
@@ -22,7 +23,7 @@ from sparsa.kernels.attention.triton.schedule import (
 from sparsa.kernels.attention.triton.tile_kernels import attn_plan_spans, attn_plan_terms, attn_plan_tiles
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.gpu_launch import launch
-from sparsa.runtime.plan import Planned, empty, observed
+from sparsa.runtime.plan import Planned, empty, observed, step
 from sparsa.runtime.symbols import either, larger, smaller
 from sparsa.runtime.tables import derived
 from sparsa.scores.expression import Expression
@@ -34,6 +35,7 @@ from sparsa.support.support import Support
 # Each tile row keeps the entries of its first few partial tiles as bitmaps, which are quicker than the expression.
 _BITMAP_WORDS, _FEWEST_BITMAPS = 1 << 22, 4
 _MOST_WORDS = 2**31 - 1
+_OVERFLOWING_BYTES = 40 << 20  # of one head, which is then far more than L2 holds
 
 Pair = tuple[int, int]
 
@@ -139,4 +141,13 @@ def _layout(demand: Demand, shape: Pair, band: Pair, capacity: int) -> tuple[Sch
 def _ordered(schedule: Schedule, ordering: Ordering, demand: Demand) -> Schedule:
     sections = ceil_div(demand.entries, larger(ordering.cached_heads // ordering.repeats, 1))
     launch(attn_plan_items, sections, schedule.walk._replace(masking=None), ordering, 256, num_warps=8)
+    if schedule.looks_up and demand.head_bytes > _OVERFLOWING_BYTES:
+        step(_sort_items, schedule.walk.table, schedule.walk.items, schedule.walk.tile_rows)
     return schedule
+
+
+def _sort_items(table: Tensor, capacity: int, tile_rows: int) -> None:
+    """By their exact lengths. Rows of scattered blocks then sweep the keys in step, and find them in L2."""
+    items = table[HEADER : HEADER + 4 * capacity].view(capacity, 4)
+    is_spare = torch.arange(capacity, device=table.device)[:, None] >= table[0]
+    items.copy_(longest_first(items.masked_fill(is_spare, _MOST_WORDS), tile_rows, by_class=False))
