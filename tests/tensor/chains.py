@@ -51,6 +51,7 @@ PATTERNS = """
     sparsa.outer_add(a.sum(-1), {D(N)}, a.pattern) ; a.with_pattern({K(M, N)}.pattern)
 """
 ROWS = """
+    torch.{C("vstack", "hstack")}([a, a])
     a.softmax({dim}) ; a.log_softmax({dim}) ; F.layer_norm(a, ({N},), {D(N)}, {D(N)}) ; F.rms_norm(a, ({N},))
     sparsa.masked_matmul(a @ {D(N, 3)}, {D(3, N)}, {C("a", "a.pattern", "a > 2")}) ; a @ {S(N, 5)} ; a @ b.mT
     sparsa.masked_matmul(a @ {D(N, 3)}, {D(3, N)}, {C(P, K)(M, N)}) ; sparsa.matmul(a, a.mT, pattern={P(M, M)})
@@ -65,6 +66,7 @@ DENSE = """
     a.{C("sum", "mean", "amax", "logsumexp")}({dim}).clamp(min=-9) ; a[..., 0, :] ; a.count_nonzero() ; (a > 3).any()
     a.{C("max", "min")}({dim}).values.clamp(-9, 9) ; a.amin({dim}).clamp(max=9) ; a.{C("argmax", "argmin")}({dim})
     a.topk(1, {dim}).values.clamp(min=-9) ; a.diagonal(1, -2, -1) ; a.trace() ; a.nonzero() ; a[..., [0, 2], [3, 1]]
+    torch.linalg.norm(a, 1, {dim}) ; torch.linalg.matrix_norm(a, {C(1, "fro")!r}) ; torch.linalg.diagonal(a)
     a.norm(dim={dim}) ; a.count_nonzero({dim}) ; torch.einsum('...ij,ki->...kj', a, {D(2, M)})
     a.sum(-1) * torch.{C("equal", "allclose")}(a, b)
     F.scaled_dot_product_attention({D(*L, M, 4)}, {D(*L, N, 4)}, {D(*L, N, 4)}, {C("a", "a > 2")})
@@ -148,7 +150,13 @@ class Program:
                     self.lines[-1] = f"v{last + 1} = ({text}).to(v0.dtype)"
                     values = self._run()
                 is_sparse, numbers = isinstance(values[-1], sparsa.SparseTensor), values[-1].to_dense()
-                if is_sparse == sparse and 0 < numbers.numel() < 4000 and numbers.abs().max() < 1e4:
+                lacks_derivative = self.trains and "floor_divide" in text  # Dense tensors do not compile either.
+                if (
+                    is_sparse == sparse
+                    and not lacks_derivative
+                    and 0 < numbers.numel() < 4000
+                    and numbers.abs().max() < 1e4
+                ):
                     self.values = values
                     return
             except (TypeError, ValueError, IndexError, RuntimeError, AttributeError):

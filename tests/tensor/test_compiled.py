@@ -40,6 +40,18 @@ def test_results_may_be_transposed_or_unused(backend, device):
     torch.testing.assert_close(_gradient(used, dense), dense.cos() * stored)
 
 
+@pytest.mark.parametrize("write", ["add_", "copy_"])
+def test_a_write_may_turn_batch_dimensions_into_the_patterns_own(write):
+    def step(pattern, x, mask, other):
+        return getattr((pattern.sample(x) * mask).mT, write)(other)
+
+    pattern, x = example(block_size=1).sparse.pattern, torch.randn(2, 7, 10, dtype=torch.float64, requires_grad=True)
+    arguments = pattern, x, sparsa.masks.causal(7, kv_len=10), example(lead=(2,)).sparse.mT
+    found, expected = _compiled(step)(*arguments), step(*arguments)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(_gradient(found, x), _gradient(expected, x))
+
+
 def test_a_results_gradient_may_have_another_pattern():
     (s, _, stored), other = example(block_size=1, grad=True), example(block_size=2, density=0.8)
     _compiled(lambda s: s * 2)(s).backward(other.sparse)

@@ -16,6 +16,7 @@ from sparsa.runtime.torch_private.subclass import COPY_OPERATOR, overridable_cal
 from sparsa.tensor import entries
 from sparsa.tensor.base import OPERATORS, Contents, SparseTensor, assemble, check_aliases, fixed_pattern_error
 from sparsa.tensor.pattern_ops import require_same
+from sparsa.tensor.tracing import break_graph
 
 aten = torch.ops.aten
 
@@ -163,6 +164,9 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
             raise fixed_pattern_error(contents.pattern, pattern)
         increment_version(contents.values.copy_(values, non_blocking))
         return target
+    if values.dim() != contents.values.dim():
+        # Dynamo would later look for the old values' sizes in the new ones.
+        break_graph("a write that gives each matrix its own pattern, or all one pattern,")
     with torch.inference_mode(contents.values.is_inference()):
         values = values.to(target.device, target.dtype, copy=True, memory_format=torch.contiguous_format)
     contents.values, contents.pattern = values, pattern if values.is_meta else pattern.to(values.device)

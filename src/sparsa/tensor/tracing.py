@@ -67,8 +67,14 @@ def note_write(sparse: Any) -> None:
     """A graph can neither give an input another pattern nor tell its aliases, so it ends at such a write if it may."""
     if transforms_are_active() or sparse._contents.is_transformed:
         raise NotImplementedError("a sparse tensor cannot be written in place under torch.func; make a new one")
-    if sparse._contents.is_input and in_fake_mode() and not in_settled_graph():
-        raise data_dependence_error("sparsa: a write to a sparse input runs between compiled graphs")
+    if sparse._contents.is_input:
+        break_graph("a write to a sparse input")
+
+
+def break_graph(operation: str) -> None:
+    """Ends the graph that is being traced before this operation, if it may end."""
+    if in_fake_mode() and not in_settled_graph():
+        raise data_dependence_error(f"sparsa: {operation} runs between compiled graphs")
 
 
 def in_settled_graph() -> bool:
