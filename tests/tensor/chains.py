@@ -151,12 +151,8 @@ class Program:
                     values = self._run()
                 is_sparse, numbers = isinstance(values[-1], sparsa.SparseTensor), values[-1].to_dense()
                 lacks_derivative = self.trains and "floor_divide" in text  # Dense tensors do not compile either.
-                if (
-                    is_sparse == sparse
-                    and not lacks_derivative
-                    and 0 < numbers.numel() < 4000
-                    and numbers.abs().max() < 1e4
-                ):
+                is_small = 0 < numbers.numel() < 4000 and numbers.abs().max() < 1e4
+                if is_sparse == sparse and is_small and not lacks_derivative:
                     self.values = values
                     return
             except (TypeError, ValueError, IndexError, RuntimeError, AttributeError):

@@ -97,7 +97,7 @@ def _evaluate(block_mask: BlockMask, size: int, rows: Tensor, columns: Tensor) -
     """`mask_mod` on some blocks, as `(blocks, size, size)`. Past the lengths it repeats the last token."""
     from torch.nn.attention.flex_attention import create_mask
 
-    *_, heads, q_len, kv_len = 1, *block_mask.shape
+    heads, q_len, kv_len = [1, *block_mask.shape][-3:]
     entry, tops = rows // ceil_div(q_len, size), rows % ceil_div(q_len, size) * size
     batch, head, lefts = entry // heads, entry % heads, columns * size
 
