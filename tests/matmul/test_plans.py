@@ -44,9 +44,8 @@ def test_a_layer_is_one_node_with_second_derivatives(block_size, transposed):
     def layer(x, values, bias):
         return linear_from_values(x, values, pattern, bias, transposed=transposed)
 
-    assert all(
-        node.variable is leaf for (node, _), leaf in zip(layer(*leaves).grad_fn.next_functions, leaves, strict=True)
-    )
+    out = layer(*leaves)  # Under torch 2.11 its node dies with it.
+    assert all(node.variable is leaf for (node, _), leaf in zip(out.grad_fn.next_functions, leaves, strict=True))
     assert torch.autograd.gradcheck(layer, leaves, fast_mode=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(layer, leaves, fast_mode=True)
 
