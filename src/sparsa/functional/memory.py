@@ -51,6 +51,11 @@ def _pin_memory(tensor: Tensor) -> Any:
     return wrap(values.pin_memory(), pattern, transposed)
 
 
+@implements(Tensor.is_pinned)
+def _is_pinned(tensor: Any) -> bool:
+    return (tensor._program if isinstance(tensor, Mask) else tensor._contents.values).is_pinned()
+
+
 def _register_cast(function: Callable[..., Any], implied: torch.dtype | None) -> None:
     @implements(function)
     def to_complex(tensor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -65,11 +70,6 @@ def _register_cast(function: Callable[..., Any], implied: torch.dtype | None) ->
 
 for _name, _implied in {"to": None, "type_as": None, "cfloat": torch.complex64, "cdouble": torch.complex128}.items():
     _register_cast(getattr(Tensor, _name), _implied)
-
-
-@implements(Tensor.is_pinned)
-def _is_pinned(tensor: Any) -> bool:
-    return (tensor._program if isinstance(tensor, Mask) else tensor._contents.values).is_pinned()
 
 
 # In a worker, PyTorch's own function stacks into shared memory of the dense size.

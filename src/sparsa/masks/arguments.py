@@ -12,7 +12,7 @@ from sparsa.pattern.validate import INDEX_LIMIT, checked_shape
 from sparsa.support import transfer
 from sparsa.support.rules.base import Array
 from sparsa.support.support import DEFAULT_BLOCK_SIZE, Support
-from sparsa.tensor import SparseTensor
+from sparsa.tensor.checks import check_dense
 
 Device = torch.device | str | int | None
 Integers = Any  # ints in a list, a range, an array or a tensor
@@ -66,14 +66,13 @@ def integer_tensor(name: str, values: Integers, device: torch.device, dimensions
     """Integers that are not read, as int32 or int64 on `device`. It may be the caller's own tensor."""
     if not isinstance(values, Tensor):
         tensor = transfer.uploaded([integers(name, values, -(2**63), 2**63 - 1, None)], device, torch.int64)[0]
-    elif isinstance(values, Mask | SparseTensor) or values.layout != torch.strided:
-        raise TypeError(f"{name} must be a dense tensor, got a {type(values).__name__} with layout {values.layout}")
-    elif values.dtype not in (torch.int64, torch.int32):
-        if values.is_floating_point() or values.is_complex() or values.dtype == torch.bool:
-            raise TypeError(f"{name} must hold integers, got {values.dtype}")
-        tensor = values.long()
     else:
+        check_dense(name, values)
         tensor = values
+        if values.dtype not in (torch.int64, torch.int32):
+            if values.is_floating_point() or values.is_complex() or values.dtype == torch.bool:
+                raise TypeError(f"{name} must hold integers, got {values.dtype}")
+            tensor = values.long()
     if dimensions is not None and tensor.dim() not in dimensions:
         raise ValueError(
             f"{name} must have {' or '.join(map(str, dimensions))} dimensions, got shape {tuple(tensor.shape)}"

@@ -81,8 +81,8 @@ class Pattern:
         """A pattern over four trusted, canonical int32 tensors, listed so that operators find its derived tables."""
         if not _are_real(tensors):
             return Pattern._wrap(tensors, shape, block_size)
-        # Inference tensors have no version counter and cannot be saved for a later backward pass.
         tensors = [constant(x) for x in tensors]
+        # Inference tensors have no version counter and cannot be saved for a later backward pass.
         if any(map(Tensor.is_inference, tensors)):
             with torch.inference_mode(False), outside_transforms():
                 tensors = [x.clone() if x.is_inference() else x for x in tensors]

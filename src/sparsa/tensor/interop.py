@@ -29,14 +29,12 @@ def _at_places(values: Tensor, places: Tensor, count: int) -> Tensor:
     return _summed(values, places, count) if count < len(places) else entries.placed(values, places.long(), count)
 
 
-def _check_ranges(indices: Sequence[Tensor], shape: Sequence[int], *wanted: Tensor) -> list[int]:
-    """It also reads the `wanted` numbers, so that a GPU is waited for once."""
-    if not len(indices[0]):
-        return []
-    found = torch.hstack([*(bound for index in indices for bound in torch.aminmax(index)), *wanted]).tolist()
-    for dim, (size, least, most) in enumerate(zip(shape, found[::2], found[1::2], strict=False)):
+def _read_if_in_range(number: Tensor, indices: Sequence[Tensor], shape: Sequence[int]) -> int:
+    """`number`, read together with the indices' bounds, so that a GPU is waited for once. There are some indices."""
+    *bounds, found = torch.hstack([*(bound for index in indices for bound in torch.aminmax(index)), number]).tolist()
+    for dim, (size, least, most) in enumerate(zip(shape, bounds[::2], bounds[1::2], strict=True)):
         validate.check_bounds(f"the indices of dimension {dim} of shape {tuple(shape)}", least, most, 0, size)
-    return found[2 * len(shape) :]
+    return int(found)
 
 
 def from_coordinates(indices: Sequence[Tensor], values: Tensor, shape: Sequence[int]) -> SparseTensor:
@@ -53,7 +51,7 @@ def from_coordinates(indices: Sequence[Tensor], values: Tensor, shape: Sequence[
     keys, order = keys.sort(stable=True)
     ranks = torch.ne(keys, keys.roll(1)).cumsum(0)  # From 1, unless all keys are equal.
     ranks = ranks - ranks[:1]
-    count = 1 + sum(_check_ranges(indices, shape, ranks[-1:])) if len(keys) else 0
+    count = 1 + _read_if_in_range(ranks[-1:], indices, shape) if len(keys) else 0
     places = torch.empty_like(ranks).scatter_(0, order, ranks)
     if count < len(keys):
         keys = keys.new_empty(count).scatter_(0, ranks, keys)

@@ -34,11 +34,12 @@ def _row_bytes(problem: Problem) -> int:
 def limits(problem: Problem, is_backward: bool = False) -> Iterator[Config]:
     """The most lanes and columns that suit the head size, then ever fewer for a card that they do not fit."""
     size = _row_bytes(problem) * (2 if is_backward else 1)
-    if problem.q.element_size() == 4 or is_backward:
-        lanes = 32 if size <= (1024 if is_backward else 512) else 16  # More would spill most of their registers.
-        config = Config(64, 64) if size <= 256 else Config(32, 64) if size <= 512 else Config(lanes, 16, stages=1)
-    else:
+    if problem.q.element_size() != 4 and not is_backward:
         config = Config(128, 64, stages=3) if size <= 256 else Config(64, 32)
+    elif size <= 512:
+        config = Config(64 if size <= 256 else 32, 64)
+    else:  # More lanes would spill most of their registers.
+        config = Config(32 if is_backward and size <= 1024 else 16, 16, stages=1)
     yield config
     while config.lanes > 16 or config.columns > 16:
         name = "lanes" if config.lanes >= config.columns else "columns"
