@@ -10,9 +10,12 @@ import torch
 import sparsa
 from sparsa.kernels.matmul.activation_ops import activated_matmul, gated_matmul
 from sparsa.kernels.matmul.op import sampled_product, sparse_matmul
+from sparsa.pattern import gpu
 from tests.support.offline import CARDS, barriers_reused_as_memory, compiling_for, run_uninterpreted
 
 pytest.importorskip("triton")
+
+from sparsa.kernels.matmul.triton import launches, vector
 
 # For each card: a product, a block size, a dtype, and the dense operand's columns or the inner size.
 HUNGRIEST = {
@@ -39,19 +42,35 @@ def build_portable():
                     sparse_matmul(values, pattern, x, backend="triton")
                 else:
                     sampled_product(x, x.T, pattern, "triton")
-            assert product in kernels[0].name, (card, product, size)
+            main = next(kernel for kernel in kernels if product in kernel.name)
             if card != "gfx942":
-                assert re.search(r"cp\.async\.cg|ld\.global\.v4", kernels[0].asm["ptx"]), f"narrow loads on {card}"
+                assert re.search(r"cp\.async\.cg|ld\.global\.v4", main.asm["ptx"]), f"narrow loads on {card}"
     CARDS["sm_86"] = CARDS["sm_86"]._replace(shared_bytes=20 * 1024)  # Too little for the rules' tiles at one stage.
     values, pattern, x = operands(128, torch.bfloat16, 128)
     with compiling_for("sm_86") as kernels:
         sampled_product(x, x.T, pattern, "triton")
         sparse_matmul(values, pattern, x, backend="triton")
-    assert [kernel.name for kernel in kernels] == ["bsr_sddmm", "bsr_spmm"]
+    assert [kernel.name for kernel in kernels if "bsr" in kernel.name] == ["bsr_sddmm", "bsr_spmm"]
 
 
 def test_a_configuration_fits_each_card():
     run_uninterpreted(build_portable)
+
+
+def build_for_new_patterns():
+    graph, lines = sparsa.Pattern.from_layout(torch.ones(30, 2000), 1), torch.arange(4)
+    vector.FEWEST_ENTRIES, launches.prefers_dense = 0, lambda _: False
+    for card in "sm_90", "gfx942":
+        with compiling_for(card) as kernels:
+            gpu.from_layout(torch.ones(3, 4, dtype=torch.bool))
+            gpu.from_coordinates(lines, lines, 9, 9)
+            gpu.union(graph, graph), gpu.transpose(graph), gpu.take_rows(graph, lines)
+            sparse_matmul(torch.empty(graph.nnz, 1, 1), graph, torch.empty(2000, 1), backend="triton")
+        assert len({kernel.name for kernel in kernels if "pattern" in kernel.name or "spmv" in kernel.name}) == 8
+
+
+def test_the_builders_of_patterns_and_the_product_with_a_vector_compile():
+    run_uninterpreted(build_for_new_patterns)
 
 
 def build_gluon():
@@ -62,6 +81,7 @@ def build_gluon():
         values, pattern, x = operands(64, torch.bfloat16, 128)
         activated_matmul(values, pattern, x, False, None, "silu", "hopper")
         gated_matmul(values, pattern, x, True, x, "gelu", "hopper")
+    kernels = [kernel for kernel in kernels if kernel.name != "merge_rows"]
     assert [kernel.name for kernel in kernels] == ["bsr_spmm_hopper"] * 4
     assert not any(map(barriers_reused_as_memory, kernels))
 

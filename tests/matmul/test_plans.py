@@ -51,13 +51,13 @@ def test_a_layer_is_one_node_with_second_derivatives(block_size, transposed):
 
 
 @pytest.mark.parametrize("is_capturing", [False, True])
-def test_long_rows_are_split_unless_that_would_wait_in_a_graph(target, plans_made, monkeypatch, is_capturing):
+def test_long_rows_are_split_even_in_a_graph(target, plans_made, monkeypatch, is_capturing):
     if target.backend != "triton":
         pytest.skip("a table of the Triton kernels")
-    monkeypatch.setattr("sparsa.kernels.matmul.triton.segments.is_capturing", lambda: is_capturing)
+    monkeypatch.setattr("sparsa.kernels.common.structure.is_capturing", lambda: is_capturing)
     sparse, x = random_sparse((48, 2400), 16, 0.02, device=target.device), torch.randn(2400, 16, device=target.device)
     assert_matches_dense(torch.matmul, sparse, x, gradients=False)
-    assert any(step.name == "spmm_combine" for plan in plans_made for step in plan.steps) != is_capturing
+    assert any(step.name == "spmm_combine" for plan in plans_made for step in plan.steps)
 
 
 @pytest.mark.gpu

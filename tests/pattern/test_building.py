@@ -1,10 +1,14 @@
-"""Patterns that C++ builds, against dense tensors and against their twins in plain PyTorch."""
+"""Patterns that C++ and Triton build, against dense tensors and against their twins in plain PyTorch."""
+
+import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import sparsa
-from sparsa.pattern import compiled, products
+from sparsa.pattern import compiled, gpu, products
+from tests.support.targets import TARGETS
 from tests.tensor.examples import assert_holds, example
 from tests.tensor.test_pointwise import assert_same_gradients
 
@@ -13,18 +17,45 @@ SIZES = [((), (9, 11), 0.4), ((2,), (5, 150), 0.9), ((), (40, 3000), 0.002), ((2
 sizes = pytest.mark.parametrize(("lead", "size", "density"), SIZES, ids=str)
 
 
-@pytest.fixture(params=["cpu", "reference"])
+ON_A_GPU = {
+    "transpose": "pattern_transpose",
+    "take_rows": "pattern_take",
+    "take_columns": "pattern_take",
+    "unite": "pattern_keys",
+    "from_coordinates": "pattern_fill",
+}
+
+
+@pytest.fixture(params=[target for target in TARGETS if target.backend != "hopper"], ids=str)
 def ran(request, monkeypatch):
-    """Checks that a routine ran in C++, or with the reference back end that none did."""
-    names, call = set(), compiled._call
-    monkeypatch.setattr(compiled, "_call", lambda name, *rest: names.add(name) or call(name, *rest))
+    """Checks that a routine ran in C++ or in Triton, or with the reference back end that none did."""
+    names, target = set(), request.param
+    for module, entry in (compiled, "_call"), (gpu, "_run"):
+        call = getattr(module, entry)
+        monkeypatch.setattr(module, entry, lambda name, *rest, call=call: names.add(name) or call(name, *rest))
     monkeypatch.setattr(products, "_PAIRS_AT_ONCE", 500)
-    with sparsa.backend(request.param):
-        yield lambda name: name in names if request.param == "cpu" else not names
+    if target.interpreted:
+        monkeypatch.setattr(gpu, "_DEVICE", "cpu")
+        monkeypatch.setattr(compiled, "serves", lambda *_: False)
+
+    def has_run(name, is_empty=False):
+        if target.backend == "triton":  # It leaves empty patterns to PyTorch.
+            return is_empty or name not in ON_A_GPU or ON_A_GPU[name] in names
+        return name in names if target.backend == "cpu" else not names
+
+    with sparsa.backend(target.backend), torch.device(target.device):
+        yield has_run
+
+
+def assert_bounds_hold(pattern):
+    layout = F.pad(pattern.to_layout(), (0, 1, 0, 1))
+    for bound, dim in zip(pattern._longest, (-1, -2), strict=True):
+        assert bound in (None, layout.sum(dim).max())
 
 
 def assert_same(result, dense, stored, operands):
     assert_holds(result, dense, stored)
+    assert_bounds_hold(result.pattern)
     assert result.pattern == sparsa.Pattern.from_layout(stored[(0,) * (stored.dim() - len(result.pattern.shape))], 1)
     if dense.numel():
         assert_same_gradients(result, dense, [x.sparse for x in operands], [x.dense for x in operands])
@@ -36,7 +67,7 @@ def test_transposes_and_products(ran, lead, size, density):
     assert b.sparse.pattern.mT == sparsa.Pattern.from_layout(b.stored.mT, 1)
     assert torch.equal(b.sparse.mT.values(), b.dense.mT[b.stored.mT])
     assert a.sparse.pattern @ b.sparse.pattern == sparsa.Pattern.from_layout(a.dense @ b.dense > 0, 1)
-    assert ran("transpose") and ran("multiply")
+    assert ran("transpose", 0 in size) and ran("multiply")
 
 
 @pytest.mark.parametrize("count", [200, 3000])
@@ -60,7 +91,7 @@ def test_selections(ran, lead, size, density, kind):
         assert_same(*(x[..., rows, :][..., columns] for x in a), [a])
         rows.copy_(rows.flip(0))
     assert_same(*(x.mT[..., rows] for x in a), [a])
-    assert ran("take_rows") and ran("take_columns")
+    assert all(ran(name, 0 in size or kind == "none") for name in ("take_rows", "take_columns"))
 
 
 @sizes
@@ -80,18 +111,75 @@ def test_edges(ran, size, count):
     dense = values.new_zeros(2, size[0] * size[1]).index_add(1, edges[0] * size[1] + edges[1], values).view(2, *size)
     result, order = sparsa.from_edge_index(edges, values, size, return_order=True)
     assert_holds(result, dense, dense != 0)
-    assert torch.equal(result.pattern.column_indices[order], edges[1]) and ran("from_coordinates")
+    assert torch.equal(result.pattern.column_indices[order], edges[1]) and ran("from_coordinates", not count)
+    assert_bounds_hold(result.pattern)
+    assert_bounds_hold(result.pattern.mT)
     weights = torch.randn_like(dense)
     torch.testing.assert_close(*(torch.autograd.grad(x, values, weights) for x in (result.to_dense(), dense)))
 
 
-def test_columns_of_a_very_wide_matrix_need_no_table_of_them():
+@pytest.mark.parametrize("edge", [(-1, 0), (0, -1), (9, 0), (0, 11), (2**62, 3), (1, -(2**63))])
+def test_an_edge_out_of_range_is_refused(ran, edge):
+    with pytest.raises(ValueError, match="must lie in"):
+        sparsa.from_edge_index(torch.tensor([(1, 2), edge, (8, 10)]).T, shape=(9, 11))
+
+
+@pytest.mark.parametrize("line", [-10, 9, 2**40])
+def test_a_line_out_of_range_is_refused(ran, line):
+    a, lines = example((), (), (9, 9), 1).sparse, torch.tensor([0, line])
+    for index in lines, (slice(None), lines):
+        with pytest.raises(IndexError, match=str(line)):
+            a[index]
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (700, 3), (2, 3, 5, 130)], ids=str)
+@pytest.mark.parametrize("density", [0, 0.1, 1])
+def test_layouts_and_their_unions(ran, shape, density):
+    first, second = (torch.rand(shape[::-1]).permute(*range(len(shape))[::-1]) < x for x in (density, 0.3))
+    a, b = sparsa.Pattern.from_layout(first, 16), sparsa.Pattern.from_layout(second.long(), 16)
+    for pattern, layout in (a, first), (a.mT, first.mT), (a | b, first | second):
+        assert torch.equal(pattern.row_offsets.diff(), layout.sum(-1).flatten())
+        assert torch.equal(pattern.column_indices, layout.nonzero()[:, -1])
+        assert_bounds_hold(pattern)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("job", ["edges", "layout", "union", "rows", "columns"])
+def test_a_new_pattern_and_its_products_wait_once(job):
+    skewed = (torch.rand(2, 30_000, device="cuda") ** 4 * 2048).long()
+    weights, lines = torch.rand(30_000, device="cuda").half(), torch.randperm(2048, device="cuda")
+    x, layout = torch.randn(2048, 2048, device="cuda").half().requires_grad_(), torch.rand(16, 16, device="cuda") < 0.3
+
+    def waits():
+        a, b = (sparsa.from_edge_index(edges, weights, (2048, 2048)) for edges in (skewed, skewed.flip(0)))
+        builders = {
+            "edges": lambda: sparsa.from_edge_index(skewed, weights, (2048, 2048)) @ x[:, :64],
+            "layout": lambda: sparsa.masked_matmul(x, x, sparsa.Pattern.from_layout(layout, 128)) @ x,
+            "union": lambda: (a + b) @ x[:, :64],
+            "rows": lambda: a[lines] @ x.detach()[:, :64],
+            "columns": lambda: a[:, lines].mT @ x.detach()[:, :64],
+        }
+        with warnings.catch_warnings(record=True) as caught, torch.autograd.set_multithreading_enabled(False):
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                if (out := builders[job]()).requires_grad:
+                    out.sum().backward()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+    waits()
+    assert waits() == 1
+
+
+def test_columns_of_a_very_wide_matrix_need_no_table_of_them(ran):
     width = 2**31 - 1
     wide = sparsa.from_edge_index(torch.tensor([[1, 0], [width - 1, 5]]), torch.tensor([2.0, 3.0]), (2, width))
     assert wide[:, torch.tensor([-1, 5])].to_dense().tolist() == [[0, 3], [2, 0]]
 
 
-def test_a_selection_with_too_many_entries_is_refused():
-    row = sparsa.Pattern.from_layout(torch.ones(1, 2**16), 1).sample(torch.ones(()).expand(1, 2**16))
+def test_a_selection_with_too_many_entries_is_refused(device):
+    row = sparsa.Pattern.from_layout(ones := torch.ones(1, 2**16, device=device), 1).sample(ones)
     with pytest.raises(ValueError, match=f"at most {2**31 - 1} blocks, got {2**32}"):
-        row[torch.zeros(2**16, dtype=torch.int64)]
+        row[torch.zeros(2**16, dtype=torch.int64, device=device)]

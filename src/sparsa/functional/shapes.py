@@ -55,16 +55,21 @@ def _take_runs(sparse: SparseTensor, dim: int, starts: Tensor, lengths: Tensor) 
 
 def _take_lines(sparse: SparseTensor, dim: int, lines: Tensor) -> SparseTensor:
     require_indices(sparse, "selecting rows and columns")
-    extent, lines = sparse.shape[dim], lines.cpu()
+    extent, pattern = sparse.shape[dim], sparse.pattern
     if lines.dtype == torch.bool and lines.shape == (extent,):
         lines = lines.nonzero()[:, 0]
     if lines.dim() != 1 or lines.dtype not in (torch.int32, torch.int64):
         raise unsupported(f"an index of shape {tuple(lines.shape)} and {lines.dtype} for {extent} rows or columns")
+    # Lines on a GPU are not read back to be a key, and their range is checked there.
+    is_direct = not lines.is_cpu and relocation.can_take_lines(pattern, dim, lines)
+    if is_direct and (found := relocation.take_lines(pattern, dim, lines)):
+        return moved(unwrap(sparse, clean_gradient=True)[0], found, 1)
+    lines = lines.cpu()
     check_in_range(lines, dim, extent)
-    if relocation.can_take_lines(sparse.pattern, dim, lines):
-        values, pattern = unwrap(sparse, clean_gradient=True)
+    if relocation.can_take_lines(pattern, dim, beside := lines.to(pattern.device, non_blocking=not lines.is_pinned())):
         key = ("lines", dim, lines.dtype, lines.numpy().tobytes())
-        return moved(values, pattern._cached(key, relocation.take_lines, pattern, dim, lines), 1)
+        kept: Any = pattern._cached(key, relocation.take_lines, pattern, dim, beside)
+        return moved(unwrap(sparse, clean_gradient=True)[0], kept, 1)
     lines = lines.long() % max(1, extent)
     firsts = (lines.diff(prepend=lines[:1]) != 1).nonzero()[:, 0]
     return _take_runs(sparse, dim, lines[firsts], firsts.diff(append=torch.tensor([len(lines)], device="cpu")))

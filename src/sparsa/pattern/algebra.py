@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsa.pattern import compiled
+from sparsa.pattern import compiled, gpu
 from sparsa.pattern.bitmaps import chunks, unpack
 from sparsa.pattern.validate import check_block_count
 
@@ -80,17 +80,23 @@ def union(first: Pattern, second: Pattern) -> Pattern:
     first, second = aligned(first, second)
     if first is second:
         return first
+    if not (len(first._bitmaps) or len(second._bitmaps)) and gpu.serves(first.column_indices, second.column_indices):
+        return first._from_built(gpu.union(first, second), first.shape, first.block_size)
     return _combine(first, second, torch.unique(torch.cat([first._keys(), second._keys()])), unite=True)
 
 
 def union_with_places(first: Pattern, second: Pattern) -> Pattern:
     """`union`, for moving values onto it: it leaves the tables of `places_in_union` where they come at no cost."""
     is_plain = first.block_size == second.block_size == 1 and first.shape == second.shape
-    if not (is_plain and compiled.serves(first.row_offsets, second.row_offsets)):
+    if is_plain and compiled.serves(first.row_offsets, second.row_offsets):
+        offsets, columns, *places = compiled.union(first, second)
+        result = first._from_csr(offsets, columns.clone(), first.shape, 1)
+    elif is_plain and gpu.serves(first.column_indices, second.column_indices):
+        built = gpu.union(first, second)
+        result, places = first._from_built(built, first.shape, 1), built.places.split([first.nnz, second.nnz])
+    else:
         return union(first, second)
-    offsets, columns, *places = compiled.union(first, second)
-    result = next((one for one in (first, second) if one.nnz == len(columns)), None)
-    result = result or first._from_csr(offsets, columns.clone(), first.shape, 1)
+    result = next(one for one in (first, second, result) if one.nnz == result.nnz)
     for one, own in zip((first, second), places, strict=True):
         if one is not result:
             one._tables.shared_with(result._tables).get("places", lambda own=own: own)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsa.pattern import algebra, compiled, products, validate
+from sparsa.pattern import algebra, compiled, gpu, products, validate
 from sparsa.pattern import bitmaps as bitmap_tools
 from sparsa.pattern.bitmaps import FULL, BitmapPool, chunks, no_bitmaps
 from sparsa.pattern.csr import offsets_of as offsets_of
@@ -60,6 +60,7 @@ class Pattern:
     _tables: Tables
     _versions: tuple[int, ...] | None = None  # of the indices, for a pattern that was built eagerly
     _never_waits = False  # It is new at every step, so planning on it keeps to sizes that the host knows.
+    _longest: tuple[int | None, int | None] = None, None  # bounds on the blocks in a row and in a column, where known
     _host_copy: Pattern | None = None  # of a pattern on a GPU, to plan on without waiting for that
 
     # The tensor layer lies above this one, so it supplies the body of `sample`.
@@ -120,9 +121,15 @@ class Pattern:
         """From trusted, canonical indices of any integer type."""
         validate.check_block_count(column_indices.shape[0])
         if bitmap_ids is None or bitmaps is None or bitmaps.shape[0] == 0:
-            bitmap_ids, bitmaps = row_offsets.new_zeros(0), no_bitmaps(block_size, block_size, row_offsets.device)
+            bitmap_ids, bitmaps = row_offsets.new_empty(0), no_bitmaps(block_size, block_size, row_offsets.device)
         tensors = [tensor.int().contiguous() for tensor in (row_offsets, column_indices, bitmap_ids, bitmaps)]
         return Pattern._adopt(tensors, shape, block_size)
+
+    @staticmethod
+    def _from_built(built: gpu.Built, shape: Sequence[int], block_size: int) -> Pattern:
+        pattern = Pattern._from_csr(built.offsets, built.columns, shape, block_size)
+        pattern._longest = built.longest
+        return pattern
 
     @staticmethod
     def _from_blocks(
@@ -215,6 +222,8 @@ class Pattern:
             others = layout[(layout != 0) & (layout != 1)]
             if others.numel():
                 raise ValueError(f"a layout holds only 0 and 1, got {others[0].item()}")
+        if layout.numel() <= gpu.MOST_CELLS and gpu.serves(layout):
+            return Pattern._from_built(gpu.from_layout(layout.bool()), shape, block_size)
         if layout.numel() > validate.INDEX_LIMIT:
             validate.check_block_count(int(layout.count_nonzero()))
         rows, columns = layout.flatten(0, -2).nonzero(as_tuple=True)
@@ -322,6 +331,8 @@ class Pattern:
         shape = validate.checked_shape((*self.shape[:-2], self.shape[-1], self.shape[-2]), self.block_size)
         if compiled.serves(self.row_offsets, self.column_indices):
             offsets, new_columns, order = compiled.transpose(self)
+        elif gpu.serves(self.row_offsets, self.column_indices):
+            offsets, new_columns, order = gpu.transpose(self)
         else:
             lead, rows, columns = self._coordinates()
             new_rows, order = (lead * self._grid[1] + columns).int().sort(stable=True)
@@ -329,7 +340,9 @@ class Pattern:
         ids = table = None
         if self._bitmaps.shape[0]:
             ids, table = self._bitmap_ids[order], bitmap_tools.transpose(self._bitmaps, self.block_size)
-        return Pattern._from_csr(offsets, new_columns, shape, self.block_size, ids, table), order.int()
+        result = Pattern._from_csr(offsets, new_columns, shape, self.block_size, ids, table)
+        result._longest = self._longest[1], self._longest[0]
+        return result, order.int()
 
     def _select(self, entries: Tensor, lead: Sequence[int], copies: int = 0) -> tuple[Pattern, Tensor]:
         """The pattern made of these flat leading entries, shaped `lead`, and the source of each of its blocks.

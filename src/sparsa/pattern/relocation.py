@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsa.pattern import compiled
+from sparsa.pattern import compiled, gpu
 from sparsa.pattern.algebra import find
 from sparsa.pattern.pattern import Pattern, rows_of
 from sparsa.pattern.validate import ceil_div, check_block_count, checked_shape
@@ -79,16 +79,26 @@ def take_runs(pattern: Pattern, dim: int, starts: Tensor, lengths: Tensor) -> Re
 def can_take_lines(pattern: Pattern, dim: int, lines: Tensor) -> bool:
     """Whether `take_lines` serves. It makes a table of all columns, which must not dwarf the entries."""
     fits = dim == -2 or pattern.shape[-1] <= 4096 + 16 * (pattern.nnz + len(lines))
-    return pattern.block_size == 1 and fits and compiled.serves(pattern.row_offsets, lines)
+    is_served = compiled.serves(pattern.row_offsets, lines) or gpu.serves(pattern.column_indices, lines)
+    return pattern.block_size == 1 and fits and is_served
 
 
-def take_lines(pattern: Pattern, dim: int, lines: Tensor) -> Relocation:
-    """These rows (`dim` -2) or columns (-1), in C++. They are in range, and may be negative."""
+def take_lines(pattern: Pattern, dim: int, lines: Tensor) -> Relocation | None:
+    """These rows (`dim` -2) or columns (-1), which may be negative. A GPU gives None if one is out of range."""
     shape = list(pattern.shape)
     shape[dim] = len(lines)
     checked_shape(shape, 1)
-    offsets, columns, sources = compiled.take_lines(pattern, dim, lines)
-    return Relocation(Pattern._from_csr(offsets, columns, shape, 1), sources)
+    if compiled.serves(pattern.row_offsets, lines):
+        offsets, columns, sources = compiled.take_lines(pattern, dim, lines)
+        return Relocation(Pattern._from_csr(offsets, columns, shape, 1), sources)
+    rows, order = (pattern, None) if dim == -2 else pattern._transposed()
+    if (built := gpu.take_rows(rows, lines)) is None:
+        return None
+    taken = Pattern._from_built(built, (*shape[:-2], len(lines), rows.shape[-1]), 1)
+    if order is None:
+        return Relocation(taken, built.places)
+    taken, back = taken._transposed()
+    return Relocation(taken, order[built.places[back]])
 
 
 def tile(pattern: Pattern, down: int, across: int) -> Relocation:

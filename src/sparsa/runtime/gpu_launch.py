@@ -14,7 +14,7 @@ from sparsa.runtime import launcher
 from sparsa.runtime.backend import disable_hopper
 from sparsa.runtime.env import card_of
 from sparsa.runtime.launcher import Descriptor, Parameter
-from sparsa.runtime.plan import Draft, Step, current_draft
+from sparsa.runtime.plan import Draft, Planned, Step, current_draft
 from sparsa.runtime.specs import Spec, first_spec, low_bits
 from sparsa.runtime.symbols import Number, fixed, is_variable
 
@@ -177,3 +177,13 @@ def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
         start = functools.partial(_through_triton, compiled)
         code = launcher.launch_code(draft, compiled, programs, lowered.parameters)
     draft.steps.append(Step(kernel.__name__, code or draft.spell_call(start, (programs, *given.values())), compiled))
+
+
+def launch_now(kernel: Any, programs: int, *arguments: Any) -> None:
+    """Runs one kernel on real tensors, as the builder of a table does."""
+    _alone(kernel)(programs, *arguments)
+
+
+@functools.cache
+def _alone(kernel: Any) -> Planned[None]:
+    return Planned(functools.partial(launch, kernel))

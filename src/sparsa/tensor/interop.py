@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsa.pattern import Pattern, compiled, validate
+from sparsa.pattern import Pattern, compiled, gpu, validate
 from sparsa.tensor import entries
 from sparsa.tensor.base import SparseTensor, wrap
 from sparsa.tensor.checks import as_indices, check_dense, check_values
@@ -45,6 +45,8 @@ def from_coordinates(indices: Sequence[Tensor], values: Tensor, shape: Sequence[
     if in_cpp and (built := compiled.from_coordinates(indices[0], indices[1], *shape)):  # Or the check below raises.
         offsets, columns, places = built
         return wrap(_at_places(values, places, columns.shape[0]), Pattern._from_csr(offsets, columns, shape, 1))
+    if len(shape) == 2 and gpu.serves(*indices) and (found := gpu.from_coordinates(indices[0], indices[1], *shape)):
+        return wrap(_at_places(values, found.places, found.columns.shape[0]), Pattern._from_built(found, shape, 1))
     keys = indices[0].long()
     for index, size in zip(indices[1:], shape[1:], strict=True):
         keys = torch.add(index, keys, alpha=size)

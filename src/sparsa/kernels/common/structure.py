@@ -5,6 +5,7 @@ from torch import Tensor
 from sparsa.pattern import Pattern
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.env import is_capturing
+from sparsa.runtime.plan import observed
 from sparsa.runtime.tables import Tables, derived
 
 
@@ -27,6 +28,9 @@ class Structure:
         self.stacked_rows = len(self.offsets) - 1  # Block rows over all leading entries.
         self.nnz, self.device = rows.nnz, rows.device
         self.density = self.nnz / max(1, self.stacked_rows * self.block_columns)
+        self.longest = rows._longest[0]
+        # A small pattern that was built on a GPU often serves only one step, of a few products.
+        self.unsorted_products = 4 * (self.longest is not None and self.nnz < 1 << 20)
         self._cached = Tables(is_capturing()).get
 
 
@@ -37,3 +41,11 @@ def structure_of(pattern: Pattern, transpose: bool) -> Structure:
         return Structure(pattern)
     rows, order = pattern._transposed()
     return Structure(rows, order, transposed=pattern.block_size > 1)
+
+
+@observed
+def longest_row(structure: Structure) -> int:
+    """No row has more blocks. Unless the pattern's builder said, that takes a wait, which a CUDA graph cannot hold."""
+    if structure.longest is None and not is_capturing():
+        structure.longest = int(structure.offsets.diff().max())
+    return structure.longest or structure.block_columns

@@ -17,9 +17,8 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsa.kernels.common.structure import Structure
-from sparsa.runtime.env import is_capturing
-from sparsa.runtime.tables import derived
+from sparsa.kernels.common.structure import Structure, longest_row
+from sparsa.runtime.plan import observed
 from sparsa.runtime.tuning.tuner import bucket
 
 # Kernels number the activations in this order, from 1.
@@ -72,12 +71,11 @@ class Product(NamedTuple):
     epilogue: Epilogue = Epilogue()
 
 
-@derived
-def _skew(structure: Structure) -> str | None:
+@observed
+def _skew(structure: Structure) -> str:
     """Roughly, the longest row over the mean one."""
-    if is_capturing():
-        return None
-    return str(4 ** round(math.log(int(structure.offsets.diff().max()) * structure.stacked_rows / structure.nnz, 4)))
+    ratio = longest_row(structure) * structure.stacked_rows / structure.nnz
+    return "unknown" if structure.longest is None else str(4 ** round(math.log(ratio, 4)))
 
 
 def describe_product(product: Product, out: Tensor) -> str:
@@ -87,5 +85,5 @@ def describe_product(product: Product, out: Tensor) -> str:
     return (
         f"{str(out.dtype)[6:]} matrices={bucket(batch * leads)} shape={bucket(structure.height)}x{bucket(depth)}x"
         f"{bucket(features)} block={structure.block_size} density={bucket(structure.density)} "
-        f"skew={_skew(structure) or 'unknown'} layouts={layouts}{' transposed' * (structure.order is not None)}"
+        f"skew={_skew(structure)} layouts={layouts}{' transposed' * (structure.order is not None)}"
     )

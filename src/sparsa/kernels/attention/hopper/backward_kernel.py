@@ -31,6 +31,7 @@ from sparsa.kernels.attention.hopper.heads import (
     start_sums,
     store_head,
     store_split,
+    tile_spot,
     zero_sums,
 )
 from sparsa.kernels.attention.hopper.rings import (
@@ -48,7 +49,6 @@ from sparsa.kernels.attention.hopper.rings import (
     specialize,
     write_note,
 )
-from sparsa.kernels.attention.triton.addends import Spot
 from sparsa.kernels.attention.triton.features import Scores
 from sparsa.kernels.attention.triton.function_parts import FUSED
 from sparsa.kernels.attention.triton.schedule import Walk
@@ -192,7 +192,7 @@ def _compute(
                 shift = shared.statistics.index(PARTS * slot).load(COLUMNS)
 
                 corner = column * WIDTH
-                at = Spot(None, None, (corner + across)[None, :], rows[:, None], None, None)
+                at = tile_spot(state, item.row * HEIGHT, down, corner, across, True)
                 terms = score_terms(s, state, at, is_inside(walk, (item.row + 1) * HEIGHT, corner + WIDTH), F)
                 products = warpgroup_mma_wait(len(values), deps=[pending_products])
                 scores = score(products, terms, s, at, F)

@@ -24,6 +24,7 @@ from sparsa.kernels.attention.hopper.heads import (
     start_sums,
     store_head,
     store_split,
+    tile_spot,
     zero_sums,
 )
 from sparsa.kernels.attention.hopper.rings import (
@@ -41,7 +42,6 @@ from sparsa.kernels.attention.hopper.rings import (
     specialize,
     write_note,
 )
-from sparsa.kernels.attention.triton.addends import Spot
 from sparsa.kernels.attention.triton.combine import store_split_lse
 from sparsa.kernels.attention.triton.features import Scores
 from sparsa.kernels.attention.triton.schedule import Walk
@@ -154,7 +154,7 @@ def _compute(
     down, across = GROUP * 64 + gl.arange(0, 64, ROWS), gl.arange(0, C.width, gl.SliceLayout(0, SCORES))
     result, operand = zero_sums(shared.value_tiles), as_operand(gl.zeros([64, WIDTH], dtype, SCORES), dtype)
     row_max, row_sum = gl.zeros([64], gl.float32, ROWS), gl.zeros([64], gl.float32, ROWS)
-    rows, start, stop, state = down, down, down, head_state(s, 0, 0)
+    start, stop, state = down, down, head_state(s, 0, 0)
     taken, step, position, end, query_slot = 0, 0, 0, 0, 0
     running, continuing, full_start, full_stop, entry, top = True, False, 0, 0, 0, 0
     if GROUP == 1:
@@ -167,8 +167,8 @@ def _compute(
             item = read_note(shared.notes, taken)
             position, end, running = item.first, item.first + item.tiles, item.tiles > 0
             entry, top = item.entry, item.row * (64 * C.groups)
-            rows, state = top + down, head_state(s, item.batch, item.head)
-            start, stop = row_bounds(walk, item.entry, rows)
+            state = head_state(s, item.batch, item.head)
+            start, stop = row_bounds(walk, item.entry, top + down)
             full_start, full_stop = full_columns(walk, of_group(item, GROUP, C), 64)
             taken += 1
         column, kind = column_at(walk, position), kind_at(walk, position, (full_start, full_stop), WIDTH)
@@ -184,7 +184,7 @@ def _compute(
             pass_turn(1 - GROUP)
 
         corner = column * C.width
-        at = Spot(None, None, rows[:, None], (corner + across)[None, :], None, None)
+        at = tile_spot(state, top, down, corner, across, False)
         terms = score_terms(s, state, at, running & is_inside(walk, top + 64 * C.groups, corner + WIDTH), F)
         products = warpgroup_mma_wait(len(pending), deps=[pending_products])
         release(shared.key_ring, key_slot)

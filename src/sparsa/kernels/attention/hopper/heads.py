@@ -10,7 +10,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
+from sparsa.kernels.attention.triton.addends import Spot
 from sparsa.kernels.attention.triton.arguments import NO_TOKEN
+from sparsa.kernels.attention.triton.scores import HeadState
 from sparsa.kernels.common.gluon import load_tile, reinterpret, start_store, sync_group
 
 
@@ -22,6 +24,23 @@ def _first_part(size: int) -> int:
 @gluon.constexpr_function
 def product_layout(width: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
+
+
+@gluon.jit
+def tile_spot(
+    state: HeadState, top: gl.tensor, down: gl.tensor, corner: gl.tensor, across: gl.tensor, BY_KEYS: gl.constexpr
+) -> Spot:
+    """In a product's layout, bit 3 of a row and all but bits 1 and 2 of a column tell a thread's registers apart.
+
+    A distance is then one number plus a constant. Half of those repeat, and the compiler shares what follows from them.
+    """
+    rows, near_rows = (top + down)[:, None], (top + (down | 8))[:, None]
+    columns, near_columns = (corner + across)[None, :], (corner + (across & 6))[None, :]
+    offset = ((down & 8) - 8)[:, None] - (across & ~6)[None, :]
+    if BY_KEYS:
+        return Spot(state.batch, state.head, columns, rows, columns, rows, (near_columns, near_rows, -offset))
+    else:
+        return Spot(state.batch, state.head, rows, columns, rows, columns, (near_rows, near_columns, offset))
 
 
 @gluon.jit

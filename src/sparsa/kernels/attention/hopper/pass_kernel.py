@@ -27,6 +27,7 @@ from sparsa.kernels.attention.hopper.heads import (
     start_sums,
     store_head,
     store_split,
+    tile_spot,
     zero_sums,
 )
 from sparsa.kernels.attention.hopper.rings import (
@@ -44,7 +45,6 @@ from sparsa.kernels.attention.hopper.rings import (
     specialize,
     write_note,
 )
-from sparsa.kernels.attention.triton.addends import Spot
 from sparsa.kernels.attention.triton.features import Scores
 from sparsa.kernels.attention.triton.function_parts import BY_KEYS, BY_QUERIES
 from sparsa.kernels.attention.triton.schedule import Walk
@@ -197,10 +197,7 @@ def _compute(
                         pending_weights = start_products(pick(shared.second_rows, index), seconds)
                     shift = _statistic(shared, slot, 0, F, C) if C.by_keys else of_rows[0]
 
-                    if C.by_keys:
-                        at = Spot(None, None, (corner + across)[None, :], rows[:, None], None, None)
-                    else:
-                        at = Spot(None, None, rows[:, None], (corner + across)[None, :], None, None)
+                    at = tile_spot(state, item.row * HEIGHT, down, corner, across, C.by_keys)
                     terms = score_terms(s, state, at, is_inside(walk, (item.row + 1) * HEIGHT, corner + WIDTH), F)
                     products = warpgroup_mma_wait(len(shared.second_rows), deps=[pending_products])
                     scores = score(products, terms, s, at, F)

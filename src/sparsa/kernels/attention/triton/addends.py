@@ -21,6 +21,8 @@ class Spot(NamedTuple):
     # The same, or a value that stands for all those in the same block of a sparse bias, to share one search.
     query_group: tl.tensor
     key_group: tl.tensor
+    # A query, a key and an offset, where `query - key + offset` is the spot's distance. See `hopper.heads.tile_spot`.
+    near: tl.tuple | None = None
 
 
 @triton.jit

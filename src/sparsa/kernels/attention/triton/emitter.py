@@ -21,6 +21,7 @@ class Table(NamedTuple):
     """What the source knows of a tensor."""
 
     is_packed: bool  # Its last stride is 1.
+    is_paired: bool  # Its rows start on multiples of two elements, in memory too.
     is_large: bool  # Its offsets need 64 bits.
     is_learned: bool
 
@@ -50,6 +51,8 @@ class _Source:
         if self.sides[n] == BOTH or ops[-1:] not in (["i"], ["j"]):
             return [f"v{n} = tl.load({' + '.join([f'{table}[0]', *self._offsets(node, strides)])})"]
         # With no bound on the index, a thread's loads differ only in constants.
+        if self.tables[node.slot[0]].is_paired:  # A thread has two neighbouring columns, which one load can bring.
+            strides[:-1] = [f"({stride} // 2 * 2)" for stride in strides[:-1]]
         start = " + ".join([f"{table}[0]", *self._offsets(node._replace(args=node.args[:-1]), strides)])
         address = f"{start} + {self._scaled(f'v{node.args[-1]}', strides[-1], node)}"
         return [
@@ -77,6 +80,9 @@ class _Source:
         names, kind = [f"v{arg}" for arg in args], type_name(dtype)
         if op in ("mul", "div") and self.is_rough[n] and dtype is torch.float32:
             return self._product(n, op, *args)
+        if op == "sub" and {self.sides[arg] for arg in args} == {QUERIES, KEYS} and all(map(self._near, args)):
+            self.shared |= {f"d{n}": " - ".join(map(self._near, args)), "offset": "tl.cast(near[2], tl.int32)"}
+            return f"d{n} {'+' if self.sides[args[0]] == QUERIES else '-'} offset.to({kind})"
         if op == "tanh" and dtype is torch.float32:
             return f"tanh({names[0]}, {'F.ptx and F.precision is None' if self.is_rough[n] else False})"
         if op in OPERATIONS:
@@ -94,6 +100,19 @@ class _Source:
             constant = repr(float(slot)) if dtype.is_floating_point else slot
             return f"tl.cast({ {'number': f'inputs[1][{slot}]', 'constant': constant}.get(op, op) }, {kind})"
         return "products * scale" if op == "score" else op
+
+    def _near(self, n: int) -> str:
+        """For a position plus whole numbers, its value at the thread's first position. Empty for any other node."""
+        op, dtype, args, _ = self.nodes[n]
+        if op in ("i", "j"):
+            return f"near[{'ij'.index(op)}]"
+        if op == "cast" and dtype is torch.float32 and self.nodes[args[0]].op in ("i", "j"):
+            return f"{self._near(args[0])}.to(tl.float32)"
+        if op not in ("add", "sub") or self.sides[args[1]] or not (first := self._near(args[0])):
+            return ""
+        other = self.nodes[args[1]]
+        is_whole = dtype is torch.int32 or (other.op == "cast" and self.nodes[other.args[0]].dtype is torch.int32)
+        return f"({first} {'+' if op == 'add' else '-'} v{args[1]})" if is_whole else ""
 
     def _product(self, n: int, op: str, first: int, second: int) -> str:
         """What is the same along a side is inverted, and joins the scale, outside the tile."""
@@ -148,7 +167,7 @@ def emitted(program: Program, tables: tuple[Table, ...]) -> tuple[Any, Any, Any]
     terms = ["scale = tl.cast(scale, tl.float32)", *terms, f"return ({', '.join(source.shared.values())},)"]
     unpack = [f"{name} = terms[{at}]" for at, name in enumerate(source.shared)]
     functions = (
-        ("terms", "b, h, i, j, scale, inside", terms),
+        ("terms", "b, h, i, j, near, scale, inside", terms),
         ("value", "terms, products, addend", unpack + value),
         ("gradient", "terms, products, addend, seed, rows, live, PASS: tl.constexpr", unpack + gradient),
     )

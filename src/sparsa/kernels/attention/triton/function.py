@@ -1,6 +1,8 @@
 """A score function as kernel arguments."""
 
 import contextlib
+import functools
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -26,7 +28,8 @@ class Function(NamedTuple):
 def _described(table: Tensor, is_learned: bool) -> Table:
     reach = sum(size * stride for size, stride in zip(table.shape, table.stride(), strict=True))
     is_packed = table.ndim > 0 and bool(table.stride(-1) == 1)
-    return Table(is_packed, bool((reach | table.numel()) >= 2**31), is_learned)
+    is_paired = is_packed and bool(functools.reduce(operator.or_, table.stride()[:-1], 0) % 2 == 0)
+    return Table(is_packed, is_paired, bool((reach | table.numel()) >= 2**31), is_learned)
 
 
 def arguments_of(function: ScoreFunction) -> Function:

@@ -74,7 +74,8 @@ def drop(
 def score_terms(s: Scores, state: HeadState, at: Spot, inside: tl.tensor, F: tl.constexpr) -> tl.tuple:
     """What the score function needs of a tile's rows and columns. `inside` may say that they all exist."""
     if s.function is not None:
-        return s.function.terms(s.function.inputs, state.batch, state.head, at.query, at.key, s.scale, inside, F)
+        near = (at.query, at.key, 0) if at.near is None else at.near
+        return s.function.terms(s.function.inputs, state.batch, state.head, at.query, at.key, near, s.scale, inside, F)
     else:
         return (state.batch,)
 

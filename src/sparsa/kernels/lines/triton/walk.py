@@ -103,17 +103,18 @@ def launch_over_lines(
 @derived
 def _pieces(pattern: Pattern, columns: bool, limit: int, step: int) -> Tensor | None:
     """For each piece of the lines with over `limit` blocks: line, start, stop, its line's first piece, their count."""
-    if is_capturing():  # Finding the long lines waits for the GPU.
+    if (pattern._longest[columns] or INDEX_LIMIT) <= limit or is_capturing():  # Finding them waits for the GPU.
         return None
     offsets = lines_of(pattern, columns).offsets
     lengths = offsets.diff().long()
-    long_lines = (lengths > limit).nonzero().squeeze(1)
-    if not len(long_lines):
+    counts = ((lengths + (step - 1)) // step).clamp_(max=MAX_PIECES.value) * (lengths > limit)
+    ends = counts.cumsum(0)
+    if not (total := int(ends[-1])):
         return None
-    counts = ((lengths[long_lines] + step - 1) // step).clamp_(max=MAX_PIECES.value)
-    owner = torch.repeat_interleave(counts)
-    line, count, first = long_lines[owner], counts[owner], (counts.cumsum(0) - counts)[owner]
-    rank = torch.arange(len(owner), device=offsets.device) - first
+    numbers = torch.arange(total, device=offsets.device)
+    line = torch.searchsorted(ends, numbers, right=True)
+    count, first = counts[line], (ends - counts)[line]
+    rank = numbers - first
     start, stop = (offsets[line] + lengths[line] * edge // count for edge in (rank, rank + 1))
     return torch.stack([line, start, stop, first, count], dim=1).int()
 

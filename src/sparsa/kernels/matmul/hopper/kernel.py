@@ -2,7 +2,7 @@
 
 One warp claims tiles from a counter and loads them with TMA. Each of the other warp groups computes UNIT rows of the
 tile, UNIT being the block size or 64 if less. They share the dense operand's loads: the two halves of a 128-block
-always, and smaller block rows wherever their columns coincide (see row_groups.py).
+always, and smaller block rows wherever their columns coincide (see common/strips.py).
 """
 
 from triton.experimental import gluon

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from sparsa.kernels.matmul.hopper.row_groups import RowGroups, row_groups_of
+from sparsa.kernels.common.strips import strips_of
+from sparsa.kernels.common.structure import longest_row
 from sparsa.kernels.matmul.problem import Product, describe_product
 from sparsa.kernels.matmul.triton import launches as portable
 from sparsa.kernels.matmul.triton.config import prefers_dense
@@ -76,13 +77,7 @@ def _candidates(product: Product, out: Tensor) -> dict[str, Candidate]:
         return portable.candidates(product, out)
     rule = _CONFIGS[size]
     configs = [rule, replace(rule, band=4 * rule.band), *_ALTERNATIVES[size]]
-    return named(_multiply_with, "gluon", configs) | portable.candidates(product, out)
-
-
-def _multiply_with(product: Product, out: Tensor, config: Config) -> None:
-    if _groups_for(product, config) is None:
-        return portable.multiply_by_rule(product, out)
-    multiply_groups(product, out, config)
+    return named(multiply_groups, "gluon", configs) | portable.candidates(product, out)
 
 
 def _multiply_by_rule(product: Product, out: Tensor) -> None:
@@ -117,12 +112,12 @@ def _choose_config(product: Product, out: Tensor) -> Config | None:
     structure, columns, config = product.structure, out.shape[3], _preferred_config(product, out)
     if config is None or not _can_serve(product, out) or prefers_dense(product):
         return None
-    if (groups := _groups_for(product, config)) is None:
-        return None
-    # Rows are never split here, so the longest must be no more than about one multiprocessor's share.
-    work = groups.step_count * ceil_div(columns, config.features)
-    is_brief = config is _NARROW_CONFIG and groups.longest * structure.block_size <= _BRIEF_ROW
-    return config if is_brief or groups.longest * card_of(out.device).processors <= 2 * work else None
+    # Rows are never split here, so the longest strip must be no more than about one multiprocessor's share.
+    longest = smaller(_members(product, config) * longest_row(structure), structure.block_columns)
+    steps = smaller(structure.nnz, ceil_div(structure.block_rows, _members(product, config)) * structure.block_columns)
+    work = steps * ceil_div(columns, config.features)
+    is_brief = config is _NARROW_CONFIG and longest * structure.block_size <= _BRIEF_ROW
+    return config if is_brief or longest * card_of(out.device).processors <= 2 * work else None
 
 
 def _preferred_config(product: Product, out: Tensor) -> Config | None:
@@ -147,7 +142,7 @@ def multiply_groups(
     size = fixed(structure.block_size)
     if config.repack and dense.stride(-1) != 1 and dense.shape[-1] % 8 == 0:
         dense = portable.repacked(dense)
-    groups, steps, count, *_ = _groups_for(product, config)  # type: ignore[misc]
+    _, groups, steps, count = strips_of(structure, _members(product, config))
     unit, feature_tiles = min(size, 64), ceil_div(out.shape[3], config.features)
 
     def describe(matrix: Any, columns: int) -> Descriptor | None:
@@ -168,8 +163,8 @@ def multiply_groups(
     )  # fmt: skip
 
 
-def _groups_for(product: Product, config: Config) -> RowGroups | None:
-    return row_groups_of(product.structure, config.consumers // ceil_div(fixed(product.structure.block_size), 64))
+def _members(product: Product, config: Config) -> int:
+    return config.consumers // ceil_div(fixed(product.structure.block_size), 64)
 
 
 def _suits_tma(x: Tensor) -> bool:

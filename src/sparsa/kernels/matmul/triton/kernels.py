@@ -31,6 +31,9 @@ def bsr_spmm(
     batch, row_tile, tile = place_tile(tl.program_id(0), segment_count * PARTS, tl.cdiv(features, FEATURES), BAND)
     batch, segment = batch.to(tl.int64), segments + (row_tile // PARTS).to(tl.int64) * 4
     stacked_row, first, stop = tl.load(segment), tl.load(segment + 1), tl.load(segment + 2)
+    if partials is not None:  # noqa: SIM102
+        if tl.load(segment + 3) == 0:
+            return
     block_rows = tl.cdiv(height, BLOCK)
     lead = (stacked_row // block_rows).to(tl.int64)
     within = row_tile % PARTS * ROWS + tl.arange(0, ROWS)
@@ -135,9 +138,9 @@ def csr_spmm(
     if partials is not None:
         slot = tl.load(segments + index * 4 + 3, mask=index < segment_count, other=-1)
         position = (batch * slots + slot) * features + feature
-        tl.store(partials + position, sums, mask=inside & (slot >= 0))
+        tl.store(partials + position, sums, mask=inside & (slot > 0))
         if winners is not None:
-            tl.store(partial_winners + position, best_entries, mask=inside & (slot >= 0))
+            tl.store(partial_winners + position, best_entries, mask=inside & (slot > 0))
         inside &= slot < 0
     rows = stacked_rows % height
     offsets = (batch * leads + stacked_rows // height) * height * features
@@ -160,6 +163,8 @@ def spmm_combine(
     slot_size = features.to(tl.int64) * BLOCK
     batch, index, tile = place_tile(tl.program_id(0), split_count, tl.cdiv(slot_size, ELEMENTS).to(tl.int32), 1)
     batch, split = batch.to(tl.int64), splits + index * 3
+    if tl.load(split + 2) == 0:
+        return
     element = tile.to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
     sums, best_entries = tl.zeros((ELEMENTS,), tl.float32), tl.full((ELEMENTS,), -1, tl.int32)
     for slot in tl.range(tl.load(split + 1), tl.load(split + 2), loop_unroll_factor=4):

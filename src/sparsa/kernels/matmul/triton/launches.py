@@ -9,7 +9,7 @@ from sparsa.kernels.common.dtypes import KERNEL_DTYPES, dot_precision
 from sparsa.kernels.common.structure import Structure
 from sparsa.kernels.matmul import dense_route
 from sparsa.kernels.matmul.problem import Epilogue, Product, describe_product
-from sparsa.kernels.matmul.triton import kernels, wide
+from sparsa.kernels.matmul.triton import kernels, vector, wide
 from sparsa.kernels.matmul.triton.config import (
     Config,
     alternatives,
@@ -36,12 +36,15 @@ _SCATTER_FEATURES = 32
 
 def candidates(product: Product, out: Tensor) -> dict[str, Candidate]:
     routes = named(multiply_sparse, "portable", [choose_config(product), *alternatives(product)])
+    routes |= {"vector": vector.multiply} if vector.serves(product, out) else {}
     return routes | ({"dense": multiply_expanded} if dense_route.is_worth_timing(product) else {})
 
 
 def multiply_by_rule(product: Product, out: Tensor) -> None:
     if prefers_dense(product):
         multiply_expanded(product, out)
+    elif vector.serves(product, out):
+        vector.multiply(product, out)
     else:
         configs = with_smaller_tiles(choose_config(product))
         first_that_fits(functools.partial(multiply_sparse, product, out, config) for config in configs)

@@ -78,7 +78,7 @@ def csr_spmm_wide(
     sums, inside = (tl.sum(real, 1), tl.sum(imaginary, 1)), (number < count) & (feature < target[3])
     if partials is not None:
         slot = tl.load(table + 4 * number + 3, number < count, -1)
-        store_parts(partials, (batch * slots + slot) * target[3] + feature, sums, inside & (slot >= 0), COMPLEX)
+        store_parts(partials, (batch * slots + slot) * target[3] + feature, sums, inside & (slot > 0), COMPLEX)
         inside &= slot < 0
     store_parts(target[0], _offsets(target, batch, rows, feature), sums, inside, COMPLEX)
 
@@ -90,6 +90,7 @@ def spmm_combine_wide(
     table, count, slots = splits
     batch, number, feature = _place(target, count, FEATURES)
     real, inside = tl.zeros((1, FEATURES), partials.dtype.element_ty), feature < target[3]
+    inside &= tl.load(table + 3 * number + 2) > 0
     imaginary = real
     for slot in range(tl.load(table + 3 * number + 1), tl.load(table + 3 * number + 2)):
         parts = load_parts(partials, (batch * slots + slot) * target[3] + feature, inside, COMPLEX)

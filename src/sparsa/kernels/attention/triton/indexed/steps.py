@@ -55,8 +55,8 @@ class Incoming(NamedTuple):
 
 @triton.jit
 def spot_of(row: Row, heads: tl.tensor, queries: tl.tensor, keys: tl.tensor) -> Spot:
-    positions = (queries + row.shift)[:, None]
-    return Spot(row.batch, heads, positions, keys[None, :], positions, keys[None, :])
+    positions, keys = (queries + row.shift)[:, None], keys[None, :]
+    return Spot(row.batch, heads, positions, keys, positions, keys, (positions, keys, 0))
 
 
 @triton.jit
