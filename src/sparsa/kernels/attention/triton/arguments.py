@@ -42,6 +42,15 @@ def _addresses(
 
 
 @triton.jit
+def load_run(
+    x: Tokens, batch: tl.tensor, head: tl.tensor, first: tl.tensor, rows: tl.tensor, inside: tl.tensor, H: tl.constexpr
+) -> tl.tensor:
+    """As `load_rows` with no order, for `rows` that count from `first`. A loop can then keep their addresses."""
+    addresses, mask = _addresses(x, batch, head, rows, inside, H)
+    return tl.load(addresses + first * x.token.to(tl.int64) * H.align, mask, 0.0)
+
+
+@triton.jit
 def zero_rows(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     return tl.zeros([ROWS, COLUMNS], tl.float32)
 

@@ -10,7 +10,7 @@ from sparsa.kernels.attention.triton.arguments import Tokens, add_to_rows, load_
 from sparsa.kernels.attention.triton.features import Scores
 from sparsa.kernels.attention.triton.indexed.choosers import Choosers
 from sparsa.kernels.attention.triton.indexed.merging import Partials, Target, finish, merged, store_partial
-from sparsa.kernels.attention.triton.indexed.rows import Row, Rows, row_of, visible
+from sparsa.kernels.attention.triton.indexed.rows import Keys, Row, Rows, row_of, visible
 from sparsa.kernels.attention.triton.indexed.steps import (
     Incoming,
     Inputs,
@@ -33,6 +33,12 @@ def _item(r: Rows, who: Choosers, row: Row, number: tl.tensor, SIZE: tl.constexp
     left = tl.load(fields)
     choices = who.choices + entry * r.q_len * who.places
     return left, tl.minimum(left + SIZE, r.capacity), choices, tl.load(fields + 1), tl.load(fields + 2)
+
+
+@triton.jit
+def _query_of(choice: tl.tensor, who: Choosers) -> tl.tensor:
+    high = tl.umulhi((2 * choice).to(tl.uint32), tl.cast(who.factor, tl.uint32))
+    return (high >> tl.cast(who.shift, tl.uint32)).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["first_stream"])
@@ -58,27 +64,14 @@ def attn_blocks_fwd(
         return
     inside = first + tl.arange(0, C.lanes) < stop
     own = tl.load(choices + first + tl.arange(0, C.lanes), inside, 0)
-    queries = own // who.places
+    queries = _query_of(own, who)
     vectors = load_queries(x, row, row.head, queries, inside, K, T)
     result, row_max, row_sum = no_keys_yet(C.lanes, V)
-    for corner in range(left, right, C.columns):
-        keys = corner + tl.arange(0, C.columns)
-        exist, at = keys < right, spot_of(row, row.head, queries, keys)
-        seen = visible(r, row, queries[:, None], keys, exist, C)
+    for step in range(1 if C.run <= C.columns else tl.cdiv(right - left, C.columns)):
+        keys = Keys(left + step * C.columns, tl.arange(0, C.columns), right - left - step * C.columns)
+        seen, at = visible(r, row, queries[:, None], True, keys, C), spot_of(row, row.head, queries, keys)
         result, row_max, row_sum = forward_step(
-            (result, row_max, row_sum),
-            vectors,
-            x,
-            pages,
-            row.head // r.group,
-            (keys, exist, seen),
-            at,
-            s,
-            F,
-            C,
-            K,
-            T,
-            V,
+            (result, row_max, row_sum), vectors, x, pages, row.head // r.group, keys, seen, at, s, F, C, K, T, V
         )
     slots = stream.to(tl.int64) * r.q_len * who.places + own
     store_partial((result, natural(row_max, F), row_sum), partials, slots, inside, V)
@@ -115,17 +108,17 @@ def attn_blocks_bwd(
     left, right, choices, first, stop = _item(r, who, row, tl.program_id(0) % who.item_count, C.run)
     key_head = row.head // r.group
     for corner in range(left, tl.where(first < stop, right, left), C.columns):
-        columns = corner + tl.arange(0, C.columns)
-        exist = columns < right
+        block = Keys(corner, tl.arange(0, C.columns), right - corner)
+        columns, exist = corner + block.offsets, block.offsets < block.room
         keys = load_rows(k, row.batch, key_head, columns, exist, K)
         values = load_rows(v, row.batch, key_head, columns, exist, V)
         d_keys, d_values = zero_rows(C.columns, K.padded), zero_rows(C.columns, V.padded)
         for place in range(first, stop, C.lanes):
             inside = place + tl.arange(0, C.lanes) < stop
-            queries = tl.load(choices + place + tl.arange(0, C.lanes), inside, 0) // who.places
+            queries = _query_of(tl.load(choices + place + tl.arange(0, C.lanes), inside, 0), who)
             incoming = load_incoming(x, row, row.head, queries, inside, s, F, K, V)
-            seen = visible(r, row, queries[:, None], columns, exist, C) & inside[:, None]
-            at = spot_of(row, row.head, queries, columns)
+            seen = visible(r, row, queries[:, None], inside[:, None], block, C)
+            at = spot_of(row, row.head, queries, block)
             weights, d_products = backward_step(incoming, keys, values, seen, at, s, F)
             d_keys = tl.dot(d_products.T, incoming[0], d_keys, input_precision=F.precision)
             d_values = tl.dot(weights.T, incoming[1], d_values, input_precision=F.precision)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.tables import derived
+from sparsa.scores.mods.program import reciprocal_of
 from sparsa.support.banded import banded
 from sparsa.support.selection import split
 from sparsa.support.support import Support
@@ -21,6 +22,8 @@ class Choosers(NamedTuple):
     entries: int
     item_count: int
     places: int  # K
+    factor: int  # with `shift`, the `reciprocal_of` K
+    shift: int
 
 
 @derived
@@ -48,4 +51,4 @@ def choosers(support: Support, longest: int, device: torch.device) -> Choosers:
     end = offsets.gather(1, block + 1)
     first = torch.minimum(offsets.gather(1, block) + (items - (ends - counts).gather(1, block)) * longest, end)
     fields = torch.stack([block * size, first, torch.minimum(first + longest, end)], 2).int()
-    return Choosers(choices, fields, len(choices), most, table.shape[1])
+    return Choosers(choices, fields, len(choices), most, table.shape[1], *reciprocal_of(table.shape[1]))

@@ -70,22 +70,10 @@ def attn_rows_fwd(
     result, row_max, row_sum = no_keys_yet(C.lanes, V)
 
     for step in range(first, stop):
-        keys, exist = step_keys(r, lists, row, count, step, C)
-        seen, at = visible(r, row, lines, keys, exist, C), spot_of(row, heads[:, None], queries, keys)
+        keys = step_keys(r, lists, row, count, step, C)
+        seen, at = visible(r, row, lines, True, keys, C), spot_of(row, heads[:, None], queries, keys)
         result, row_max, row_sum = forward_step(
-            (result, row_max, row_sum),
-            vectors,
-            x,
-            pages,
-            row.head // r.group,
-            (keys, exist, seen),
-            at,
-            s,
-            F,
-            C,
-            K,
-            T,
-            V,
+            (result, row_max, row_sum), vectors, x, pages, row.head // r.group, keys, seen, at, s, F, C, K, T, V
         )
 
     running = result, natural(row_max, F), row_sum
@@ -143,11 +131,11 @@ def attn_rows_bwd(
     heads, queries, inside = lanes_of(r, row, tl.arange(0, C.lanes), 1)
     incoming, d_queries = load_incoming(x, row, heads, queries, inside, s, F, K, V), zero_rows(C.lanes, K.padded)
     for step in range(tl.cdiv(count, C.columns)):
-        columns, exist = step_keys(r, lists, row, count, step, C)
+        chosen = step_keys(r, lists, row, count, step, C)
+        columns, exist = chosen.corner + chosen.offsets, chosen.offsets < chosen.room
         keys = load_rows(k, row.batch, key_head, columns, exist, K)
         values = load_rows(v, row.batch, key_head, columns, exist, V)
-        seen = visible(r, row, row.top, columns, exist, C) & inside[:, None]
-        at = spot_of(row, heads[:, None], queries, columns)
+        seen, at = visible(r, row, row.top, inside[:, None], chosen, C), spot_of(row, heads[:, None], queries, chosen)
         weights, d_products = backward_step(incoming, keys, values, seen, at, s, F)
         d_queries = tl.dot(d_products, keys, d_queries, input_precision=F.precision)
         d_keys = tl.dot(d_products.T, incoming[0], input_precision=F.precision)

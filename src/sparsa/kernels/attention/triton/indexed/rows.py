@@ -55,6 +55,14 @@ class Row(NamedTuple):
     shift: tl.tensor  # from a query's number to its position
 
 
+class Keys(NamedTuple):
+    """A step's keys are `corner + offsets`. Those whose offsets are under `room` exist."""
+
+    corner: tl.tensor
+    offsets: tl.tensor
+    room: tl.tensor
+
+
 @triton.jit
 def row_of(r: Rows, number: tl.tensor, HEIGHT: tl.constexpr) -> Row:
     """The last queries come first, since under a causal mask they have the most keys."""
@@ -96,26 +104,30 @@ def key_count(r: Rows, lists: Lists, row: Row, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def step_keys(
-    r: Rows, lists: Lists, row: Row, count: tl.tensor, step: tl.tensor, C: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """A step's keys, of the row's `count`, and which of them exist."""
-    numbers = step * C.columns + tl.arange(0, C.columns)
-    if C.run:
-        keys = tl.load(lists.starts + row.listed * lists.room + numbers // C.run, numbers < count, 0) + numbers % C.run
-        return keys, (numbers < count) & (keys < row.length)
+def step_keys(r: Rows, lists: Lists, row: Row, count: tl.tensor, step: tl.tensor, C: tl.constexpr) -> Keys:
+    """Of the row's `count`."""
+    first, offsets = step * C.columns, tl.arange(0, C.columns)
+    if not C.run:
+        return Keys(reach(r, row, C.height)[2] + first, offsets, count - first)
+    elif C.run % C.columns == 0:
+        corner = tl.load(lists.starts + row.listed * lists.room + first // C.run) + first % C.run
+        return Keys(corner, offsets, row.length - corner)
     else:
-        return reach(r, row, C.height)[2] + numbers, numbers < count
+        numbers = first + offsets
+        starts = tl.load(lists.starts + row.listed * lists.room + numbers // C.run, numbers < count, row.length)
+        return Keys(0, starts + numbers % C.run, row.length)
 
 
 @triton.jit
-def visible(r: Rows, row: Row, queries: tl.tensor, keys: tl.tensor, exist: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """`queries` is a column, or one query for all lanes."""
-    lines, keys, exist = queries + row.shift * r.is_whole, keys[None, :], exist[None, :]
-    seen = exist & (queries + row.shift >= 0) & (keys >= lines + r.band_lo) & (keys <= lines + r.band_hi)
+def visible(r: Rows, row: Row, queries: tl.tensor, inside: tl.tensor, keys: Keys, C: tl.constexpr) -> tl.tensor:
+    """`queries` and `inside` are columns, or one for all lanes."""
+    lines, offsets = queries + row.shift * r.is_whole, keys.offsets[None, :]
+    last = tl.minimum(lines + r.band_hi - keys.corner, keys.room - 1)
+    last = tl.where(inside & (queries + row.shift >= 0), last, -1)
+    seen = (offsets >= lines + r.band_lo - keys.corner) & (offsets <= last)
     if C.masked:
-        lines, keys = clamped(lines, 0, r.mask_rows - 1), tl.where(exist, keys, 0)
-        seen &= r.masking.keeps(r.masking.inputs, row.entry, lines, keys)
+        lines, columns = clamped(lines, 0, r.mask_rows - 1), tl.where(offsets < keys.room, keys.corner + offsets, 0)
+        seen &= r.masking.keeps(r.masking.inputs, row.entry, lines, columns)
     return seen
 
 

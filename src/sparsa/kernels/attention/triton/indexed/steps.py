@@ -7,10 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsa.kernels.attention.triton.addends import Spot
-from sparsa.kernels.attention.triton.arguments import Tokens, load_rows, zero_rows
+from sparsa.kernels.attention.triton.arguments import Tokens, load_rows, load_run, zero_rows
 from sparsa.kernels.attention.triton.features import Scores
 from sparsa.kernels.attention.triton.function_parts import BY_QUERIES
-from sparsa.kernels.attention.triton.indexed.rows import Row
+from sparsa.kernels.attention.triton.indexed.rows import Keys, Row
 from sparsa.kernels.attention.triton.scores import (
     LN_2,
     drop,
@@ -54,9 +54,9 @@ class Incoming(NamedTuple):
 
 
 @triton.jit
-def spot_of(row: Row, heads: tl.tensor, queries: tl.tensor, keys: tl.tensor) -> Spot:
-    positions, keys = (queries + row.shift)[:, None], keys[None, :]
-    return Spot(row.batch, heads, positions, keys, positions, keys, (positions, keys, 0))
+def spot_of(row: Row, heads: tl.tensor, queries: tl.tensor, keys: Keys) -> Spot:
+    positions, columns = (queries + row.shift)[:, None], (keys.corner + keys.offsets)[None, :]
+    return Spot(row.batch, heads, positions, columns, positions, columns, (positions, columns, 0))
 
 
 @triton.jit
@@ -91,7 +91,8 @@ def forward_step(
     x: Inputs,
     pages: Pages,
     key_head: tl.tensor,
-    keys: tl.tuple,
+    keys: Keys,
+    seen: tl.tensor,
     at: Spot,
     s: Scores,
     F: tl.constexpr,
@@ -100,20 +101,19 @@ def forward_step(
     T: tl.constexpr,
     V: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """`keys` is their positions, which of them exist, and which each lane sees."""
     result, row_max, row_sum = running
-    slots, exist, seen = keys
-    page = at.batch
+    page, first, slots, exist = at.batch, keys.corner, keys.offsets, keys.offsets < keys.room
     if C.page:
+        slots += first
         places = at.batch.to(tl.int64) * pages.item_stride + (slots // C.page).to(tl.int64) * pages.page_stride
-        page, slots = clamped(tl.load(pages.table + places, exist, 0), 0, pages.last), slots % C.page
-    values = load_rows(x.k, page, key_head, slots, exist, K)
+        page, first, slots = clamped(tl.load(pages.table + places, exist, 0), 0, pages.last), 0, slots % C.page
+    values = load_run(x.k, page, key_head, first, slots, exist, K)
     products = tl.dot(vectors[0], values.T, input_precision=F.precision)
     if T is not None:
-        tails = load_rows(x.k_tail, page, key_head, slots, exist, T)
+        tails = load_run(x.k_tail, page, key_head, first, slots, exist, T)
         products = tl.dot(vectors[1], tails.T, products, input_precision=F.precision)
     if not C.latent:
-        values = load_rows(x.v, page, key_head, slots, exist, V)
+        values = load_run(x.v, page, key_head, first, slots, exist, V)
     state = head_state(s, at.batch, at.head)
     scores = tl.where(seen, score(products, score_terms(s, state, at, False, F), s, at, F), HIDDEN)
     weights, decay, row_max, row_sum = softmax_step(scores, row_max, row_sum, s, F)
@@ -158,4 +158,6 @@ def backward_step(
     if s.seed is not None:
         kept, d_weights = drop(weights, d_weights, s, state, at, F)
     d_scores = score_gradient(weights * (d_weights * s.gain - delta), products, terms, s, at, BY_QUERIES, F)[0]
-    return kept.to(keys.dtype), tl.where(seen, d_scores, 0.0).to(keys.dtype)
+    if s.function is not None:  # Its derivative need not be finite where a score is hidden.
+        d_scores = tl.where(seen, d_scores, 0.0)
+    return kept.to(keys.dtype), d_scores.to(keys.dtype)
