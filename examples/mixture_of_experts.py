@@ -22,6 +22,9 @@ class MixtureOfExperts(nn.Module):
         self.router = nn.Linear(width, experts, bias=False)
         self.up = nn.Parameter(torch.randn(width, experts * hidden) / width**0.5)
         self.down = nn.Parameter(torch.randn(experts * hidden, width) / hidden**0.5)
+        self.register_buffer(
+            "expert_of_block", torch.arange(0, experts * hidden, block_size) // hidden, persistent=False
+        )
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each token's weights and experts, `(tokens, chosen)`, and each expert's mean probability."""
@@ -33,23 +36,24 @@ class MixtureOfExperts(nn.Module):
         """The output, shaped like `inputs`, and the routing's imbalance, which is 1 if all experts are equally busy."""
         x, size = inputs.flatten(0, -2), self.block_size
         gates, choices, popularity = self.route(x)
-        # Choices are sorted by expert, and each expert's run is padded to whole blocks.
-        experts, order = choices.flatten().sort(stable=True)
-        counts = torch.searchsorted(experts, torch.arange(self.experts + 1, device=x.device)).diff()
-        padding = -counts % size
-        padded = torch.arange(len(order), device=x.device) + (padding.cumsum(0) - padding)[experts]
-        rows = torch.empty_like(order).scatter_(0, order, padded).view_as(choices)
+        # Each expert's choices take consecutive rows, which are padded to whole blocks.
+        ranks = (choices.flatten() == torch.arange(self.experts, device=x.device)[:, None]).cumsum(1)
+        counts = ranks[:, -1]
+        heights = (counts + (size - 1)) // size
+        ends = heights.cumsum(0)
+        rows = (
+            torch.add(ranks, (ends - heights)[:, None], alpha=size).gather(0, choices.view(1, -1)).view_as(choices) - 1
+        )
 
         # There is room for the worst routing. Rows that it leaves over have no expert, and so no blocks.
-        tops = torch.arange(0, len(order) + self.experts * (size - 1), size, device=x.device)
-        owners = torch.searchsorted((counts + padding).cumsum(0), tops, right=True)
-        columns = torch.arange(0, self.experts * self.hidden, size, device=x.device)
-        pattern = sparsa.Pattern.from_layout(owners[:, None] == columns // self.hidden, size)
+        tops = torch.arange((choices.numel() + self.experts * (size - 1)) // size, device=x.device)
+        layout = torch.searchsorted(ends, tops, right=True)[:, None] == self.expert_of_block
+        pattern = sparsa.Pattern.from_layout(layout, size)
 
         grouped = x.new_zeros(pattern.shape[0], x.shape[1]).index_put_((rows,), x[:, None])
         results = F.gelu(sparsa.masked_matmul(grouped, self.up, pattern)) @ self.down
         out = (results.index_select(0, rows.flatten()).view(*rows.shape, -1) * gates[..., None]).sum(1)
-        return out.view_as(inputs), self.experts * (popularity * counts).sum() / len(order)
+        return out.view_as(inputs), (popularity * counts).sum() * (self.experts / choices.numel())
 
     def every_expert(self, x: Tensor) -> Tensor:
         """The same output from dense products, which run each expert on each token."""

@@ -65,8 +65,9 @@ def build_for_new_patterns():
             gpu.from_layout(torch.ones(3, 4, dtype=torch.bool))
             gpu.from_coordinates(lines, lines, 9, 9)
             gpu.union(graph, graph), gpu.transpose(graph), gpu.take_rows(graph, lines)
+            gpu.pair_keys((lines, lines, lines), graph, 0, 2, 3)
             sparse_matmul(torch.empty(graph.nnz, 1, 1), graph, torch.empty(2000, 1), backend="triton")
-        assert len({kernel.name for kernel in kernels if "pattern" in kernel.name or "spmv" in kernel.name}) == 8
+        assert len({kernel.name for kernel in kernels if "pattern" in kernel.name or "spmv" in kernel.name}) == 9
 
 
 def test_the_builders_of_patterns_and_the_product_with_a_vector_compile():

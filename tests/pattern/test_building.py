@@ -9,7 +9,8 @@ import torch.nn.functional as F
 import sparsa
 from sparsa.pattern import compiled, gpu, products
 from tests.support.targets import TARGETS
-from tests.tensor.examples import assert_holds, example
+from tests.tensor import examples
+from tests.tensor.examples import assert_holds
 from tests.tensor.test_pointwise import assert_same_gradients
 
 # Rows of more than 64 entries are sorted another way.
@@ -21,6 +22,7 @@ ON_A_GPU = {
     "transpose": "pattern_transpose",
     "take_rows": "pattern_take",
     "take_columns": "pattern_take",
+    "multiply": "pattern_pairs",
     "unite": "pattern_keys",
     "from_coordinates": "pattern_fill",
 }
@@ -40,11 +42,15 @@ def ran(request, monkeypatch):
 
     def has_run(name, is_empty=False):
         if target.backend == "triton":  # It leaves empty patterns to PyTorch.
-            return is_empty or name not in ON_A_GPU or ON_A_GPU[name] in names
+            return is_empty or ON_A_GPU[name] in names
         return name in names if target.backend == "cpu" else not names
 
     with sparsa.backend(target.backend), torch.device(target.device):
         yield has_run
+
+
+def example(*arguments, **options):
+    return examples.example(*arguments, device=torch.get_default_device(), **options)
 
 
 def assert_bounds_hold(pattern):
@@ -67,7 +73,7 @@ def test_transposes_and_products(ran, lead, size, density):
     assert b.sparse.pattern.mT == sparsa.Pattern.from_layout(b.stored.mT, 1)
     assert torch.equal(b.sparse.mT.values(), b.dense.mT[b.stored.mT])
     assert a.sparse.pattern @ b.sparse.pattern == sparsa.Pattern.from_layout(a.dense @ b.dense > 0, 1)
-    assert ran("transpose", 0 in size) and ran("multiply")
+    assert ran("transpose", 0 in size) and ran("multiply", 0 in size)
 
 
 @pytest.mark.parametrize("count", [200, 3000])
@@ -151,7 +157,10 @@ def test_a_new_pattern_and_its_products_wait_once(job):
     x, layout = torch.randn(2048, 2048, device="cuda").half().requires_grad_(), torch.rand(16, 16, device="cuda") < 0.3
 
     def waits():
-        a, b = (sparsa.from_edge_index(edges, weights, (2048, 2048)) for edges in (skewed, skewed.flip(0)))
+        a, b = (
+            sparsa.from_edge_index(skewed[:, part], weights[part], (2048, 2048))
+            for part in (slice(999, None), slice(999))
+        )
         builders = {
             "edges": lambda: sparsa.from_edge_index(skewed, weights, (2048, 2048)) @ x[:, :64],
             "layout": lambda: sparsa.masked_matmul(x, x, sparsa.Pattern.from_layout(layout, 128)) @ x,

@@ -40,8 +40,10 @@ def serves(*indices: Tensor) -> bool:
     device = indices[0].device
     if device.type != _DEVICE or forced_backend() == "reference" or not may_skip_dispatcher(indices):
         return False
-    is_fit = all(x.device == device and 0 < x.numel() <= INDEX_LIMIT // 2 for x in indices)
-    return is_fit and unavailable("triton", device) is None
+    for x in indices:
+        if not (x.device == device and 0 < x.numel() <= INDEX_LIMIT // 2):
+            return False
+    return unavailable("triton", device) is None
 
 
 def _run(name: str, lanes: int, *arguments: Any) -> None:
@@ -96,6 +98,13 @@ def union(first: Pattern, second: Pattern) -> Built:
         sizes = one.nnz, len(one.row_offsets) - 1, width, start
         _run("pattern_keys", one.nnz, one.row_offsets, one.column_indices, keys, sizes)
     return _compressed(keys, math.prod(first.shape[:-2]), height, width)  # type: ignore[return-value]
+
+
+def pair_keys(tables: tuple[Tensor, Tensor, Tensor], right: Pattern, first: int, stop: int, count: int) -> Tensor:
+    """Where the `count` pairs of some left blocks land in a product. The tables are those of `pattern_pairs`."""
+    keys, sizes = tables[0].new_empty(count), (count, first, stop - first, right._grid[1])
+    _run("pattern_pairs", count, *tables, right.column_indices, keys, sizes)
+    return keys
 
 
 def transpose(pattern: Pattern) -> list[Tensor]:

@@ -41,6 +41,24 @@ def _note_most(place: tl.tensor, numbers: tl.tensor) -> None:
 
 
 @triton.jit
+def _greater(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    return tl.maximum(first, second)
+
+
+@triton.jit
+def pattern_pairs(
+    ends: tl.tensor, rows: tl.tensor, starts: tl.tensor, columns: tl.tensor, keys: tl.tensor, sizes: tl.tuple
+) -> None:
+    """For each left block: the pairs before it, its row, and where its partners start among the right `columns`."""
+    count, first, blocks, width = sizes
+    at = lanes()
+    pair = tl.load(ends + first) + at
+    block = first + _all_below(ends + first + 1, blocks, pair + 1)
+    partner = tl.load(starts + block, at < count, 0) + pair - tl.load(ends + block, at < count, 0)
+    tl.store(keys + at, tl.load(rows + block, at < count) * width + tl.load(columns + partner, at < count), at < count)
+
+
+@triton.jit
 def pattern_keys(offsets: tl.tensor, columns: tl.tensor, keys: tl.tensor, sizes: tl.tuple) -> None:
     count, rows, width, first = sizes
     entries = lanes()
@@ -59,10 +77,10 @@ def pattern_survey(
     count, height, width, row_tallies, column_tallies = sizes
     at = lanes()
     if layout is None:
-        key = tl.load(keys + at, at < count, 0)
-        is_new = (at < count) & ((at == 0) | (key != tl.load(keys + at - 1, (at > 0) & (at < count), 0)))
+        key, previous = tl.load(keys + at, at < count, 0), tl.load(keys + at - 1, (at > 0) & (at < count), 0)
+        is_new = (at < count) & ((at == 0) | (key != previous))
     else:
-        key, is_new = at, tl.load(layout + at, at < count, 0) != 0
+        key, previous, is_new = at, at - 1, tl.load(layout + at, at < count, 0) != 0
     if given is not None:
         rows, columns = (
             tl.load(given[0] + at * given[1], at < count, 0),
@@ -72,9 +90,14 @@ def pattern_survey(
     tl.store(flags + at, is_new.to(tl.int32), at < count)
     tl.atomic_add(tallies + COUNT, tl.sum(is_new.to(tl.int32)), sem="relaxed")
     is_new &= key >= 0
-    row = key // width
-    before = tl.atomic_add(tallies + HEADER + row % row_tallies, 1, is_new, sem="relaxed")
-    _note_most(tallies + LONGEST_ROW, tl.where(is_new, before + 1, 0))
+    row, ranks = key // width, tl.cumsum(is_new.to(tl.int32))
+    # Each row's last lane adds for the others, whose atomics would queue.
+    before = tl.associative_scan(tl.where(previous // width != row, ranks - is_new.to(tl.int32), 0), 0, _greater)
+    following = tl.load(keys + at + 1, at + 1 < count, 0) if layout is None else at + 1
+    is_last = (at < count) & (key >= 0) & ((following // width != row) | (at + 1 == count) | ((at + 1) % LANES == 0))
+    own = ranks - before
+    tally = tl.atomic_add(tallies + HEADER + row % row_tallies, own, is_last, sem="relaxed")
+    _note_most(tallies + LONGEST_ROW, tl.where(is_last, tally + own, 0))
     column = (row // height * width + key % width) % column_tallies
     before = tl.atomic_add(tallies + HEADER + row_tallies + column, 1, is_new, sem="relaxed")
     _note_most(tallies + LONGEST_COLUMN, tl.where(is_new, before + 1, 0))

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparsa.pattern import compiled
+from sparsa.pattern import compiled, gpu
 from sparsa.pattern.algebra import alike, common_lead, find
 from sparsa.pattern.bitmaps import chunks, pack, unpack
 from sparsa.pattern.csr import rows_of
@@ -31,43 +31,44 @@ class Pairs(NamedTuple):
     keys: Tensor
 
 
-def _pairing(left: Pattern, right: Pattern) -> tuple[Tensor, Callable[[int, int], Pairs]]:
-    """The number of pairs before each block of `left`, then their total; and the pairs of a range of those blocks."""
+def _partners(left: Pattern, right: Pattern) -> tuple[Tensor, Tensor, Tensor]:
+    """For each block of `left`: the pairs before it (and then their total), its row, and its first partner."""
     lead, _, inner = left._coordinates()
     partner_rows, rows = lead * right._grid[0] + inner, left._rows()
     starts = right.row_offsets[partner_rows].long()
-    ends = F.pad((right.row_offsets[partner_rows + 1] - starts).cumsum(0), (1, 0))
+    return F.pad((right.row_offsets[partner_rows + 1] - starts).cumsum(0), (1, 0)), rows, starts
 
-    def pairs_of(first: int, stop: int) -> Pairs:
-        offsets = ends[first : stop + 1] - ends[first]
-        owner = rows_of(offsets, int(offsets[-1]))
-        partner = (starts[first:stop] - offsets[:-1])[owner] + torch.arange(len(owner), device=left.device)
-        owner += first
-        return Pairs(owner, partner, rows[owner] * right._grid[1] + right.column_indices[partner])
 
-    return ends, pairs_of
+def _pairs_of(partners: tuple[Tensor, Tensor, Tensor], right: Pattern, first: int, stop: int) -> Pairs:
+    """Of a range of the left blocks."""
+    ends, rows, starts = partners
+    offsets = ends[first : stop + 1] - ends[first]
+    owner = rows_of(offsets, int(offsets[-1]))
+    partner = (starts[first:stop] - offsets[:-1])[owner] + torch.arange(len(owner), device=ends.device)
+    owner += first
+    return Pairs(owner, partner, rows[owner] * right._grid[1] + right.column_indices[partner])
 
 
 def matching_pairs(left: Pattern, right: Pattern) -> Iterator[Pairs]:
     """All pairs, a few million at a time. The patterns have one block size and the same leading dimensions."""
-    ends, pairs_of = _pairing(left, right)
+    ends = (partners := _partners(left, right))[0]
     limits = torch.arange(0, int(ends[-1]), _PAIRS_AT_ONCE, device=left.device)
     cuts = dict.fromkeys([*torch.searchsorted(ends, limits).tolist(), left.nnz])
-    return itertools.starmap(pairs_of, itertools.pairwise(cuts))
+    return (_pairs_of(partners, right, *span) for span in itertools.pairwise(cuts))
 
 
 def _check_size(left: Pattern, right: Pattern) -> None:
     """Refuses a product with too many blocks from a sample of its rows, as counting them all takes minutes."""
     if left.nnz * min(right.nnz, right._grid[1]) <= INDEX_LIMIT:
         return
-    ends, pairs_of = _pairing(left, right)
+    ends = (partners := _partners(left, right))[0]
     if (total := int(ends[-1])) <= INDEX_LIMIT:
         return
     # Rows are drawn in proportion to their pairs, so each stands for an equal share of the total.
     share, blocks = total // _SAMPLED_ROWS, 0
     marks = torch.arange(_SAMPLED_ROWS, device=left.device) * share + share // 2
     for row in torch.searchsorted(ends[left.row_offsets], marks, right=True).tolist():
-        keys = pairs_of(*left.row_offsets[row - 1 : row + 1].tolist()).keys
+        keys = _pairs_of(partners, right, *left.row_offsets[row - 1 : row + 1].tolist()).keys
         blocks += share * len(keys.unique()) // len(keys)
     if blocks > INDEX_LIMIT:
         raise ValueError(
@@ -108,11 +109,18 @@ def product(left: Pattern, right: Pattern) -> Pattern:
 
 
 def _reached_keys(left: Pattern, right: Pattern) -> Tensor:
-    parts = [left.row_offsets.new_zeros(0, dtype=torch.int64)]
-    for pairs in matching_pairs(left, right):
-        parts.append(pairs.keys.unique())
-        check_block_count(sum(map(len, parts[::2])))  # Only neighbouring parts can share a row.
-    return torch.cat(parts).unique()
+    """A few million pairs at a time, in whole rows, so that the memory follows the result."""
+    partners, offsets = _partners(left, right), left.row_offsets.long()
+    ends, parts = partners[0][offsets], [offsets.new_zeros(0)]
+    limits = torch.arange(0, int(ends[-1]) + _PAIRS_AT_ONCE, _PAIRS_AT_ONCE, device=left.device)
+    cuts = torch.searchsorted(ends, limits).clamp_(max=len(ends) - 1)
+    for (first, before), (stop, after) in itertools.pairwise(torch.stack([offsets[cuts], ends[cuts]], 1).tolist()):
+        if after > before and gpu.serves(left.column_indices, right.column_indices):
+            parts.append(gpu.pair_keys(partners, right, first, stop, after - before).unique())
+        else:
+            parts.append(_pairs_of(partners, right, first, stop).keys.unique())
+        check_block_count(sum(map(len, parts)))
+    return torch.cat(parts)
 
 
 def _product_bitmaps(left: Pattern, right: Pattern, result: Pattern) -> Tensor:

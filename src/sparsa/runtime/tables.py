@@ -32,7 +32,7 @@ _of_tensors = WeakIdKeyDictionary()
 class _Entry(NamedTuple):
     table: Any
     gpu: int  # the index of the one that holds it, or -1
-    built: torch.Event | None
+    built: torch.Event | int | None  # 0 stands for the default stream, which can be waited for at any later time
     streams: set[int]  # that have waited for it, and that the allocator knows to read it
 
 
@@ -72,7 +72,8 @@ class Tables:
         elif index < 0:
             entry = _Entry(table, index, None, set())
         else:
-            entry = _Entry(table, index, torch.accelerator.current_stream(index).record_event(), {raw_stream(index)})
+            stream = raw_stream(index)
+            entry = _Entry(table, index, stream and torch.accelerator.current_stream(index).record_event(), {stream})
         with _lock:
             if len(self._entries) >= _MOST_TABLES:
                 del self._entries[next(iter(self._entries))]
@@ -99,10 +100,10 @@ def _gpu_tensors(items: Iterable[Any], enough: int = -1) -> list[Tensor]:
     for x in items:
         if type(x) in _PLAIN:
             continue
-        if isinstance(x, (tuple, list)):
-            found += _gpu_tensors(x, enough)
-        elif isinstance(x, Tensor):
+        if isinstance(x, Tensor):
             found += [x] * x.is_cuda
+        elif isinstance(x, (tuple, list)):
+            found += _gpu_tensors(x, enough)
         elif hasattr(x, "__dict__") and getattr(x, "holds_tensors", True) and not (type(x) is Tables or callable(x)):
             found += _gpu_tensors(list(vars(x).values()), enough)
         if len(found) == enough:
@@ -116,7 +117,9 @@ def _share(entry: _Entry, stream: int) -> None:
             _captured[id(entry.table)] = entry.table
     elif stream not in entry.streams:
         current = torch.cuda.current_stream(entry.gpu)
-        if entry.built is not None:
+        if isinstance(entry.built, int):
+            current.wait_stream(torch.cuda.default_stream(entry.gpu))
+        elif entry.built is not None:
             entry.built.wait(current)
         for tensor in _gpu_tensors((entry.table,)):
             tensor.record_stream(current)

@@ -47,7 +47,8 @@ def backward(problem: Problem, forced: str | None, results: Results, grads: Grad
     scored, wanted = as_function(problem, grads)
 
     def by_selection() -> None:
-        sums, rest = [grad.new_zeros(grad.shape, dtype=torch.float32) for grad in grads[:3]], scored.support
+        sums = [grad.new_empty_strided(grad.shape, grad.stride(), dtype=torch.float32).zero_() for grad in grads[:3]]
+        rest = scored.support
         while rest is not None and has_selection(rest):
             _kernels().add_gradients(scored._replace(support=rest), results, Gradients(*sums))
             rest = split(rest, problem.q.device).rest

@@ -17,7 +17,8 @@ from sparsa.runtime.gpu_launch import launch
 from sparsa.runtime.tables import derived
 
 FEWEST_ENTRIES = 1 << 21  # Fewer are bound by the launches.
-_SPAN, _WARPS, _JOINED, _POLICY = 1024, 4, 16, "evict_first"
+_SPAN, _JOINED = 1024, 16
+_ONCE = tl.constexpr("evict_first")  # for what is read once, so that L1 keeps the vector
 
 
 def serves(product: Product, out: Tensor) -> bool:
@@ -31,10 +32,9 @@ def multiply(product: Product, out: Tensor) -> None:
     (starts_row, first_rows), spans = _spans(structure, _SPAN), ceil_div(structure.nnz, _SPAN)
     parts = out.new_empty((batch, spans, 2), dtype=torch.float32)
     shared = structure.offsets, first_rows, parts, out, epilogue.bias, epilogue.residual, (spans, height, out.stride(2))
-    launch(
-        csr_spmv, batch * spans, values, structure.columns, structure.order, starts_row, dense, values.stride(0) * (batch > 1),
-        (structure.nnz, dense.stride(0), dense.stride(2)), *shared, _SPAN, epilogue.activation_code, _POLICY, num_warps=_WARPS,
-    )  # fmt: skip
+    operands = values, structure.columns, structure.order, starts_row, dense, values.stride(0) * (batch > 1)
+    sizes = structure.nnz, dense.stride(0), dense.stride(2)
+    launch(csr_spmv, batch * spans, *operands, sizes, *shared, _SPAN, epilogue.activation_code)
     launch(spmv_join, batch * ceil_div(spans, _JOINED), *shared, _SPAN, _JOINED, epilogue.activation_code)
 
 
@@ -57,13 +57,13 @@ def _along_rows(before: tl.tensor, any_before: tl.tensor, own: tl.tensor, any_ow
 @triton.jit
 def _terms(
     values: tl.tensor, columns: tl.tensor, order: tl.tensor, dense: tl.tensor, stride: tl.tensor, entries: tl.tensor,
-    exist: tl.tensor, POLICY: tl.constexpr,
+    exist: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    column = tl.load(columns + entries, exist, 0, eviction_policy=POLICY)
+    column = tl.load(columns + entries, exist, 0, eviction_policy=_ONCE)
     if order is None:
-        left = tl.load(values + entries, exist, 0.0, eviction_policy=POLICY)
+        left = tl.load(values + entries, exist, 0.0, eviction_policy=_ONCE)
     else:
-        left = tl.load(values + tl.load(order + entries, exist, 0, eviction_policy=POLICY), exist, 0.0)
+        left = tl.load(values + tl.load(order + entries, exist, 0, eviction_policy=_ONCE), exist, 0.0)
     return left.to(tl.float32) * tl.load(dense + column.to(tl.int64) * stride, exist, 0.0).to(tl.float32)
 
 
@@ -71,7 +71,7 @@ def _terms(
 def csr_spmv(
     values: tl.tensor, columns: tl.tensor, order: tl.tensor, starts_row: tl.tensor, dense: tl.tensor,
     values_batch: tl.tensor, operands: tl.tuple, offsets: tl.tensor, first_rows: tl.tensor, parts: tl.tensor,
-    out: tl.tensor, bias: tl.tensor, residual: tl.tensor, sizes: tl.tuple, SPAN: tl.constexpr, ACTIVATION: tl.constexpr, POLICY: tl.constexpr,
+    out: tl.tensor, bias: tl.tensor, residual: tl.tensor, sizes: tl.tuple, SPAN: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
     """`parts` gets the sums of the span's first and last rows."""
     nnz, dense_batch, stride = operands
@@ -79,11 +79,11 @@ def csr_spmv(
     batch, span, lanes = (tl.program_id(0) // spans).to(tl.int64), tl.program_id(0) % spans, tl.arange(0, SPAN)
     first, top, bottom = span * SPAN, tl.load(first_rows + span), tl.load(first_rows + span + 1)
     values, dense = values + batch * values_batch, dense + batch * dense_batch
-    is_first = tl.load(starts_row + first + lanes, eviction_policy=POLICY)
+    is_first = tl.load(starts_row + first + lanes, eviction_policy=_ONCE)
     if span < spans - 1:  # With no bound, the loads are wide.
-        terms = _terms(values, columns, order, dense, stride, first + lanes, True, POLICY)
+        terms = _terms(values, columns, order, dense, stride, first + lanes, True)
     else:
-        terms = _terms(values, columns, order, dense, stride, first + lanes, lanes < nnz - first, POLICY)
+        terms = _terms(values, columns, order, dense, stride, first + lanes, lanes < nnz - first)
     sums = tl.associative_scan((terms, is_first), 0, _along_rows)[0]
     parts += 2 * tl.program_id(0).to(tl.int64)
     tl.store(parts + 1 + 0 * lanes, sums, lanes == SPAN - 1)

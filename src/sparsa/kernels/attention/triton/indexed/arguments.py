@@ -1,5 +1,6 @@
 """A problem as the arguments of the indexed kernels."""
 
+import functools
 from typing import Any
 
 import torch
@@ -10,19 +11,23 @@ from sparsa.kernels.attention.triton.arguments import tokens
 from sparsa.kernels.attention.triton.config import HeadShape, head_shape
 from sparsa.kernels.attention.triton.indexed.list_kernels import Chosen, attn_list_chosen, attn_list_tiles
 from sparsa.kernels.attention.triton.indexed.merging import Target
-from sparsa.kernels.attention.triton.indexed.rows import Lists, Rows
+from sparsa.kernels.attention.triton.indexed.rows import LISTED_ROWS, Lists, Rows
 from sparsa.kernels.attention.triton.indexed.steps import Inputs, Pages
 from sparsa.kernels.attention.triton.schedule import Masking
 from sparsa.pattern.validate import ceil_div
+from sparsa.runtime.env import is_capturing
 from sparsa.runtime.gpu_launch import launch
-from sparsa.runtime.plan import observed
+from sparsa.runtime.plan import Planned, empty, observed
 from sparsa.runtime.specs import starts_with
 from sparsa.runtime.symbols import either, larger, smaller
+from sparsa.runtime.tables import derived
 from sparsa.scores.expression import Expression
 from sparsa.scores.triton import emitted, kernel_inputs
 from sparsa.support.banded import Banded, banded
 from sparsa.support.selection import Selection
+from sparsa.support.support import Support
 
+_MOST_KEPT_TILES = 1 << 22
 NO_LISTS = Lists(None, None, 0)
 Outputs = tuple[Tensor, Tensor]  # `out` and `lse`
 
@@ -35,12 +40,16 @@ def mask_of(problem: Problem) -> Banded:
     return Banded(smaller(larger(band[0], -rows), columns), larger(smaller(band[1], columns), -rows), None)
 
 
+def _masking(mask: Banded) -> Masking | None:
+    if mask.predicate is None:
+        return None
+    return Masking(observed(emitted)(mask.predicate.expression).value, kernel_inputs(mask.predicate), None)
+
+
 def rows_of(problem: Problem, mask: Banded, packed_heads: int, height: int) -> Rows:
     (batch, heads, q_len, _), (mask_items, mask_heads), cache = problem.q.shape, problem.mask_lead, problem.cache
     capacity, tiles, is_whole = problem.lengths[1], ceil_div(q_len, height), cache is not None and cache.is_whole
-    groups, masking = heads // packed_heads, None
-    if mask.predicate is not None:
-        masking = Masking(observed(emitted)(mask.predicate.expression).value, kernel_inputs(mask.predicate), None)
+    groups, masking = heads // packed_heads, _masking(mask)
     return Rows(
         batch * groups * tiles, groups, tiles, packed_heads, heads // problem.k.shape[1],
         heads // mask_heads, mask_heads, either(mask_items > 1, mask_heads, 0), q_len, capacity, mask.lo, mask.hi,
@@ -53,15 +62,14 @@ def run_of(selection: Selection) -> int:
     return min(int(selection.size), LONGEST)
 
 
-def _empty_lists(problem: Problem, mask: Banded, height: int, room: int) -> tuple[Rows, Lists]:
-    rows = rows_of(problem, mask, problem.q.shape[1] // problem.mask_lead[1], height)
-    counts, starts = (problem.q.new_empty(shape, dtype=torch.int32) for shape in ((rows.total,), (rows.total, room)))
-    return rows, Lists(counts, starts, room)
+def _empty_lists(rows: Rows, room: int, device: torch.device) -> Lists:
+    return Lists(empty((rows.total,), torch.int32, device), empty((rows.total, room), torch.int32, device), room)
 
 
 def listed_choices(problem: Problem, mask: Banded, selection: Selection) -> Lists:
     numbers, starts, _ = selection
-    rows, lists = _empty_lists(problem, mask._replace(predicate=None), 1, starts.shape[1])
+    rows = rows_of(problem, mask._replace(predicate=None), problem.q.shape[1] // problem.mask_lead[1], 1)
+    lists = _empty_lists(rows, starts.shape[1], problem.q.device)
     chosen = Chosen(numbers, either(numbers.shape[0] > 1, numbers.shape[1], 0), starts, starts.shape[0])
     together, warps = (32, 1) if lists.room <= 64 else (512, 4)
     launch(attn_list_chosen, rows.total, rows, lists, chosen, run_of(selection), together, num_warps=warps)
@@ -69,20 +77,54 @@ def listed_choices(problem: Problem, mask: Banded, selection: Selection) -> List
 
 
 @observed
+@functools.lru_cache(1024)
 def _looks_up(expression: Expression) -> bool:
     return any(node.op == "lookup" for node in expression.nodes)
 
 
 def listed_tiles(problem: Problem, mask: Banded, height: int, width: int) -> Lists:
+    rows = rows_of(problem, mask, problem.q.shape[1] // problem.mask_lead[1], height)
+    return _tiles_for(rows, mask, height, width, problem.q.device)
+
+
+def _tiles_for(rows: Rows, mask: Banded, height: int, width: int, device: torch.device) -> Lists:
     assert mask.predicate is not None
     reached = larger(mask.hi - mask.lo + height - 1, 0) // width + 2
-    rows, lists = _empty_lists(problem, mask, height, smaller(reached, ceil_div(problem.lengths[1], width)))
+    lists = _empty_lists(rows, smaller(reached, ceil_div(rows.capacity, width)), device)
     (of_queries, of_keys, _), examines = kernel_inputs(mask.predicate), _looks_up(mask.predicate.expression)
     bounds = observed(emitted)(mask.predicate.expression).bounds
     together = 4096 // width if examines or of_keys else 512
     given = rows, lists, of_queries, of_keys, bounds, height, width, together, examines
     launch(attn_list_tiles, rows.total, *given, num_warps=8)
     return lists
+
+
+def listed_positions(problem: Problem, width: int) -> Lists | None:
+    """For single queries under a mask of a few numbers, lists that last as long as it does, which saves a launch."""
+    if problem.cache is None or not problem.cache.is_whole or problem.q.shape[2] != 1:
+        return None
+    return _lists_of_mask(problem.support, width, problem.q.device)
+
+
+@derived
+def _lists_of_mask(support: Support, width: int, device: torch.device) -> Lists | None:
+    size = support.shape[-1]
+    if support.rule.holds_tensors or support.explicit is not None or is_capturing():
+        return None
+    if support.entries * ceil_div(size, LISTED_ROWS.value) * ceil_div(size, width) > _MOST_KEPT_TILES:
+        return None
+    return _planned_lists(banded(support, device), support.entries, size, device, width)
+
+
+def _plan_lists(mask: Banded, entries: int, size: int, device: torch.device, width: int) -> Lists:
+    tiles = ceil_div(size, LISTED_ROWS.value)
+    rows = Rows(
+        entries * tiles, 1, tiles, 1, 1, 1, 1, 1, size, size, mask.lo, mask.hi, 0, size, _masking(mask), None, 0
+    )
+    return _tiles_for(rows, mask, LISTED_ROWS.value, int(width), device)
+
+
+_planned_lists = Planned(_plan_lists)
 
 
 def forward_arguments(

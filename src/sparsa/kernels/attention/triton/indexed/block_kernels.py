@@ -83,7 +83,7 @@ def attn_blocks_merge(
 ) -> None:
     """One program for each query of each stream."""
     stream, lane = first_stream + tl.program_id(0) // s.q_len, tl.arange(0, 1)
-    running = merged(partials, tl.program_id(0).to(tl.int64) * places, places, 1, V)
+    running = merged(partials, tl.program_id(0).to(tl.int64) * places, places, 1, 16, V)
     finish(running, to, stream // s.heads, stream % s.heads + lane, tl.program_id(0) % s.q_len + lane, lane == 0, s, V)
 
 

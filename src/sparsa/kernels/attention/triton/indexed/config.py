@@ -1,4 +1,4 @@
-"""The shapes of the indexed kernels. They follow the portable kernels' rules, and have not been tuned on a GPU."""
+"""The shapes of the indexed kernels. Those for half precision were tuned on an H100, at head size 128."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,11 +15,13 @@ class Config:
     columns: int  # keys in one step
     warps: int = 4
     stages: int = 2
+    registers: int | None = None
     height: int = 1  # queries in a row
     run: int = 0  # keys from each start in a row's list; 0 where the band gives them
     page: int = 0  # 0 without a page table
     masked: bool = False  # The mask has a predicate.
     latent: bool = False  # The values are the keys' first features.
+    by_position: bool = False  # The lists belong to the mask, and not to the call.
     splits: bool = False  # Rows share their keys out between programs.
 
 
@@ -46,12 +48,36 @@ def limits(problem: Problem, is_backward: bool = False) -> Iterator[Config]:
         yield (config := replace(config, **{name: getattr(config, name) // 2}))
 
 
+def _is_tuned(problem: Problem) -> bool:
+    """Anything more would spill under a bound on its registers."""
+    return problem.q.element_size() == 2 and _row_bytes(problem) <= 256 and problem.scoring.function is None
+
+
 def for_rows(problem: Problem, limit: Config, most_queries: int) -> tuple[Config, int]:
     """The configuration, and the heads in a row. Heads fill the lanes first, because they never lengthen a row."""
     heads = int(greatest_divisor(packable_heads(problem), limit.lanes))
     height = _power_of_two(smaller(most_queries, limit.lanes // _power_of_two(heads)))
-    return with_warps(problem, replace(limit, lanes=max(16, _power_of_two(heads) * height), height=height)), heads
+    return _with_warps(problem, replace(limit, lanes=max(16, _power_of_two(heads) * height), height=height)), heads
 
 
-def with_warps(problem: Problem, config: Config) -> Config:
+def for_many_rows(problem: Problem, config: Config, is_backward: bool = False) -> Config:
+    """Rows that fill a GPU unsplit are bound by L2, and go quickest in many small programs."""
+    if not (_is_tuned(problem) and config.lanes == 16):
+        return config
+    config = replace(config, columns=min(config.columns, 32), stages=2)
+    return (
+        replace(config, registers=128) if is_backward else replace(config, warps=1 + bool(config.masked or config.page))
+    )
+
+
+def for_blocks(problem: Problem, limit: Config, run: int, is_backward: bool = False) -> Config:
+    config = replace(limit, columns=min(limit.columns, _power_of_two(run)), run=run)
+    if _is_tuned(problem) and is_backward:
+        config = replace(config, stages=3)
+    elif _is_tuned(problem):
+        config = replace(config, lanes=min(config.lanes, 64), stages=1, registers=128)
+    return _with_warps(problem, config)
+
+
+def _with_warps(problem: Problem, config: Config) -> Config:
     return replace(config, warps=8 if config.lanes * _row_bytes(problem) >= 32768 else 4)

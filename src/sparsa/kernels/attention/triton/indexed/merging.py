@@ -12,8 +12,6 @@ from sparsa.kernels.attention.triton.indexed.steps import no_keys_yet
 from sparsa.kernels.attention.triton.scores import LOG2_E, softmax_result
 from sparsa.kernels.attention.triton.walk import HIDDEN
 
-_AT_ONCE = tl.constexpr(16)
-
 
 class Target(NamedTuple):
     """Each `lse` has two planes. The earlier results are over other keys, and count the sinks."""
@@ -75,16 +73,18 @@ def store_partial(running: tl.tuple, partials: Partials, slots: tl.tensor, insid
 
 
 @triton.jit
-def merged(partials: Partials, first: tl.tensor, count: tl.tensor, STRIDE: tl.constexpr, V: tl.constexpr) -> tl.tuple:
+def merged(
+    partials: Partials, first: tl.tensor, count: tl.tensor, STRIDE: tl.constexpr, AT_ONCE: tl.constexpr, V: tl.constexpr
+) -> tl.tuple:
     """One query's running softmax, from `count` slots."""
     result, row_max, row_sum = no_keys_yet(1, V)
-    for start in range(0, count, _AT_ONCE):
-        numbers = start + tl.arange(0, _AT_ONCE)
+    for start in range(0, count, AT_ONCE):
+        numbers = start + tl.arange(0, AT_ONCE)
         slots = first + numbers * STRIDE
         sums = tl.load(partials.statistics + 2 * slots + 1, numbers < count, 0.0)
-        maxima = tl.load(partials.statistics + 2 * slots, sums != 0, HIDDEN)
+        maxima = tl.where(sums != 0, tl.load(partials.statistics + 2 * slots, numbers < count), HIDDEN)
         features = partials.means + slots[:, None] * V.padded + tl.arange(0, V.padded)[None, :]
-        means = tl.load(features, (sums != 0)[:, None], 0.0).to(tl.float32)
+        means = tl.where((sums != 0)[:, None], tl.load(features, (numbers < count)[:, None]).to(tl.float32), 0.0)
         highest = tl.maximum(row_max, tl.max(maxima, 0))
         weights = sums * tl.exp2((maxima - _origin(highest)) * LOG2_E)
         decay = tl.exp2((row_max - _origin(highest)) * LOG2_E)

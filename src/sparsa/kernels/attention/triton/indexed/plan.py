@@ -16,7 +16,7 @@ from sparsa.kernels.attention.triton.indexed import arguments
 from sparsa.kernels.attention.triton.indexed.arguments import Outputs
 from sparsa.kernels.attention.triton.indexed.block_kernels import attn_blocks_bwd, attn_blocks_fwd, attn_blocks_merge
 from sparsa.kernels.attention.triton.indexed.choosers import choosers
-from sparsa.kernels.attention.triton.indexed.config import Config, for_rows, limits, with_warps
+from sparsa.kernels.attention.triton.indexed.config import Config, for_blocks, for_many_rows, for_rows, limits
 from sparsa.kernels.attention.triton.indexed.merging import Partials
 from sparsa.kernels.attention.triton.indexed.row_kernels import (
     attn_deltas,
@@ -33,7 +33,9 @@ from sparsa.runtime.symbols import larger, smaller
 from sparsa.support.selection import Selection, has_selection, split
 
 _MOST_SPLIT_LANES = 1 << 15  # in all rows. More keep a GPU busy unsplit.
-_SPLITS_PER_PROCESSOR = 6
+_SHARES_PER_PROCESSOR = 3
+_MERGED_ELEMENTS = 8192
+_CACHED_BYTES = 20 << 20  # of keys, values and their gradients, in L2
 _PARTIAL_BYTES = 1 << 29
 _BACKWARD_CHOICES = 1024  # in an item, which adds to its keys' gradients once
 _FEWEST_CHOOSERS = 32  # of a block, on average
@@ -44,17 +46,17 @@ def _fitting(plan: Callable[[Config], None], problem: Problem, is_backward: bool
 
 
 def _launch(kernel: Any, programs: int, config: Config, *given: Any) -> None:
-    launch(kernel, programs, *given, num_warps=config.warps, num_stages=config.stages)
+    launch(kernel, programs, *given, num_warps=config.warps, num_stages=config.stages, maxnreg=config.registers)
 
 
 def _partials(like: Tensor, slots: int, width: int) -> Partials:
     return Partials(like.new_empty((slots, width)), like.new_empty((slots, 2), dtype=torch.float32))
 
 
-def _goes_by_blocks(problem: Problem, selection: Selection) -> bool:
-    """Whether a block is much larger than the queries that would share it, and many choose it."""
+def _goes_by_blocks(problem: Problem, selection: Selection, is_backward: bool = False) -> bool:
+    """Whether many choose each block, and moving their queries to it costs less than moving it to each of them."""
     size, choices = arguments.run_of(selection), problem.q.shape[2] * selection.starts.shape[1]
-    if problem.cache is not None or size < 16 or size <= 4 * packable_heads(problem):
+    if problem.cache is not None or size < 16 or size <= (1 if is_backward else 4) * packable_heads(problem):
         return False
     return _FEWEST_CHOOSERS * ceil_div(problem.k.shape[2], size) <= choices < INDEX_LIMIT // 2
 
@@ -66,35 +68,33 @@ def _by_rows(problem: Problem, selection: Selection | None, results: Outputs, ea
     def plan(limit: Config) -> None:
         config, heads = for_rows(problem, limit, problem.q.shape[2] if selection is None else 1)
         run, lists, rows = 0, arguments.NO_LISTS, arguments.rows_of(problem, mask, heads, config.height)
+        splits = bool(rows.total * config.lanes <= _MOST_SPLIT_LANES)
+        config = replace(
+            config, page=0 if pages.table is None else int(problem.k.shape[2]), masked=mask.predicate is not None,
+            latent=is_latent, splits=splits,
+        )  # fmt: skip
+        config = config if splits else for_many_rows(problem, config)
         if selection is not None:
             run, lists = arguments.run_of(selection), arguments.listed_choices(problem, mask, selection)
         elif mask.predicate is not None:
             run = min(int(mask.predicate.grain), config.columns)
-            lists = arguments.listed_tiles(problem, mask, config.height, run)
-        splits = bool(rows.total * config.lanes <= _MOST_SPLIT_LANES)
-        config = replace(
-            config, run=run, page=0 if pages.table is None else int(problem.k.shape[2]),
-            masked=mask.predicate is not None, latent=is_latent, splits=splits,
-        )  # fmt: skip
-        programs, partials, cuts = rows.total, Partials(lse, lse), None
+            kept = arguments.listed_positions(problem, run)
+            config = replace(config, by_position=kept is not None)
+            lists = kept or arguments.listed_tiles(problem, mask, config.height, run)
+        config, programs, partials, cuts = replace(config, run=run), rows.total, Partials(lse, lse), None
         if splits:
-            most = rows.total * ceil_div(rows.capacity, 2 * config.columns)
-            programs += smaller(most, _SPLITS_PER_PROCESSOR * card_of(lse.device).processors)
-            partials = _partials(lse, programs * config.lanes, shapes[2].padded)
+            most = ceil_div(rows.total * ceil_div(rows.capacity, config.columns), 2)
+            programs = smaller(most, _SHARES_PER_PROCESSOR * card_of(lse.device).processors)
+            partials = _partials(lse, (programs + rows.total) * config.lanes, shapes[2].padded)
             cuts = lse.new_empty((rows.total, 2), dtype=torch.int32)
         given = inputs, pages, target, partials, cuts, rows, lists, scores, features, config, *shapes
         _launch(attn_rows_fwd, programs, config, *given)
         if splits:
-            merging = target, partials, cuts, rows._replace(masking=None), scores._replace(function=None)
-            launch(attn_rows_merge, rows.total * heads * config.height, *merging, config, shapes[2], num_warps=2)
+            merging = target, partials, cuts, rows._replace(masking=None), scores._replace(function=None), config
+            at_once = max(4, _MERGED_ELEMENTS // (shapes[2].padded * (1 if rows.total <= 32 else 8)))
+            launch(attn_rows_merge, rows.total * heads * config.height, *merging, shapes[2], at_once)
 
     _fitting(plan, problem)
-
-
-def _for_blocks(problem: Problem, selection: Selection, limit: Config, is_masked: bool) -> Config:
-    run = arguments.run_of(selection)
-    columns = min(limit.columns, 1 << (run - 1).bit_length())
-    return with_warps(problem, replace(limit, columns=columns, run=run, masked=is_masked))
 
 
 def _by_blocks(problem: Problem, whole: Any, selection: Selection, results: Outputs, earlier: Outputs | None) -> None:
@@ -106,7 +106,8 @@ def _by_blocks(problem: Problem, whole: Any, selection: Selection, results: Outp
     together = smaller(larger(_PARTIAL_BYTES // size, 1), rows.total)
 
     def plan(limit: Config) -> None:
-        config = replace(_for_blocks(problem, selection, limit, mask.predicate is not None), latent=is_latent)
+        config = for_blocks(problem, limit, arguments.run_of(selection))
+        config = replace(config, masked=mask.predicate is not None, latent=is_latent)
         who, partials = (
             choosers(whole, config.lanes, q.device),
             _partials(q, together * q.shape[2] * places, shapes[2].padded),
@@ -159,14 +160,18 @@ def add_gradients(problem: Problem, results: Results, sums: Gradients) -> None:
     tensors = incoming, *(tokens(x, align, None) for x in (k, v, *sums[:3]))
 
     def plan(limit: Config) -> None:
-        if _goes_by_blocks(problem, selection):
-            config = _for_blocks(problem, selection, limit, mask.predicate is not None)
+        limit, run = replace(limit, masked=mask.predicate is not None), arguments.run_of(selection)
+        if _goes_by_blocks(problem, selection, True):
+            config = for_blocks(problem, limit, run, True)
             rows, who = arguments.rows_of(problem, mask, 1, q.shape[2]), choosers(whole, _BACKWARD_CHOICES, q.device)
             given = *tensors, rows, who, scores, features, config, *shapes
             return _launch(attn_blocks_bwd, rows.total * who.item_count, config, *given)
         config, heads = for_rows(problem, limit, 1)
-        config = replace(config, run=arguments.run_of(selection), masked=mask.predicate is not None)
+        config = for_many_rows(problem, replace(config, run=run), True)
         rows, lists = arguments.rows_of(problem, mask, heads, 1), arguments.listed_choices(problem, mask, selection)
-        return _launch(attn_rows_bwd, rows.total, config, *tensors, rows, lists, scores, features, config, *shapes)
+        size = k.shape[2] * (k.shape[3] + v.shape[3]) * (4 + k.element_size())
+        parts = larger(smaller(ceil_div(size, _CACHED_BYTES), lists.room * run // (4 * heads)), 1)
+        given = *tensors, rows, lists, parts, scores, features, config, *shapes
+        return _launch(attn_rows_bwd, rows.total * parts, config, *given)
 
     _fitting(plan, problem, True)

@@ -13,7 +13,7 @@ from sparsa.kernels.attention.triton.indexed.rows import (
     key_count,
     lanes_of,
     row_of,
-    split_of,
+    share_of,
     step_keys,
     visible,
 )
@@ -47,51 +47,53 @@ def attn_rows_fwd(
     T: tl.constexpr,
     V: tl.constexpr,
 ) -> None:
-    """With `C.splits`, it notes each row's first program and its number of them in `cuts`."""
-    number, split = tl.program_id(0), 0
+    """With `C.splits`, a row's part goes to slot `program + row`, and `cuts` gets its first slot and its count."""
+    program, lanes = tl.program_id(0), tl.arange(0, C.lanes)
+    top, bottom = program, program + 1
     if C.splits:
-        number, own, share = split_of(r, lists, C)
-        split = tl.program_id(0) - own
-    if number >= r.total:
-        return
-    row = row_of(r, number, C.height)
-    count, lanes = key_count(r, lists, row, C), tl.arange(0, C.lanes)
-    first, stop, splits = 0, tl.cdiv(count, C.columns), 1
-    if C.splits:
-        splits = tl.cdiv(tl.maximum(stop, 1), share)
-        first = split * tl.cdiv(stop, splits)
-        stop = tl.minimum(stop, first + tl.cdiv(stop, splits))
-        tl.store(cuts + 2 * number, own, split == 0)
-        tl.store(cuts + 2 * number + 1, splits, split == 0)
-    heads, queries, inside = lanes_of(r, row, lanes, C.height)
-    vectors, lines = load_queries(x, row, heads, queries, inside, K, T), row.top
-    if C.height > 1:
-        lines = queries[:, None]
-    result, row_max, row_sum = no_keys_yet(C.lanes, V)
+        share, top, bottom, passed = share_of(r, lists, C)
+    for number in range(top, bottom):
+        row = row_of(r, number, C.height)
+        count = key_count(r, lists, row, C)
+        first, stop, splits = 0, tl.cdiv(count, C.columns), 1
+        if C.splits:
+            steps, owner = tl.maximum(stop, 1), (passed // share).to(tl.int32)
+            splits = ((passed + steps - 1) // share).to(tl.int32) - owner + 1
+            first = tl.maximum(program * share - passed, 0).to(tl.int32)
+            stop = tl.minimum((program + 1) * share - passed, stop).to(tl.int32)
+            tl.store(cuts + 2 * number, owner + number, owner == program)
+            tl.store(cuts + 2 * number + 1, splits, owner == program)
+            passed += steps
+        heads, queries, inside = lanes_of(r, row, lanes, C.height)
+        vectors, lines = load_queries(x, row, heads, queries, inside, K, T), row.top
+        if C.height > 1:
+            lines = queries[:, None]
+        result, row_max, row_sum = no_keys_yet(C.lanes, V)
 
-    for step in range(first, stop):
-        keys = step_keys(r, lists, row, count, step, C)
-        seen, at = visible(r, row, lines, True, keys, C), spot_of(row, heads[:, None], queries, keys)
-        result, row_max, row_sum = forward_step(
-            (result, row_max, row_sum), vectors, x, pages, row.head // r.group, keys, seen, at, s, F, C, K, T, V
-        )
+        for step in range(first, stop):
+            keys = step_keys(r, lists, row, count, step, C)
+            seen, at = visible(r, row, lines, True, keys, C), spot_of(row, heads[:, None], queries, keys)
+            result, row_max, row_sum = forward_step(
+                (result, row_max, row_sum), vectors, x, pages, row.head // r.group, keys, seen, at, s, F, C, K, T, V
+            )
 
-    running = result, natural(row_max, F), row_sum
-    if splits == 1:
-        finish(running, to, row.batch, heads, queries, inside, s, V)
-    else:
-        store_partial(running, partials, tl.program_id(0).to(tl.int64) * C.lanes + lanes, inside, V)
+        running = result, natural(row_max, F), row_sum
+        if splits == 1:
+            finish(running, to, row.batch, heads, queries, inside, s, V)
+        else:
+            store_partial(running, partials, (program + number).to(tl.int64) * C.lanes + lanes, inside, V)
 
 
 @triton.jit
 def attn_rows_merge(
-    to: Target, partials: Partials, cuts: tl.tensor, r: Rows, s: Scores, C: tl.constexpr, V: tl.constexpr
-) -> None:
+    to: Target, partials: Partials, cuts: tl.tensor, r: Rows, s: Scores, C: tl.constexpr, V: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> None:  # fmt: skip
     """One program for each lane that a row fills."""
     number, lane = tl.program_id(0) // (r.packed_heads * C.height), tl.program_id(0) % (r.packed_heads * C.height)
-    row, splits = row_of(r, number, C.height), tl.load(cuts + 2 * number + 1)
+    row, first, splits = row_of(r, number, C.height), tl.load(cuts + 2 * number), tl.load(cuts + 2 * number + 1)
     if (splits > 1) & (row.top + lane % C.height < r.q_len):
-        running = merged(partials, tl.load(cuts + 2 * number).to(tl.int64) * C.lanes + lane, splits, C.lanes, V)
+        running = merged(partials, first.to(tl.int64) * C.lanes + lane, splits, C.lanes, AT_ONCE, V)
         heads, queries, inside = lanes_of(r, row, lane + tl.arange(0, 1), C.height)
         finish(running, to, row.batch, heads, queries, inside, s, V)
 
@@ -109,7 +111,7 @@ def attn_deltas(
     tl.store(x.deltas + places, softmax_delta(products, grad_lse, places, inside), inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["parts"])
 def attn_rows_bwd(
     x: Incoming,
     k: Tokens,
@@ -119,18 +121,25 @@ def attn_rows_bwd(
     grad_v: Tokens,
     r: Rows,
     lists: Lists,
+    parts: tl.tensor,
     s: Scores,
     F: tl.constexpr,
     C: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
 ) -> None:
-    """For rows of one query. It adds to float32 gradients."""
-    row = row_of(r, tl.program_id(0), 1)
+    """For rows of one query. It adds to float32 gradients.
+
+    Lists ascend, so when a head's rows take theirs in `parts`, those that run together add to keys that L2 can hold.
+    """
+    turn, rank = tl.program_id(0) // r.tiles, tl.program_id(0) % r.tiles
+    row = row_of(r, turn // parts * r.tiles + rank, 1)
     count, key_head = key_count(r, lists, row, C), row.head // r.group
     heads, queries, inside = lanes_of(r, row, tl.arange(0, C.lanes), 1)
     incoming, d_queries = load_incoming(x, row, heads, queries, inside, s, F, K, V), zero_rows(C.lanes, K.padded)
-    for step in range(tl.cdiv(count, C.columns)):
+    steps = tl.cdiv(count, C.columns)
+    share = tl.cdiv(steps, parts)
+    for step in range(turn % parts * share, tl.minimum((turn % parts + 1) * share, steps)):
         chosen = step_keys(r, lists, row, count, step, C)
         columns, exist = chosen.corner + chosen.offsets, chosen.offsets < chosen.room
         keys = load_rows(k, row.batch, key_head, columns, exist, K)

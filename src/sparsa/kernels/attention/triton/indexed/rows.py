@@ -12,7 +12,8 @@ from torch import Tensor
 from sparsa.kernels.attention.triton.schedule import Masking
 from sparsa.kernels.attention.triton.tile_kernels import clamped
 
-_SCANNED, _SHORTEST_SPLIT = tl.constexpr(512), tl.constexpr(2)  # rows at a time, and steps
+_SCANNED, _SHORTEST_SHARE = tl.constexpr(512), tl.constexpr(2)  # rows at a time, and steps
+LISTED_ROWS = tl.constexpr(128)  # of the mask, that share a list where lists go by position
 
 
 class Rows(NamedTuple):
@@ -38,7 +39,10 @@ class Rows(NamedTuple):
 
 
 class Lists(NamedTuple):
-    """For each batch item, mask head and tile of queries: where its runs of keys start, in ascending order."""
+    """For each batch item, mask head and tile of queries: where its runs of keys start, in ascending order.
+
+    Where they go `by_position`, there is one for each entry of the mask and `LISTED_ROWS` of its rows.
+    """
 
     counts: Tensor | None
     starts: Tensor | None
@@ -95,9 +99,18 @@ def reach(r: Rows, row: Row, HEIGHT: tl.constexpr) -> tuple[tl.tensor, tl.tensor
 
 
 @triton.jit
+def _list_of(r: Rows, row: Row, C: tl.constexpr) -> tl.tensor:
+    if C.by_position:
+        tiles = tl.cdiv(r.mask_rows, LISTED_ROWS)
+        return row.entry.to(tl.int64) * tiles + tiles - 1 - tl.maximum(row.length - 1, 0) // LISTED_ROWS
+    else:
+        return row.listed
+
+
+@triton.jit
 def key_count(r: Rows, lists: Lists, row: Row, C: tl.constexpr) -> tl.tensor:
     if C.run:  # Runs ascend, so a row's `n`th key is at `n` or later.
-        return tl.minimum(tl.load(lists.counts + row.listed).to(tl.int64) * C.run, row.length).to(tl.int32)
+        return tl.minimum(tl.load(lists.counts + _list_of(r, row, C)).to(tl.int64) * C.run, row.length).to(tl.int32)
     else:
         _, _, start, stop = reach(r, row, C.height)
         return tl.maximum(stop - start, 0)
@@ -110,11 +123,13 @@ def step_keys(r: Rows, lists: Lists, row: Row, count: tl.tensor, step: tl.tensor
     if not C.run:
         return Keys(reach(r, row, C.height)[2] + first, offsets, count - first)
     elif C.run % C.columns == 0:
-        corner = tl.load(lists.starts + row.listed * lists.room + first // C.run) + first % C.run
+        corner = tl.load(lists.starts + _list_of(r, row, C) * lists.room + first // C.run) + first % C.run
         return Keys(corner, offsets, row.length - corner)
     else:
         numbers = first + offsets
-        starts = tl.load(lists.starts + row.listed * lists.room + numbers // C.run, numbers < count, row.length)
+        starts = tl.load(
+            lists.starts + _list_of(r, row, C) * lists.room + numbers // C.run, numbers < count, row.length
+        )
         return Keys(0, starts + numbers % C.run, row.length)
 
 
@@ -140,21 +155,23 @@ def _steps_of_rows(r: Rows, lists: Lists, first: tl.tensor, C: tl.constexpr) -> 
 
 
 @triton.jit
-def split_of(r: Rows, lists: Lists, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's row, the row's first program, and the most steps of a program.
+def share_of(r: Rows, lists: Lists, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The steps of all rows are laid end to end, and each program takes an equal share, so that all end together.
 
-    Rows are cut into about as many more splits as there are more programs than rows. Every program works out the same
-    cuts, so none waits for another. A spare one gets the row after the last.
+    Returns that share, this program's first row, the row after its last, and the steps before its first row. Every
+    program works out the same cuts, so none waits for another.
     """
-    steps = tl.zeros([_SCANNED], tl.int64)
+    total = tl.zeros([_SCANNED], tl.int64)
     for first in range(0, r.total, _SCANNED):
-        steps += _steps_of_rows(r, lists, first, C)
-    share = clamped(tl.cdiv(tl.sum(steps), tl.num_programs(0) - r.total), _SHORTEST_SPLIT, 2**30).to(tl.int32)
-    number, own, passed = 0, 0, 0
+        total += _steps_of_rows(r, lists, first, C)
+    share = tl.maximum(tl.cdiv(tl.sum(total), tl.num_programs(0)), _SHORTEST_SHARE)
+    top, bottom, own, passed = 0, 0, share * 0, share * 0
     for first in range(0, r.total, _SCANNED):
-        splits = tl.cdiv(_steps_of_rows(r, lists, first, C), share)
-        is_before = (splits > 0) & (passed + tl.cumsum(splits) <= tl.program_id(0))
-        number += tl.sum(is_before.to(tl.int32))
-        own += tl.sum(tl.where(is_before, splits, 0))
-        passed += tl.sum(splits)
-    return number, own, share
+        steps = _steps_of_rows(r, lists, first, C).to(tl.int64)
+        ends = passed + tl.cumsum(steps)
+        is_before = (steps > 0) & (ends <= tl.program_id(0) * share)
+        top += tl.sum(is_before.to(tl.int32))
+        bottom += tl.sum(((steps > 0) & (ends - steps < (tl.program_id(0) + 1) * share)).to(tl.int32))
+        own += tl.sum(tl.where(is_before, steps, 0))
+        passed += tl.sum(steps)
+    return share, top, bottom, own
