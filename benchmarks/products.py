@@ -1,6 +1,8 @@
 """Products and softmax on graphs, on unstructured matrices, and as the steps of attention."""
 
+import itertools
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from benchmarks.workloads.weights import check_product, random_weight, with_grad
 def run(options: Options) -> Iterator[Row]:
     yield from _graph_rows(options)
     if options.device.type == "cuda":
+        yield from _wide_rows(options)
         yield from _unstructured_rows(options)
         yield from _chain_rows(options)
     if options.wants(case := "graph, ten times the entries"):
@@ -68,6 +71,25 @@ def _graph_rows(options: Options) -> Iterator[Row]:
     for case, reduce in reductions.items():
         ours, other = (lambda a=a, reduce=reduce: torch.sparse.mm(a, x, reduce) for a in (sparse, theirs))
         yield from beside(case, ours, other, None)
+
+
+def _wide_rows(options: Options) -> Iterator[Row]:
+    for dtype, features in itertools.product((torch.float64, torch.complex128), ((), (32,))):
+        if options.wants(case := f"graph, {str(dtype)[6:]} @ {'32 columns' if features else 'vector'}"):
+            graph, like = standard_graph(options.device)[0], {"dtype": dtype, "device": options.device}
+            theirs, x = graph.to_torch(torch.randn(graph.edges, **like)), torch.randn(graph.nodes, *features, **like)
+            ours, other = (partial(torch.matmul, a, x) for a in (sparsa.from_torch(theirs), theirs))
+            torch.testing.assert_close(ours(), other())
+            yield compare(case, ours, {"cuSPARSE": other}, options.device)
+    if options.wants(case := "graph, a new A @ A"):
+        graph = power_law_graph(100_000, 400_000, options.device)
+        theirs = graph.to_torch(torch.randn(graph.edges, device=options.device))
+
+        def squared() -> Tensor:
+            return ((a := sparsa.from_torch(theirs)) @ a).values()
+
+        check_product(squared(), (theirs @ theirs).values())
+        yield compare(case, squared, {"cuSPARSE": lambda: theirs @ theirs}, options.device)
 
 
 def _unstructured_rows(options: Options) -> Iterator[Row]:

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from sparsa import masks
+from sparsa.hf import model_masks
 from sparsa.hf.functions import ignores_length, key_of
 from tests.hf.small_models import dense_mask, padding, stock_and_sparse, stripes_per_head, tokens, window_and_sinks
 from tests.hf.test_models import assert_same, generated_logits
@@ -44,6 +45,43 @@ def test_a_step_builds_its_mask_from_a_static_cache(target):
             run(ids[:, n, None], real, past_key_values=cache).logits for n, run in enumerate([sparse, step, step], 12)
         ]
         assert_same(torch.cat(logits, 1), sparse(ids, real).logits[:, 12:])
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize(
+    ("model", "function"), [("llama", None), ("llama", stripes_per_head), ("gemma2", window_and_sinks)]
+)
+def test_steps_of_padded_sequences_equal_the_full_pass(target, plans_made, model, function, cache):
+    _, sparse = stock_and_sparse(model, target.device, function)
+    ids, real = tokens(target.device, 2, 15), padding(target.device, 15, (0, 15), (3, 15))
+    real[0, 5:7] = 0
+    past = (
+        transformers.StaticCache(sparse.config, 17)
+        if cache == "static"
+        else transformers.DynamicCache(config=sparse.config)
+    )
+    with torch.no_grad():
+        sparse(ids[:, :13], real[:, :13], past_key_values=past)
+        logits = [sparse(ids[:, n, None], real[:, : n + 1], past_key_values=past).logits for n in (13, 14)]
+        assert_same(torch.cat(logits, 1), sparse(ids, real).logits[:, 13:])
+    assert any(step.name == "step_masks" for plan in plans_made for step in plan.steps) == (
+        target.backend in ("triton", "hopper")
+    )
+
+
+@pytest.mark.parametrize("first", [0, 2500])
+def test_the_rows_of_a_long_step(target, monkeypatch, first):
+    """Several programs share a row, and each takes several turns."""
+    if target.backend != "triton":
+        pytest.skip("a Triton kernel")
+    monkeypatch.setattr("sparsa.hf.steps._MOST_PARTS", 2)
+    real, function = torch.rand(2, 8990, device=target.device) < 0.8, transformers.masking_utils.causal_mask_function
+    given = {"batch_size": 2, "q_length": 1, "kv_length": 9000 - first, "q_offset": 8980, "kv_offset": first}
+    given |= {"mask_function": function, "attention_mask": real, "device": target.device, "allow_is_causal_skip": False}
+    found = model_masks.build_masks((key := key_of(stripes_per_head),), **given)
+    monkeypatch.setattr(model_masks, "_has_kernel", lambda *_: False)
+    expected = model_masks.build_masks((key,), **given)
+    assert torch.equal(found.own, expected.own) and torch.equal(found.restricted[key], expected.restricted[key])
 
 
 @pytest.mark.gpu

@@ -68,7 +68,7 @@ def test_sorting_the_segments_changes_no_bit(monkeypatch):
     assert structure.unsorted_products == 0 and all(torch.equal(one, results[0]) for one in results)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64], ids=str)
 @pytest.mark.parametrize(("shape", "batch"), [((9, 2500), ()), ((700, 12), (2,)), ((4, 1024), ())], ids=str)
 def test_a_matrix_times_a_vector(monkeypatch, plans_made, dtype, shape, batch):
     """Rows that cross several spans, spans of many rows, and a row that ends with its span."""

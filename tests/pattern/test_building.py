@@ -157,10 +157,7 @@ def test_a_new_pattern_and_its_products_wait_once(job):
     x, layout = torch.randn(2048, 2048, device="cuda").half().requires_grad_(), torch.rand(16, 16, device="cuda") < 0.3
 
     def waits():
-        a, b = (
-            sparsa.from_edge_index(skewed[:, part], weights[part], (2048, 2048))
-            for part in (slice(999, None), slice(999))
-        )
+        a, b = (sparsa.from_edge_index(x, weights[: x.shape[1]], (2048, 2048)) for x in skewed.split(20_000, 1))
         builders = {
             "edges": lambda: sparsa.from_edge_index(skewed, weights, (2048, 2048)) @ x[:, :64],
             "layout": lambda: sparsa.masked_matmul(x, x, sparsa.Pattern.from_layout(layout, 128)) @ x,

@@ -23,7 +23,7 @@ class Carrier(Tensor):
     restricted: dict[str, Tensor]  # the same and each of the user's masks; none between different sequences
     packed: bool
     may_hide_packing: bool
-    lengths: Tensor | None  # With dense masks, which only the kernels of a cache read where they lie.
+    lengths: Tensor | None  # for a step whose masks are rows, which the kernels of a cache read where they lie
 
     @classmethod
     def __torch_function__(
@@ -44,10 +44,11 @@ class Carrier(Tensor):
         return f"<sparsa masks of shape {tuple(self.own.shape)}>"
 
 
-def carrying(own: Tensor, restricted: dict[str, Tensor], packed: bool, may_hide_packing: bool, dense: bool) -> Carrier:
+def carrying(
+    own: Tensor, restricted: dict[str, Tensor], packed: bool, may_hide_packing: bool, lengths: Tensor | None
+) -> Carrier:
     with contextlib.nullcontext() if torch.compiler.is_dynamo_compiling() else outside_tracing():
         carrier = torch.zeros(1, 1, 1, 1, dtype=torch.bool, device=own.device).as_subclass(Carrier)
-    carrier.own, carrier.restricted = own.contiguous() if dense else own, restricted
+    carrier.own, carrier.restricted, carrier.lengths = own, restricted, lengths
     carrier.packed, carrier.may_hide_packing = packed, may_hide_packing
-    carrier.lengths = torch.full(own.shape[:1], own.shape[3], dtype=torch.int32, device=own.device) if dense else None
     return carrier

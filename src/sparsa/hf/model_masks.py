@@ -10,10 +10,13 @@ from torch import Tensor
 from sparsa.hf.carrier import Carrier, carrying
 from sparsa.hf.functions import ignores_length, user_mask
 from sparsa.hf.sequences import Frame, by_sequence
-from sparsa.masks import from_function
+from sparsa.masks import Mask, from_function
 from sparsa.masks.positions import as_predicate, at_positions
-from sparsa.runtime.backend import forced_backend
+from sparsa.runtime.backend import forced_backend, unavailable
 from sparsa.runtime.env import is_capturing
+from sparsa.runtime.torch_private.interception import dispatch_is_intercepted
+from sparsa.support.formulas import row_predicate
+from sparsa.support.support import Support
 from sparsa.tensor.tracing import untraced
 
 Predicate = Callable[..., Any]
@@ -33,13 +36,18 @@ def build_masks(
     device: torch.device | str = "cpu",
     allow_is_causal_skip: bool = True,
     **hints: Any,
-) -> Carrier:
+) -> Carrier | None:
     """The mask function that transformers calls once per forward pass and kind of layer."""
     device, is_causal = torch.device(device), not _is_named(mask_function, "bidirectional_mask_function")
     # transformers gives this hint for a step on a static cache. A dense row lets that stay inside a CUDA graph.
-    is_dense = is_causal and q_length == 1 and not (allow_is_causal_skip or use_vmap)
-    is_dense = is_dense and (device.type != "cpu" or forced_backend() == "triton")
-    frame = Frame(batch_size, q_length, kv_length, q_offset, kv_offset)
+    is_step = is_causal and q_length == 1 and not use_vmap and (device.type != "cpu" or forced_backend() == "triton")
+    is_dense, frame = is_step and not allow_is_causal_skip, Frame(batch_size, q_length, kv_length, q_offset, kv_offset)
+    _check_padding(attention_mask, frame)
+    if q_length == 1 and not torch.compiler.is_compiling():
+        if not keys and allow_is_causal_skip and _sees_all(mask_function, attention_mask, frame, hints.get("config")):
+            return None
+        if is_step and _has_kernel(keys, mask_function, attention_mask, frame, device):
+            return _step(keys, mask_function, attention_mask, frame, is_dense, device)
     real, labels = _real_tokens(attention_mask, frame), None
     if not torch.compiler.is_dynamo_compiling():
         labels = _document_labels(mask_function)
@@ -65,7 +73,59 @@ def build_masks(
     if keys and (frame.filled == frame.positions if not is_causal else _ends_within_keys(frame)):
         restricted = {key: own & _restriction(key, real, labels, frame, is_dense, device) for key in keys}
     may_hide_packing = attention_mask is None and labels is None and q_length > 1 and is_causal
-    return carrying(own, restricted, labels is not None, may_hide_packing, is_dense)
+    lengths = torch.full((batch_size,), kv_length, dtype=torch.int32, device=device) if is_dense else None
+    return carrying(own.contiguous() if is_dense else own, restricted, labels is not None, may_hide_packing, lengths)
+
+
+def _sees_all(mask_function: Predicate, attention_mask: Tensor | None, frame: Frame, config: Any) -> bool:
+    """Whether a single query needs no mask. As in transformers' own SDPA, the look at the padding waits for a GPU."""
+    if not _is_named(mask_function, "causal_mask_function") or getattr(config, "sliding_window", None) is not None:
+        return False
+    if isinstance(frame.q_offset, Tensor) or frame.filled != frame.positions or is_capturing():
+        return False
+    return attention_mask is None or (attention_mask.shape[1] == frame.positions and bool(attention_mask.all()))
+
+
+def _has_kernel(
+    keys: tuple[str, ...], mask_function: Predicate, attention_mask: Tensor | None, frame: Frame, device: torch.device
+) -> bool:
+    tensors = [x for x in (attention_mask, frame.q_offset) if isinstance(x, Tensor)]
+    if forced_backend() == "reference" or unavailable("triton", device) or not (frame.batch and frame.kv_len):
+        return False
+    is_plain = all(x.device.type == device.type for x in tensors) and not dispatch_is_intercepted()
+    return (
+        is_plain
+        and _ends_within_keys(frame)
+        and _document_labels(mask_function) is None
+        and all(map(ignores_length, keys))
+    )
+
+
+def _step(
+    keys: tuple[str, ...],
+    mask_function: Predicate,
+    real: Tensor | None,
+    frame: Frame,
+    is_dense: bool,
+    device: torch.device,
+) -> Carrier:
+    from sparsa.hf.steps import step_rows
+
+    allowed, rows = None, {}
+    if not _is_named(mask_function, "causal_mask_function"):
+        b, h, i, j = _indices(shape := (frame.batch, 1, 1, frame.kv_len), device)
+        allowed = mask_function(b, h, i + frame.q_offset, j + frame.kv_offset).expand(shape)[:, 0, 0]
+    device = device if device.index is not None or device.type == "cpu" else torch.empty(0, device=device).device
+    for key in keys or (None,):
+        whole = None if key is None else user_mask(key, frame.positions, frame.positions)
+        rule = (None, 1) if whole is None else (as_predicate(whole, device), whole._support.entries)
+        own, rows[key], lengths = step_rows(real, allowed, *rule, frame, device)
+
+    def held(row: Tensor) -> Tensor:
+        """All layers share a `Mask`'s lists of keys, but a graph cannot hold one."""
+        return row if is_dense else Mask._of(Support(row.shape, row_predicate(row.view(-1, frame.kv_len))), device)
+
+    return carrying(held(own), {key: held(rows[key]) for key in keys}, False, False, lengths)
 
 
 def _ends_within_keys(frame: Frame) -> bool:
@@ -76,12 +136,15 @@ def _indices(shape: tuple[int, ...], device: torch.device) -> list[Tensor]:
     return [torch.arange(size, device=device).view(-1, *[1] * (3 - dim)) for dim, size in enumerate(shape)]
 
 
+def _check_padding(attention_mask: Tensor | None, frame: Frame) -> None:
+    if attention_mask is not None and (attention_mask.dim() != 2 or attention_mask.shape[0] not in (1, frame.batch)):
+        raise ValueError(f"attention_mask must have shape ({frame.batch}, length), got {tuple(attention_mask.shape)}")
+
+
 def _real_tokens(attention_mask: Tensor | None, frame: Frame) -> Tensor | None:
     """Bool `(batch, positions)`. As in transformers, positions past the end of the given mask are padding."""
     if attention_mask is None:
         return None
-    if attention_mask.dim() != 2 or attention_mask.shape[0] not in (1, frame.batch):
-        raise ValueError(f"attention_mask must have shape ({frame.batch}, length), got {tuple(attention_mask.shape)}")
     return F.pad(attention_mask.bool(), (0, frame.positions - attention_mask.shape[1])).expand(frame.batch, -1)
 
 

@@ -24,7 +24,7 @@ def chunks(count: int, elements_each: int) -> Iterator[slice]:
 
 
 def no_bitmaps(height: int, width: int, device: torch.device) -> Tensor:
-    return torch.zeros(0, height, word_count(width), dtype=torch.int32, device=device)
+    return torch.empty(0, height, word_count(width), dtype=torch.int32, device=device)
 
 
 def pack(bits: Tensor) -> Tensor:

@@ -33,16 +33,19 @@ class Value:
     __hash__ = object.__hash__
 
     def __init__(
-        self, trace: Any, dtype: torch.dtype, shape: tuple[int, ...], side: int, scalars: Any, tensor: Any = None
-    ) -> None:
-        self.trace, self.dtype, self.shape, self.side = trace, dtype, shape, side
-        self.scalars, self.tensor, self.stale = scalars, tensor, False
-        self.recipe: Any = None
-        self.axis: int | None = None  # 0 to 3 for b, h, i and j themselves
+        self, trace: Any, dtype: torch.dtype, shape: tuple[int, ...], side: int, scalars: Any, tensor: Any = None,
+        recipe: Any = None, axis: int | None = None,
+    ) -> None:  # fmt: skip
+        self.trace, self.dtype, self.shape = trace, dtype, shape
+        self.side, self.scalars, self.tensor = side, scalars, tensor
+        self.recipe, self.stale = recipe, False
+        self.axis = axis  # 0 to 3 for b, h, i and j themselves
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.__name__, kwargs or {}
+        if name == "__getitem__" and type(args[1]) is tuple and args[1] and type(args[1][0]) is Value:
+            return args[1][0].trace.apply("getitem", func, args, kwargs)
         if name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")) or kwargs.get("out") is not None:
             raise Untraceable(f"{name}, which writes to a tensor")
         return values_in((*args, *kwargs.values()))[0].trace.apply(name.strip("_"), func, args, kwargs)

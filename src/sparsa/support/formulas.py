@@ -281,6 +281,12 @@ def layout_predicate(layout: Tensor, block_size: int) -> Predicate:
     return inputs.predicate(_block_in(layout, block_size, inputs))
 
 
+def row_predicate(rows: Tensor) -> Predicate:
+    """For a contiguous bool `(entries, N)` that nothing writes, which holds for every query."""
+    inputs = Inputs(0, 0, rows.device)
+    return inputs.predicate(inputs.read("key", rows))
+
+
 def _block_in(table: Tensor, block_size: int, inputs: Inputs) -> Formula:
     inputs.grain, shift = _grain(block_size), inputs.number(block_size.bit_length() - 1)
     if table.shape[0] == 1:

@@ -51,15 +51,18 @@ class ScoreTrace(Trace):
         self._looked_up: dict[Value, tuple[Tensor, list[Any]]] = {}
         self._span = _USUAL
         for count in counts:
-            self._span = self._span if count <= USUAL_LENGTH else _LONGEST
+            if count > USUAL_LENGTH:
+                self._span = _LONGEST
         self._tables: dict[int, tuple[int, Tensor]] = {}
         self._computations = 0
-        score, *scalars = _arguments(dtype, self._span, torch.get_default_dtype())
-        self.score, indices = Value(self, dtype, (), BOTH, score), []
-        for axis, side in enumerate((0, 0, QUERIES, KEYS)):
-            indices.append(index := Value(self, INT64, (), side, scalars[axis]))
-            index.axis, index.recipe = axis, ()
-        self.indices = tuple(indices)
+        score, b, h, i, j = _arguments(dtype, self._span, torch.get_default_dtype())
+        self.score = Value(self, dtype, (), BOTH, score)
+        self.indices = (
+            Value(self, INT64, (), 0, b, None, (), 0),
+            Value(self, INT64, (), 0, h, None, (), 1),
+            Value(self, INT64, (), QUERIES, i, None, (), 2),
+            Value(self, INT64, (), KEYS, j, None, (), 3),
+        )
 
     _records_gradients = False
     addend = property(lambda self: Value(self, self.score.dtype, (), BOTH, Scalar("addend", self.score.dtype)))
@@ -103,6 +106,13 @@ class ScoreTrace(Trace):
         if self._records_gradients and not torch.is_grad_enabled():
             self._records_gradients = False
             warnings.warn(_OWN_GRADIENT, stacklevel=3)
+        if name == "getitem" and type(args[0]) is not Value and type(args[1]) is tuple:
+            for x in args[1]:  # The usual lookup needs none of the general checks.
+                if type(x) is not Value or x.trace is not self or x.shape or x.stale or x.dtype is not INT64:
+                    break
+            else:
+                if len(args[1]) == args[0].ndim:
+                    return self._element(self.captured(args[0]), list(args[1]), 0)
         parts: list[Any] = [name, *kwargs]
         for x in (*args, *kwargs.values()) if kwargs else args:
             if type(x) in _CONSTANTS:
@@ -112,9 +122,8 @@ class ScoreTrace(Trace):
             else:
                 return Trace.apply(self, name, function, args, kwargs)
         if (known := _remembered.get(key := tuple(parts))) is not None:
-            result = Value(self, known[0], (), known[1], known[2])
-            result.recipe = None if known[1] == BOTH else (name, function, args, kwargs)
-            return result
+            dtype, side, scalar = known
+            return Value(self, dtype, (), side, scalar, None, None if side == BOTH else (name, function, args, kwargs))
         before, result = self._computations, Trace.apply(self, name, function, args, kwargs)
         is_node = type(result) is Value and type(result.scalars) is Scalar and before == self._computations
         if is_node and (result.side == BOTH or type(result.recipe) is tuple):
@@ -187,7 +196,10 @@ class ScoreTrace(Trace):
         indices = [self.wrapped(x) if isinstance(x, Tensor) else x for x in index]
         if len(indices) > table.ndim or not all(type(x) is Value or type(x) is int for x in indices):
             table, indices = leading(table, tuple(indices))
-        side, sizes = getattr(container, "side", 0), table.shape
+        return self._element(table, indices, getattr(container, "side", 0))
+
+    def _element(self, table: Tensor, indices: list[Any], side: int) -> Value:
+        sizes = table.shape
         for x, size in zip(indices, sizes, strict=False):
             if type(x) is int:
                 least = x + 1 if x >= 0 else -x

@@ -9,7 +9,7 @@ from sparsa.kernels.attention.built_in import as_function
 from sparsa.kernels.attention.problem import Problem, capacity_of
 from sparsa.kernels.attention.routes.tiled import obstacles_to
 from sparsa.kernels.common.routing import plan_kernel
-from sparsa.support.formulas import layout_predicate
+from sparsa.support.formulas import layout_predicate, row_predicate
 from sparsa.support.support import Support
 
 
@@ -20,7 +20,8 @@ def support_of(call: Any) -> Support:
     if source.kind != "dense" or (call.q.is_cpu and call.backend != "triton") or source.tensors[0].numel() == 0:
         return source.support(rows, capacity)
     dense = source.tensors[0].to(call.q.device).contiguous()  # A lookup clamps its indices, so a size of 1 broadcasts.
-    kept = layout_predicate(dense.view(math.prod(dense.shape[:2]), *dense.shape[2:]), 1)
+    layout = dense.view(math.prod(dense.shape[:2]), *dense.shape[2:])
+    kept = row_predicate(layout[:, 0]) if dense.shape[2:] == (1, capacity) else layout_predicate(layout, 1)
     return Support((*dense.shape[:2], rows, capacity), kept)
 
 

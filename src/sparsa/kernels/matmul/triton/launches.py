@@ -54,7 +54,12 @@ _tuned = tuned("matmul", multiply_by_rule, describe_product, candidates, written
 
 
 def multiply(product: Product, out: Tensor) -> None:
-    (_tuned if out.dtype in KERNEL_DTYPES else wide.multiply)(product, out)
+    if out.dtype in KERNEL_DTYPES:
+        _tuned(product, out)
+    elif out.dtype is torch.float64 and product.epilogue.is_empty and vector.serves(product, out):
+        vector.multiply(product, out)
+    else:
+        wide.multiply(product, out)
 
 
 def maximum(product: Product, out: Tensor, winners: Tensor) -> None:

@@ -9,7 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsa.kernels.common.dtypes import wide_dtype
 from sparsa.kernels.common.structure import Structure
+from sparsa.kernels.common.triton import widened
 from sparsa.kernels.matmul.problem import Product
 from sparsa.kernels.matmul.triton.epilogue import store_finished
 from sparsa.pattern.validate import ceil_div
@@ -30,7 +32,7 @@ def serves(product: Product, out: Tensor) -> bool:
 def multiply(product: Product, out: Tensor) -> None:
     (values, structure, dense, epilogue), (batch, _, height, _) = product, out.shape
     (starts_row, first_rows), spans = _spans(structure, _SPAN), ceil_div(structure.nnz, _SPAN)
-    parts = out.new_empty((batch, spans, 2), dtype=torch.float32)
+    parts = out.new_empty((batch, spans, 2), dtype=wide_dtype(out.dtype))
     shared = structure.offsets, first_rows, parts, out, epilogue.bias, epilogue.residual, (spans, height, out.stride(2))
     operands = values, structure.columns, structure.order, starts_row, dense, values.stride(0) * (batch > 1)
     sizes = structure.nnz, dense.stride(0), dense.stride(2)
@@ -64,7 +66,7 @@ def _terms(
         left = tl.load(values + entries, exist, 0.0, eviction_policy=_ONCE)
     else:
         left = tl.load(values + tl.load(order + entries, exist, 0, eviction_policy=_ONCE), exist, 0.0)
-    return left.to(tl.float32) * tl.load(dense + column.to(tl.int64) * stride, exist, 0.0).to(tl.float32)
+    return widened(left) * widened(tl.load(dense + column.to(tl.int64) * stride, exist, 0.0))
 
 
 @triton.jit

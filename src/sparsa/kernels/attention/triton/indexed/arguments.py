@@ -93,35 +93,35 @@ def _tiles_for(rows: Rows, mask: Banded, height: int, width: int, device: torch.
     lists = _empty_lists(rows, smaller(reached, ceil_div(rows.capacity, width)), device)
     (of_queries, of_keys, _), examines = kernel_inputs(mask.predicate), _looks_up(mask.predicate.expression)
     bounds = observed(emitted)(mask.predicate.expression).bounds
-    together = 4096 // width if examines or of_keys else 512
+    is_long = bool(of_keys and not examines and rows.capacity > 16384)  # One program reads the whole row.
+    together = (16384 if is_long else 4096) // width if examines or of_keys else 512
     given = rows, lists, of_queries, of_keys, bounds, height, width, together, examines
-    launch(attn_list_tiles, rows.total, *given, num_warps=8)
+    launch(attn_list_tiles, rows.total, *given, num_warps=16 if is_long else 8)
     return lists
 
 
 def listed_positions(problem: Problem, width: int) -> Lists | None:
-    """For single queries under a mask of a few numbers, lists that last as long as it does, which saves a launch."""
-    if problem.cache is None or not problem.cache.is_whole or problem.q.shape[2] != 1:
+    """For single queries, lists that last as long as the mask does, which saves each later call a launch."""
+    if problem.cache is None or problem.q.shape[2] != 1:
         return None
     return _lists_of_mask(problem.support, width, problem.q.device)
 
 
 @derived
 def _lists_of_mask(support: Support, width: int, device: torch.device) -> Lists | None:
-    size = support.shape[-1]
-    if support.rule.holds_tensors or support.explicit is not None or is_capturing():
+    """None where listing every row of the mask could cost much more than listing a step's."""
+    rows, columns = support.shape[-2:]
+    if is_capturing() or (rows > 1 and (support.rule.holds_tensors or support.explicit is not None)):
         return None
-    if support.entries * ceil_div(size, LISTED_ROWS.value) * ceil_div(size, width) > _MOST_KEPT_TILES:
+    if support.entries * ceil_div(rows, LISTED_ROWS.value) * ceil_div(columns, width) > _MOST_KEPT_TILES:
         return None
-    return _planned_lists(banded(support, device), support.entries, size, device, width)
+    return _planned_lists(banded(support, device), support.entries, rows, columns, width, device)
 
 
-def _plan_lists(mask: Banded, entries: int, size: int, device: torch.device, width: int) -> Lists:
-    tiles = ceil_div(size, LISTED_ROWS.value)
-    rows = Rows(
-        entries * tiles, 1, tiles, 1, 1, 1, 1, 1, size, size, mask.lo, mask.hi, 0, size, _masking(mask), None, 0
-    )
-    return _tiles_for(rows, mask, LISTED_ROWS.value, int(width), device)
+def _plan_lists(mask: Banded, entries: int, height: int, keys: int, width: int, device: torch.device) -> Lists:
+    tiles = ceil_div(height, LISTED_ROWS.value)
+    rows = Rows(entries * tiles, 1, tiles, 1, 1, 1, 1, 1, height, keys, *mask[:2], 0, height, _masking(mask), None, 0)
+    return _tiles_for(rows, mask, 1 if height == 1 else LISTED_ROWS.value, int(width), device)
 
 
 _planned_lists = Planned(_plan_lists)

@@ -16,6 +16,7 @@ class Config:
     warps: int = 4
     stages: int = 2
     registers: int | None = None
+    start: int = 0
     height: int = 1  # queries in a row
     run: int = 0  # keys from each start in a row's list; 0 where the band gives them
     page: int = 0  # 0 without a page table
@@ -58,6 +59,11 @@ def for_rows(problem: Problem, limit: Config, most_queries: int) -> tuple[Config
     heads = int(greatest_divisor(packable_heads(problem), limit.lanes))
     height = _power_of_two(smaller(most_queries, limit.lanes // _power_of_two(heads)))
     return _with_warps(problem, replace(limit, lanes=max(16, _power_of_two(heads) * height), height=height)), heads
+
+
+def for_few_rows(problem: Problem, config: Config) -> Config:
+    """Four programs must fit a multiprocessor, or some of the equal shares would start late."""
+    return replace(config, stages=2, registers=128) if _is_tuned(problem) and config.lanes == 16 else config
 
 
 def for_many_rows(problem: Problem, config: Config, is_backward: bool = False) -> Config:

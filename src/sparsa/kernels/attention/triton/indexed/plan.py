@@ -16,7 +16,14 @@ from sparsa.kernels.attention.triton.indexed import arguments
 from sparsa.kernels.attention.triton.indexed.arguments import Outputs
 from sparsa.kernels.attention.triton.indexed.block_kernels import attn_blocks_bwd, attn_blocks_fwd, attn_blocks_merge
 from sparsa.kernels.attention.triton.indexed.choosers import choosers
-from sparsa.kernels.attention.triton.indexed.config import Config, for_blocks, for_many_rows, for_rows, limits
+from sparsa.kernels.attention.triton.indexed.config import (
+    Config,
+    for_blocks,
+    for_few_rows,
+    for_many_rows,
+    for_rows,
+    limits,
+)
 from sparsa.kernels.attention.triton.indexed.merging import Partials
 from sparsa.kernels.attention.triton.indexed.row_kernels import (
     attn_deltas,
@@ -33,7 +40,7 @@ from sparsa.runtime.symbols import larger, smaller
 from sparsa.support.selection import Selection, has_selection, split
 
 _MOST_SPLIT_LANES = 1 << 15  # in all rows. More keep a GPU busy unsplit.
-_SHARES_PER_PROCESSOR = 3
+_SHARES_PER_PROCESSOR = 4
 _MERGED_ELEMENTS = 8192
 _CACHED_BYTES = 20 << 20  # of keys, values and their gradients, in L2
 _PARTIAL_BYTES = 1 << 29
@@ -68,12 +75,12 @@ def _by_rows(problem: Problem, selection: Selection | None, results: Outputs, ea
     def plan(limit: Config) -> None:
         config, heads = for_rows(problem, limit, problem.q.shape[2] if selection is None else 1)
         run, lists, rows = 0, arguments.NO_LISTS, arguments.rows_of(problem, mask, heads, config.height)
-        splits = bool(rows.total * config.lanes <= _MOST_SPLIT_LANES)
+        splits = bool(rows.total * config.lanes <= _MOST_SPLIT_LANES and rows.total * rows.capacity < 2**33)
         config = replace(
             config, page=0 if pages.table is None else int(problem.k.shape[2]), masked=mask.predicate is not None,
             latent=is_latent, splits=splits,
         )  # fmt: skip
-        config = config if splits else for_many_rows(problem, config)
+        config = (for_few_rows if splits else for_many_rows)(problem, config)
         if selection is not None:
             run, lists = arguments.run_of(selection), arguments.listed_choices(problem, mask, selection)
         elif mask.predicate is not None:

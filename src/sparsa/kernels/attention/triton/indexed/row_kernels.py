@@ -16,6 +16,7 @@ from sparsa.kernels.attention.triton.indexed.rows import (
     share_of,
     step_keys,
     visible,
+    weight_of,
 )
 from sparsa.kernels.attention.triton.indexed.steps import (
     Incoming,
@@ -57,10 +58,10 @@ def attn_rows_fwd(
         count = key_count(r, lists, row, C)
         first, stop, splits = 0, tl.cdiv(count, C.columns), 1
         if C.splits:
-            steps, owner = tl.maximum(stop, 1), (passed // share).to(tl.int32)
-            splits = ((passed + steps - 1) // share).to(tl.int32) - owner + 1
-            first = tl.maximum(program * share - passed, 0).to(tl.int32)
-            stop = tl.minimum((program + 1) * share - passed, stop).to(tl.int32)
+            steps, owner = weight_of(stop, C), passed // share
+            splits = (passed + steps - 1) // share - owner + 1
+            first = tl.maximum(program * share - passed, 0)
+            stop = tl.minimum((program + 1) * share - passed, stop)
             tl.store(cuts + 2 * number, owner + number, owner == program)
             tl.store(cuts + 2 * number + 1, splits, owner == program)
             passed += steps

@@ -12,7 +12,7 @@ from torch import Tensor
 from sparsa.kernels.attention.triton.schedule import Masking
 from sparsa.kernels.attention.triton.tile_kernels import clamped
 
-_SCANNED, _SHORTEST_SHARE = tl.constexpr(512), tl.constexpr(2)  # rows at a time, and steps
+_SCANNED, _SHORTEST_SHARE = tl.constexpr(256), tl.constexpr(2)  # rows at a time, and steps
 LISTED_ROWS = tl.constexpr(128)  # of the mask, that share a list where lists go by position
 
 
@@ -102,7 +102,7 @@ def reach(r: Rows, row: Row, HEIGHT: tl.constexpr) -> tuple[tl.tensor, tl.tensor
 def _list_of(r: Rows, row: Row, C: tl.constexpr) -> tl.tensor:
     if C.by_position:
         tiles = tl.cdiv(r.mask_rows, LISTED_ROWS)
-        return row.entry.to(tl.int64) * tiles + tiles - 1 - tl.maximum(row.length - 1, 0) // LISTED_ROWS
+        return row.entry.to(tl.int64) * tiles + tiles - 1 - tl.maximum(row.shift, 0) * r.is_whole // LISTED_ROWS
     else:
         return row.listed
 
@@ -147,11 +147,17 @@ def visible(r: Rows, row: Row, queries: tl.tensor, inside: tl.tensor, keys: Keys
 
 
 @triton.jit
+def weight_of(steps: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """A row's steps, and some empty ones after them, for the time that it takes to start."""
+    return tl.maximum(steps + C.start, 1)
+
+
+@triton.jit
 def _steps_of_rows(r: Rows, lists: Lists, first: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """At least 1 for a row that exists, and 0 for any other."""
+    """0 for a row that does not exist."""
     numbers = first + tl.arange(0, _SCANNED)
     counts = key_count(r, lists, row_of(r, tl.minimum(numbers, r.total - 1), C.height), C)
-    return tl.where(numbers < r.total, tl.maximum(tl.cdiv(counts, C.columns), 1), 0)
+    return tl.where(numbers < r.total, weight_of(tl.cdiv(counts, C.columns), C), 0)
 
 
 @triton.jit
@@ -161,13 +167,13 @@ def share_of(r: Rows, lists: Lists, C: tl.constexpr) -> tuple[tl.tensor, tl.tens
     Returns that share, this program's first row, the row after its last, and the steps before its first row. Every
     program works out the same cuts, so none waits for another.
     """
-    total = tl.zeros([_SCANNED], tl.int64)
+    total = tl.zeros([_SCANNED], tl.int32)
     for first in range(0, r.total, _SCANNED):
         total += _steps_of_rows(r, lists, first, C)
     share = tl.maximum(tl.cdiv(tl.sum(total), tl.num_programs(0)), _SHORTEST_SHARE)
-    top, bottom, own, passed = 0, 0, share * 0, share * 0
+    top, bottom, own, passed = 0, 0, 0, 0
     for first in range(0, r.total, _SCANNED):
-        steps = _steps_of_rows(r, lists, first, C).to(tl.int64)
+        steps = _steps_of_rows(r, lists, first, C)
         ends = passed + tl.cumsum(steps)
         is_before = (steps > 0) & (ends <= tl.program_id(0) * share)
         top += tl.sum(is_before.to(tl.int32))

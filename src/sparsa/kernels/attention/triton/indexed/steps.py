@@ -104,7 +104,7 @@ def forward_step(
     result, row_max, row_sum = running
     page, first, slots, exist = at.batch, keys.corner, keys.offsets, keys.offsets < keys.room
     if C.page:
-        slots += first
+        slots = (first + slots).to(tl.uint32)  # Unsigned division is cheaper.
         places = at.batch.to(tl.int64) * pages.item_stride + (slots // C.page).to(tl.int64) * pages.page_stride
         page, first, slots = clamped(tl.load(pages.table + places, exist, 0), 0, pages.last), 0, slots % C.page
     values = load_run(x.k, page, key_head, first, slots, exist, K)
