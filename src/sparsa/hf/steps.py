@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from sparsa.hf.sequences import Frame
 from sparsa.pattern.validate import ceil_div
@@ -21,14 +20,14 @@ from sparsa.scores.triton import emitted, kernel_inputs
 _LANES, _MOST_PARTS = tl.constexpr(2048), 32
 
 
-def _plan(real: Any, allowed: Any, whole: Any, heads: int, frame: Frame, device: torch.device) -> tuple[Tensor, ...]:
+def _plan(real: Any, allowed: Any, whole: Any, heads: int, frame: Frame, device: torch.device) -> tuple[Any, ...]:
     """The model's own mask, `(B, 1, 1, keys)`; the same within the predicate `whole`; and each row's number of keys.
 
     `real` is the 2-D attention mask or None. `allowed` is `(B, keys)`, or None where the model is plainly causal.
     """
     batch, keys, is_read = frame.batch, frame.kv_len, isinstance(frame.q_offset, Spec)
     own, lengths = empty((batch, 1, 1, keys), torch.bool, device), empty((batch,), torch.int32, device)
-    restricted, rule = own, None
+    restricted = rule = None
     if whole is not None:
         restricted = empty((batch, heads, 1, keys), torch.bool, device)
         rule = observed(emitted)(whole.expression).value, kernel_inputs(whole)
@@ -63,7 +62,7 @@ def step_masks(
     tl.store(lengths + batch, keys, left == 0)
     last = tl.minimum(token, first_token + keys - 1)
     position, before = last, first_token + left
-    if real is not None and rule is not None:
+    if real is not None and restricted is not None:
         up_to_query, up_to_left = lanes * 0, lanes * 0
         for top in tl.range(0, tl.maximum(last + 1, before), _LANES, loop_unroll_factor=4):
             counts = _is_real(real, batch, top + lanes).to(tl.int32)
@@ -81,7 +80,7 @@ def step_masks(
         else:
             kept = is_real & tl.load(allowed[0] + batch * allowed[1] + columns * allowed[2], exist, False)
         tl.store(own + batch * keys + columns, kept, exist)
-        if rule is not None:
+        if restricted is not None:
             positions = tl.maximum(before + tl.cumsum(is_real.to(tl.int32)) - 1, 0)
             before += tl.sum(is_real.to(tl.int32))
             for head in range(heads):

@@ -14,6 +14,7 @@ from sparsa.scores.scalars import Untraceable
 
 BINARY = "add sub mul truediv floordiv mod pow lshift rshift and or xor matmul".split()  # noqa: SIM905
 OTHERS = "eq ne lt le gt ge neg pos abs invert getitem".split()  # noqa: SIM905
+_TRANSPOSES = "T", "mT", "t", "transpose", "swapaxes", "permute"
 _IN_PLACE = {f"__i{name}__" for name in BINARY} | {"__setitem__"}
 
 
@@ -51,7 +52,7 @@ class Value:
         return values_in((*args, *kwargs.values()))[0].trace.apply(name.strip("_"), func, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("T", "mT", "t", "transpose", "swapaxes", "permute") and len(self.shape) < 2:
+        if name in _TRANSPOSES and len(self.shape) < 2:
             raise NeedsBroadcasting(f"{name} of a scalar")
         if name.startswith("_"):
             raise AttributeError(name)
@@ -61,7 +62,10 @@ class Value:
             return self.trace.apply(name, operator.attrgetter(name), (self,), {})
         if name == "where":
             return lambda condition, other: torch.where(condition, self, other)  # type: ignore[call-overload]
-        return lambda *args, **kwargs: self.trace.apply(name, method, (self, *args), kwargs)
+        if name in _TRANSPOSES:
+            return lambda *args, **kwargs: self.trace.apply(name, method, (self, *args), kwargs)
+        setattr(Value, name, lambda *args, **kwargs: args[0].trace.apply(name, method, args, kwargs))  # for next time
+        return getattr(self, name)
 
     def _replaced_by(self, result: Value) -> Value:
         """A write makes a new value. Whoever still holds the old one would not see it, and so may not use it."""

@@ -30,7 +30,7 @@ from sparsa.scores.values import Value
 # Ranges come from one of these, and not from the lengths, so that a new length finds the old program.
 USUAL_LENGTH = 2**22
 _USUAL, _LONGEST = (0, USUAL_LENGTH), (0, 2**31 - 1)
-_CONSTANTS = frozenset((int, float, bool, torch.dtype, type(None)))
+_CONSTANTS, _DTYPES = frozenset((int, float, bool, torch.dtype, type(None))), frozenset(DTYPES)
 # Nodes hold no tensor, so each operation's result is remembered, and a new closure of an old function costs little.
 _OWN_GRADIENT = (
     "sparsa: score_mod uses a torch.autograd.Function or torch.no_grad(), and both are ignored: the operations inside "
@@ -113,15 +113,15 @@ class ScoreTrace(Trace):
             else:
                 if len(args[1]) == args[0].ndim:
                     return self._element(self.captured(args[0]), list(args[1]), 0)
-        parts: list[Any] = [name, *kwargs]
+        key: tuple[Any, ...] = (name, *kwargs) if kwargs else (name,)
         for x in (*args, *kwargs.values()) if kwargs else args:
-            if type(x) in _CONSTANTS:
-                parts += type(x), x
-            elif type(x) is Value and x.trace is self and not (x.shape or x.stale) and x.dtype in DTYPES:
-                parts += x.scalars or self.leaves_of(x), x.dtype, x.side, x.recipe is None
+            if (kind := type(x)) is Value and x.trace is self and not (x.shape or x.stale) and x.dtype in _DTYPES:
+                key += x.scalars or self.leaves_of(x), x.dtype, x.side, x.recipe is None
+            elif kind in _CONSTANTS:
+                key += kind, x
             else:
                 return Trace.apply(self, name, function, args, kwargs)
-        if (known := _remembered.get(key := tuple(parts))) is not None:
+        if (known := _remembered.get(key)) is not None:
             dtype, side, scalar = known
             return Value(self, dtype, (), side, scalar, None, None if side == BOTH else (name, function, args, kwargs))
         before, result = self._computations, Trace.apply(self, name, function, args, kwargs)
