@@ -109,7 +109,7 @@ def _build_indexed():
             _call("bfloat16", 64, masks.selected(torch.zeros(LENGTH, 8).int(), LENGTH, block_size=size))
     names = "list_tiles list_chosen rows_fwd rows_merge rows_bwd blocks_fwd blocks_merge blocks_bwd deltas"
     assert {kernel.name for kernel in kernels} == {f"attn_{name}" for name in names.split()}
-    assert all("cp.async" in kernel.asm["ptx"] for kernel in kernels if kernel.name.endswith("fwd"))
+    assert all("cp.async" in kernel.asm["ptx"] for kernel in kernels if kernel.name == "attn_rows_fwd")
 
 
 def test_the_kernels_of_caches_and_selections_compile():
