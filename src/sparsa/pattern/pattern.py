@@ -336,11 +336,11 @@ class Pattern:
         else:
             lead, rows, columns = self._coordinates()
             new_rows, order = (lead * self._grid[1] + columns).int().sort(stable=True)
-            offsets, new_columns = offsets_of(new_rows, math.prod(shape[:-2]) * self._grid[1]), rows[order]
-        ids = table = None
-        if self._bitmaps.shape[0]:
-            ids, table = self._bitmap_ids[order], bitmap_tools.transpose(self._bitmaps, self.block_size)
-        result = Pattern._from_csr(offsets, new_columns, shape, self.block_size, ids, table)
+            offsets, new_columns = offsets_of(new_rows, math.prod(shape[:-2]) * self._grid[1]), rows[order].int()
+        ids, table = self._bitmap_ids, self._bitmaps
+        if table.shape[0]:
+            ids, table = ids[order], bitmap_tools.transpose(table, self.block_size).contiguous()
+        result = Pattern._adopt((offsets, new_columns, ids, table), shape, self.block_size)
         result._longest = self._longest[1], self._longest[0]
         return result, order.int()
 

@@ -21,7 +21,7 @@ _BY_ROWS, _BY_COLUMNS = (torch.sparse_csr, torch.sparse_bsr), (torch.sparse_csc,
 
 def _summed(values: Tensor, places: Tensor, count: int) -> Tensor:
     wide = values.float() if values.dtype in entries.HALF_TYPES else values
-    return wide.new_zeros(*values.shape[:-1], count).index_add(-1, places, wide).to(values.dtype)
+    return wide.new_zeros(*values.shape[:-1], count).index_add_(-1, places, wide).to(values.dtype)
 
 
 def _at_places(values: Tensor, places: Tensor, count: int) -> Tensor:

@@ -25,7 +25,7 @@ class Structure:
         self.height, self.depth = rows.shape[-2:]
         self.block_rows = ceil_div(self.height, self.block_size)
         self.block_columns = ceil_div(self.depth, self.block_size)
-        self.stacked_rows = len(self.offsets) - 1  # Block rows over all leading entries.
+        self.stacked_rows = self.offsets.shape[0] - 1  # Block rows over all leading entries.
         self.nnz, self.device = rows.nnz, rows.device
         self.density = self.nnz / max(1, self.stacked_rows * self.block_columns)
         self.longest = rows._longest[0]

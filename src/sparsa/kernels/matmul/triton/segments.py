@@ -29,7 +29,7 @@ _LONG = 4
 
 class Segments(NamedTuple):
     table: Tensor  # int32 (segments, 4): stacked row, first entry, stop entry, and a slot from 1 or -1 for a whole row
-    splits: Tensor  # int32 (split rows, 3): stacked row, first slot, stop slot
+    splits: Tensor  # int32 (split rows, 3): stacked row, first slot, stop slot. Unused if there are no slots
     segment_count: int
     slots: int
 
@@ -52,10 +52,12 @@ def _cut(structure: Structure, limit: int) -> Segments:
     offsets, rows = structure.offsets, structure.stacked_rows
     most = min(rows, structure.nnz // (limit + 1)) if limit < longest_row(structure) else 0
     slots = most and 1 + structure.nnz // limit + most
-    table = (offsets.new_zeros if slots else offsets.new_empty)((slots + rows, 4))
-    splits = (offsets.new_zeros if slots else offsets.new_empty)((1 + most, 3))  # The first row is the counters.
+    if slots:
+        table, splits = offsets.new_zeros((slots + rows, 4)), offsets.new_zeros((1 + most, 3))
+    else:
+        table = splits = offsets.new_empty((rows, 4))
     launch_now(cut_rows, ceil_div(rows, LANES.value), offsets, table, splits, (rows, limit, slots))
-    return Segments(table, splits[1:], slots + rows, slots)
+    return Segments(table, splits[1:] if slots else table, slots + rows, slots)
 
 
 _unsorted = derived(_cut)
@@ -78,7 +80,7 @@ def _write(table: tl.tensor, index: tl.tensor, fields: tl.tuple, wanted: tl.tens
 
 @triton.jit
 def cut_rows(offsets: tl.tensor, table: tl.tensor, splits: tl.tensor, sizes: tl.tuple) -> None:
-    """Atomics hand out the slots, whose numbers do not matter."""
+    """Atomics on the first row of `splits` hand out the slots, whose numbers do not matter."""
     count, limit, slots = sizes
     rows = lanes()
     starts, stops = tl.load(offsets + rows, rows < count, 0), tl.load(offsets + rows + 1, rows < count, 0)
