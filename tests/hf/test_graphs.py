@@ -33,6 +33,13 @@ def test_one_compiled_or_exported_graph_serves_every_batch(model, kind, device):
             assert_same(*(torch.autograd.grad(x.square().mean(), list(sparse.parameters())) for x in results[::2]))
 
 
+@pytest.fixture
+def target(target):
+    if torch.float32 not in target.dtypes:
+        pytest.skip("the small models are in float32")
+    return target
+
+
 def test_a_step_builds_its_mask_from_a_static_cache(target):
     device = target.device
     _, sparse = stock_and_sparse("llama", device, window_and_sinks, num_hidden_layers=1)
@@ -64,9 +71,7 @@ def test_steps_of_padded_sequences_equal_the_full_pass(target, plans_made, model
         sparse(ids[:, :13], real[:, :13], past_key_values=past)
         logits = [sparse(ids[:, n, None], real[:, : n + 1], past_key_values=past).logits for n in (13, 14)]
         assert_same(torch.cat(logits, 1), sparse(ids, real).logits[:, 13:])
-    assert any(step.name == "step_masks" for plan in plans_made for step in plan.steps) == (
-        target.backend in ("triton", "hopper")
-    )
+    assert any(step.name == "step_masks" for plan in plans_made for step in plan.steps) == (target.backend == "triton")
 
 
 @pytest.mark.parametrize("first", [0, 2500])

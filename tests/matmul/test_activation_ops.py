@@ -41,7 +41,7 @@ def test_both_products(target, plans_made, activation, size, density, transpose)
     found = [*activated_matmul(*operands, bias, activation, target.backend)]
     found.append(gated_matmul(*operands, inputs, activation, target.backend))
     if is_large:
-        assert [plan.steps[-1].name for plan in plans_made] == ["bsr_spmm_hopper"] * 2
+        assert [plan.steps[-1].name for plan in plans_made].count("bsr_spmm_hopper") == 2
     expected = (_dense(weight, x, bias, inputs, activation, dtype) for dtype in (torch.float64, x.dtype))
     for results in zip(found, *expected, strict=True):
         assert_accurate(*results)

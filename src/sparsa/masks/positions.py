@@ -8,6 +8,7 @@ from torch import Tensor
 from sparsa.masks.arguments import Device
 from sparsa.masks.mask import Mask
 from sparsa.masks.tracing import builder
+from sparsa.runtime.tables import derived
 from sparsa.scores.expression import Node, interned
 from sparsa.support.banded import banded
 from sparsa.support.formulas import predicate_of
@@ -17,9 +18,14 @@ from sparsa.support.support import Support
 
 
 def as_predicate(mask: Mask, device: torch.device) -> Predicate:
-    lo, hi, rest = banded(mask._support, device)
+    return _predicate(mask._support, device)
+
+
+@derived
+def _predicate(support: Support, device: torch.device) -> Predicate:
+    lo, hi, rest = banded(support, device)
     rule = Band(lo, hi) if rest is None else AllOf((Band(lo, hi), rest))
-    return predicate_of(rule, mask.shape[-2], mask.shape[-1], device)
+    return predicate_of(rule, support.shape[-2], support.shape[-1], device)
 
 
 def _shape(mask: Mask, rows: Tensor, columns: Tensor) -> tuple[int, ...]:

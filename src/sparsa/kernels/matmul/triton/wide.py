@@ -1,4 +1,4 @@
-"""Sparse @ dense of single entries, in float64 and the complex types. Its tiles have not been tuned on a GPU."""
+"""Sparse @ dense of single entries, in float64 and the complex types."""
 
 import triton
 import triton.language as tl

@@ -16,7 +16,7 @@ class Config:
     warps: int = 4
     stages: int = 2
     registers: int | None = None
-    start: int = 0
+    shares: int = 4  # programs for each multiprocessor, where rows are split
     height: int = 1  # queries in a row
     run: int = 0  # keys from each start in a row's list; 0 where the band gives them
     page: int = 0  # 0 without a page table
@@ -62,8 +62,8 @@ def for_rows(problem: Problem, limit: Config, most_queries: int) -> tuple[Config
 
 
 def for_few_rows(problem: Problem, config: Config) -> Config:
-    """Four programs must fit a multiprocessor, or some of the equal shares would start late."""
-    return replace(config, stages=2, registers=128) if _is_tuned(problem) and config.lanes == 16 else config
+    """The programs that fit a multiprocessor must divide its shares, or some would start late."""
+    return replace(config, shares=3, registers=168) if _is_tuned(problem) and config.lanes == 16 else config
 
 
 def for_many_rows(problem: Problem, config: Config, is_backward: bool = False) -> Config:

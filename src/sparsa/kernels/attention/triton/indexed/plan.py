@@ -40,7 +40,6 @@ from sparsa.runtime.symbols import larger, smaller
 from sparsa.support.selection import Selection, has_selection, split
 
 _MOST_SPLIT_LANES = 1 << 15  # in all rows. More keep a GPU busy unsplit.
-_SHARES_PER_PROCESSOR = 4
 _MERGED_ELEMENTS = 8192
 _CACHED_BYTES = 20 << 20  # of keys, values and their gradients, in L2
 _PARTIAL_BYTES = 1 << 29
@@ -91,7 +90,7 @@ def _by_rows(problem: Problem, selection: Selection | None, results: Outputs, ea
         config, programs, partials, cuts = replace(config, run=run), rows.total, Partials(lse, lse), None
         if splits:
             most = ceil_div(rows.total * ceil_div(rows.capacity, config.columns), 2)
-            programs = smaller(most, _SHARES_PER_PROCESSOR * card_of(lse.device).processors)
+            programs = smaller(most, config.shares * card_of(lse.device).processors)
             partials = _partials(lse, (programs + rows.total) * config.lanes, shapes[2].padded)
             cuts = lse.new_empty((rows.total, 2), dtype=torch.int32)
         given = inputs, pages, target, partials, cuts, rows, lists, scores, features, config, *shapes

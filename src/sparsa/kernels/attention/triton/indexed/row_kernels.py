@@ -8,6 +8,7 @@ from sparsa.kernels.attention.triton.backward_kernel import output_products, sof
 from sparsa.kernels.attention.triton.features import Scores
 from sparsa.kernels.attention.triton.indexed.merging import Partials, Target, finish, merged, store_partial
 from sparsa.kernels.attention.triton.indexed.rows import (
+    STARTING_STEPS,
     Lists,
     Rows,
     key_count,
@@ -16,7 +17,6 @@ from sparsa.kernels.attention.triton.indexed.rows import (
     share_of,
     step_keys,
     visible,
-    weight_of,
 )
 from sparsa.kernels.attention.triton.indexed.steps import (
     Incoming,
@@ -58,7 +58,7 @@ def attn_rows_fwd(
         count = key_count(r, lists, row, C)
         first, stop, splits = 0, tl.cdiv(count, C.columns), 1
         if C.splits:
-            steps, owner = weight_of(stop, C), passed // share
+            steps, owner = stop + STARTING_STEPS, passed // share
             splits = (passed + steps - 1) // share - owner + 1
             first = tl.maximum(program * share - passed, 0)
             stop = tl.minimum((program + 1) * share - passed, stop)

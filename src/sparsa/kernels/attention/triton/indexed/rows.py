@@ -13,6 +13,7 @@ from sparsa.kernels.attention.triton.schedule import Masking
 from sparsa.kernels.attention.triton.tile_kernels import clamped
 
 _SCANNED, _SHORTEST_SHARE = tl.constexpr(256), tl.constexpr(2)  # rows at a time, and steps
+STARTING_STEPS = tl.constexpr(2)  # Each row counts these many more, for the time that it takes to start.
 LISTED_ROWS = tl.constexpr(128)  # of the mask, that share a list where lists go by position
 
 
@@ -147,17 +148,11 @@ def visible(r: Rows, row: Row, queries: tl.tensor, inside: tl.tensor, keys: Keys
 
 
 @triton.jit
-def weight_of(steps: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """A row's steps, and some empty ones after them, for the time that it takes to start."""
-    return tl.maximum(steps + C.start, 1)
-
-
-@triton.jit
 def _steps_of_rows(r: Rows, lists: Lists, first: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """0 for a row that does not exist."""
     numbers = first + tl.arange(0, _SCANNED)
     counts = key_count(r, lists, row_of(r, tl.minimum(numbers, r.total - 1), C.height), C)
-    return tl.where(numbers < r.total, weight_of(tl.cdiv(counts, C.columns), C), 0)
+    return tl.where(numbers < r.total, tl.cdiv(counts, C.columns) + STARTING_STEPS, 0)
 
 
 @triton.jit
