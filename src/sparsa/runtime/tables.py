@@ -63,7 +63,8 @@ class Tables:
 
     def _add(self, key: Hashable, build: Callable[..., Any], arguments: tuple[Any, ...]) -> _Entry:
         table = outside_graph_pool(_lasting, build, arguments)
-        index = found[0].get_device() if (found := _gpu_tensors((table,), 1)) else -1
+        found = torch.cuda.is_initialized() and _gpu_tensors((table,), 1)
+        index = found[0].get_device() if found else -1
         if is_capturing():
             entry = _Entry(table, index, None, set())
             # What a graph computes is empty until it is replayed, so it may be kept only if the owner is too.
