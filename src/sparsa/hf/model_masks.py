@@ -39,6 +39,8 @@ def build_masks(
 ) -> Carrier | None:
     """The mask function that transformers calls once per forward pass and kind of layer."""
     device, is_causal = torch.device(device), not _is_named(mask_function, "bidirectional_mask_function")
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
     # transformers gives this hint for a step on a static cache. A dense row lets that stay inside a CUDA graph.
     is_step = is_causal and q_length == 1 and not use_vmap and (device.type != "cpu" or forced_backend() == "triton")
     is_dense, frame = is_step and not allow_is_causal_skip, Frame(batch_size, q_length, kv_length, q_offset, kv_offset)
@@ -92,7 +94,7 @@ def _has_kernel(
     tensors = [x for x in (attention_mask, frame.q_offset) if isinstance(x, Tensor)]
     if forced_backend() == "reference" or unavailable("triton", device) or not (frame.batch and frame.kv_len):
         return False
-    is_plain = all(x.device.type == device.type for x in tensors) and not dispatch_is_intercepted()
+    is_plain = all(x.device == device for x in tensors) and not dispatch_is_intercepted()
     return (
         is_plain
         and _ends_within_keys(frame)
@@ -115,7 +117,6 @@ def _step(
     if not _is_named(mask_function, "causal_mask_function"):
         b, h, i, j = _indices(shape := (frame.batch, 1, 1, frame.kv_len), device)
         allowed = mask_function(b, h, i + frame.q_offset, j + frame.kv_offset).expand(shape)[:, 0, 0]
-    device = device if device.index is not None or device.type == "cpu" else torch.empty(0, device=device).device
     for key in keys or (None,):
         whole = None if key is None else user_mask(key, frame.positions, frame.positions)
         rule = (None, 1) if whole is None else (as_predicate(whole, device), whole._support.entries)

@@ -78,7 +78,8 @@ def take_runs(pattern: Pattern, dim: int, starts: Tensor, lengths: Tensor) -> Re
 
 def can_take_lines(pattern: Pattern, dim: int, lines: Tensor) -> bool:
     """Whether `take_lines` serves. It makes a table of all columns, which must not dwarf the entries."""
-    fits = dim == -2 or pattern.shape[-1] <= 4096 + 16 * (pattern.nnz + len(lines))
+    columns = (pattern.shape[-1] + len(lines)) * (1 if lines.is_cpu else math.prod(pattern.shape[:-2]))
+    fits = dim == -2 or columns <= 4096 + 17 * (pattern.nnz + len(lines))
     is_served = compiled.serves(pattern.row_offsets, lines) or gpu.serves(pattern.column_indices, lines)
     return pattern.block_size == 1 and fits and is_served
 
