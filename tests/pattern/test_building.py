@@ -38,6 +38,7 @@ def ran(request, monkeypatch):
     monkeypatch.setattr(products, "_PAIRS_AT_ONCE", 500)
     if target.interpreted:
         monkeypatch.setattr(gpu, "_DEVICE", "cpu")
+        monkeypatch.setattr(gpu, "MOST_CELLS", 4000)  # The interpreter scans one element at a time.
         monkeypatch.setattr(compiled, "serves", lambda *_: False)
 
     def has_run(name, is_empty=False):
