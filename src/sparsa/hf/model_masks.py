@@ -41,8 +41,8 @@ def build_masks(
     device, is_causal = torch.device(device), not _is_named(mask_function, "bidirectional_mask_function")
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
-    # transformers gives this hint for a step on a static cache. A dense row lets that stay inside a CUDA graph.
     is_step = is_causal and q_length == 1 and not use_vmap and (device.type != "cpu" or forced_backend() == "triton")
+    # transformers gives this hint for a step on a static cache. A dense row lets that stay inside a CUDA graph.
     is_dense, frame = is_step and not allow_is_causal_skip, Frame(batch_size, q_length, kv_length, q_offset, kv_offset)
     _check_padding(attention_mask, frame)
     if q_length == 1 and not torch.compiler.is_compiling():

@@ -85,18 +85,23 @@ def union(first: Pattern, second: Pattern) -> Pattern:
     return _combine(first, second, torch.unique(torch.cat([first._keys(), second._keys()])), unite=True)
 
 
+def _with_nnz(nnz: int, *operands: Pattern) -> Pattern | None:
+    """An operand as large as the union is the union, and has its tables already."""
+    return next((one for one in operands if one.nnz == nnz), None)
+
+
 def union_with_places(first: Pattern, second: Pattern) -> Pattern:
     """`union`, for moving values onto it: it leaves the tables of `places_in_union` where they come at no cost."""
     is_plain = first.block_size == second.block_size == 1 and first.shape == second.shape
     if is_plain and compiled.serves(first.row_offsets, second.row_offsets):
         offsets, columns, *places = compiled.union(first, second)
-        result = first._from_csr(offsets, columns.clone(), first.shape, 1)
+        result = _with_nnz(len(columns), first, second) or first._from_csr(offsets, columns.clone(), first.shape, 1)
     elif is_plain and gpu.serves(first.column_indices, second.column_indices):
         built = gpu.union(first, second)
-        result, places = first._from_built(built, first.shape, 1), built.places.split([first.nnz, second.nnz])
+        result = _with_nnz(len(built.columns), first, second) or first._from_built(built, first.shape, 1)
+        places = built.places.split([first.nnz, second.nnz])
     else:
         return union(first, second)
-    result = next(one for one in (first, second, result) if one.nnz == result.nnz)
     for one, own in zip((first, second), places, strict=True):
         if one is not result:
             one._tables.shared_with(result._tables).get("places", lambda own=own: own)

@@ -69,7 +69,8 @@ def _sequence_schedule(
     if demand.transposed:
         offsets, window = (offsets[1], offsets[0]), (-window[1], -window[0])
     count, entries = offsets[0].shape[-1] - 1, demand.entries
-    schedule, ordering, spans_at = _layout(demand, shape, band, _row_capacity(demand, shape, band))
+    capacity = row_capacity(band, demand.height, demand.width, shape[1])
+    schedule, ordering, spans_at = _layout(demand, shape, band, capacity)
     table = offsets[0].new_empty((spans_at + 2 * entries * shape[0],), dtype=torch.int32)
     walk = schedule.walk._replace(table=table, spans_at=spans_at, span_stride=2 * shape[0])
     bounds = [(x, x.stride(0) * (x.shape[0] > 1)) for x in offsets]
@@ -82,7 +83,7 @@ def _sequence_schedule(
 
 def _predicate_schedule(demand: Demand, shape: Pair, band: Pair, predicate: Any, device: torch.device) -> Any:
     height, width, entries = int(demand.height), int(demand.width), demand.entries
-    capacity, columns = _row_capacity(demand, shape, band), ceil_div(shape[1], width)
+    capacity, columns = row_capacity(band, demand.height, demand.width, shape[1]), ceil_div(shape[1], width)
     schedule, ordering, tiles_at = _layout(demand, shape, band, capacity)
     rows, words, column_bits = ordering.tile_rows, height * ceil_div(width, 32), columns.bit_length()
     bitmaps = smaller(larger(_BITMAP_WORDS // (rows * words), _FEWEST_BITMAPS), capacity)
@@ -105,17 +106,18 @@ def _predicate_schedule(demand: Demand, shape: Pair, band: Pair, predicate: Any,
         attn_plan_tiles, rows, walk, (ordering.runs_at, capacity, bitmaps), of_rows, extremes, code.bounds, height,
         width, 256, num_warps=min(max(words // 32, 4), 16),
     )  # fmt: skip
-    looks_up = bool(observed(_looks_up)(predicate.expression))
+    looks_up = bool(observed(_has_joint_lookups)(predicate.expression))
     return _ordered(schedule._replace(walk=walk, looks_up=looks_up), ordering, demand)
 
 
-def _looks_up(expression: Expression) -> bool:
+def _has_joint_lookups(expression: Expression) -> bool:
     return expression.has_joint_lookups
 
 
-def _row_capacity(demand: Demand, shape: Pair, band: Pair) -> int:
-    reached = larger(band[1] - band[0] + demand.height - 1, 0) // demand.width + 2
-    return smaller(reached, ceil_div(shape[1], demand.width))
+def row_capacity(band: Pair, height: int, width: int, keys: int) -> int:
+    """The most tiles of keys that a row of tiles can reach inside the band."""
+    reached = larger(band[1] - band[0] + height - 1, 0) // width + 2
+    return smaller(reached, ceil_div(keys, width))
 
 
 def _layout(demand: Demand, shape: Pair, band: Pair, capacity: int) -> tuple[Schedule, Ordering, int]:

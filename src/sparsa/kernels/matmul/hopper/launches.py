@@ -113,8 +113,9 @@ def _choose_config(product: Product, out: Tensor) -> Config | None:
     if config is None or not _can_serve(product, out) or prefers_dense(product):
         return None
     # Rows are never split here, so the longest strip must be no more than about one multiprocessor's share.
-    longest = smaller(_members(product, config) * longest_row(structure), structure.block_columns)
-    steps = smaller(structure.nnz, ceil_div(structure.block_rows, _members(product, config)) * structure.block_columns)
+    members = _members(product, config)
+    longest = smaller(members * longest_row(structure), structure.block_columns)
+    steps = smaller(structure.nnz, ceil_div(structure.block_rows, members) * structure.block_columns)
     work = steps * ceil_div(columns, config.features)
     is_brief = config is _NARROW_CONFIG and longest * structure.block_size <= _BRIEF_ROW
     return config if is_brief or longest * card_of(out.device).processors <= 2 * work else None

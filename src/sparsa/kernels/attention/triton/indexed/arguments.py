@@ -13,6 +13,7 @@ from sparsa.kernels.attention.triton.indexed.list_kernels import Chosen, attn_li
 from sparsa.kernels.attention.triton.indexed.merging import Target
 from sparsa.kernels.attention.triton.indexed.rows import LISTED_ROWS, Lists, Rows
 from sparsa.kernels.attention.triton.indexed.steps import Inputs, Pages
+from sparsa.kernels.attention.triton.planner import row_capacity
 from sparsa.kernels.attention.triton.schedule import Masking
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.env import is_capturing
@@ -89,8 +90,7 @@ def listed_tiles(problem: Problem, mask: Banded, height: int, width: int) -> Lis
 
 def _tiles_for(rows: Rows, mask: Banded, height: int, width: int, device: torch.device) -> Lists:
     assert mask.predicate is not None
-    reached = larger(mask.hi - mask.lo + height - 1, 0) // width + 2
-    lists = _empty_lists(rows, smaller(reached, ceil_div(rows.capacity, width)), device)
+    lists = _empty_lists(rows, row_capacity((mask.lo, mask.hi), height, width, rows.capacity), device)
     (of_queries, of_keys, _), examines = kernel_inputs(mask.predicate), _looks_up(mask.predicate.expression)
     bounds = observed(emitted)(mask.predicate.expression).bounds
     is_long = bool(of_keys and not examines and rows.capacity > 16384)  # One program reads the whole row.
