@@ -173,6 +173,11 @@ def _compute(
             taken += 1
         column, kind = column_at(walk, position), kind_at(walk, position, (full_start, full_stop), WIDTH)
         position += 1
+        # Starting the products stalls a group until they are nearly done, so the terms' loads must be under way first.
+        corner = column * C.width
+        at = tile_spot(state, top, down, corner, across, False)
+        terms = score_terms(s, state, at, running & is_inside(walk, top + 64 * C.groups, corner + WIDTH), F)
+
         key_slot = acquire(shared.key_ring, step)
         if C.groups == 2:  # They start their products in turn, so that one's softmax hides under the other's.
             wait_for_turn(GROUP)
@@ -183,9 +188,6 @@ def _compute(
         if C.groups == 2:
             pass_turn(1 - GROUP)
 
-        corner = column * C.width
-        at = tile_spot(state, top, down, corner, across, False)
-        terms = score_terms(s, state, at, running & is_inside(walk, top + 64 * C.groups, corner + WIDTH), F)
         products = warpgroup_mma_wait(len(pending), deps=[pending_products])
         release(shared.key_ring, key_slot)
         scores = score(products, terms, s, at, F)
