@@ -36,17 +36,14 @@ class MixtureOfExperts(nn.Module):
         """The output, shaped like `inputs`, and the routing's imbalance, which is 1 if all experts are equally busy."""
         x, size = inputs.flatten(0, -2), self.block_size
         gates, choices, popularity = self.route(x)
-        # Each expert's choices take consecutive rows, which are padded to whole blocks.
+        # Each expert gets whole blocks of consecutive rows, which its choices fill from the end.
         ranks = (choices.flatten() == torch.arange(self.experts, device=x.device)[:, None]).cumsum(1)
         counts = ranks[:, -1]
-        heights = (counts + (size - 1)) // size
-        ends = heights.cumsum(0)
-        rows = (
-            torch.add(ranks, (ends - heights)[:, None], alpha=size).gather(0, choices.view(1, -1)).view_as(choices) - 1
-        )
+        ends = ((counts + (size - 1)) & -size).cumsum(0)
+        rows = (ends[:, None] - ranks).gather(0, choices.view(1, -1)).view_as(choices)
 
         # There is room for the worst routing. Rows that it leaves over have no expert, and so no blocks.
-        tops = torch.arange((choices.numel() + self.experts * (size - 1)) // size, device=x.device)
+        tops = torch.arange(0, choices.numel() + self.experts * (size - 1), size, device=x.device)
         layout = torch.searchsorted(ends, tops, right=True)[:, None] == self.expert_of_block
         pattern = sparsa.Pattern.from_layout(layout, size)
 
