@@ -56,10 +56,12 @@ def test_tiles_hold_each_block_once_and_bands_go_by_column(members, group, band)
     assert ((table[:, 0] // band * 40 + table[:, 1]).diff() >= 0).all()
 
 
-def test_sorting_the_segments_changes_no_bit(monkeypatch):
+@pytest.mark.parametrize("width", [300, 30])
+def test_sorting_the_segments_changes_no_bit(monkeypatch, width):
+    """Short rows are not cut, and have no table before that."""
     monkeypatch.setattr(launches, "prefers_dense", lambda _: False)
-    layout, x = _skewed(20, 300), torch.randn(300, 32, device=DEVICE)
-    a = sparsa.Pattern.from_layout(layout, 1).sample(torch.randn(20, 300, device=DEVICE))
+    layout, x = _skewed(2, 10, width), torch.randn(2, width, 32, device=DEVICE)
+    a = sparsa.Pattern.from_layout(layout, 1).sample(torch.randn(2, 10, width, device=DEVICE))
     structure = structure_of(a.pattern, False)
     structure.unsorted_products = 3
     with sparsa.backend("triton"):
@@ -68,20 +70,23 @@ def test_sorting_the_segments_changes_no_bit(monkeypatch):
     assert structure.unsorted_products == 0 and all(torch.equal(one, results[0]) for one in results)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64, torch.complex128], ids=str)
 @pytest.mark.parametrize(("shape", "batch"), [((9, 2500), ()), ((700, 12), (2,)), ((4, 1024), ())], ids=str)
 def test_a_matrix_times_a_vector(monkeypatch, plans_made, dtype, shape, batch):
     """Rows that cross several spans, spans of many rows, and a row that ends with its span."""
     monkeypatch.setattr(vector, "FEWEST_ENTRIES", 0)
     monkeypatch.setattr(launches, "prefers_dense", lambda _: False)
     layout, like = _skewed(*shape), {"device": DEVICE, "dtype": dtype}
-    layout[1] = False
+    layout[1], is_narrow = False, dtype.itemsize <= 4
 
     def drawn(*sizes):
-        """Float64 has no wider oracle, so its sums are exact."""
-        return torch.randn(sizes, **like) if dtype is not torch.float64 else torch.randint(2**20, sizes, **like) - 2**19
+        """The wide types have no wider oracle, so their sums are exact."""
+        if is_narrow:
+            return torch.randn(sizes, **like)
+        parts = torch.randint(-(2**19), 2**19, (2, *sizes), dtype=torch.float64, device=DEVICE)
+        return torch.complex(*parts) if dtype.is_complex else parts[0]
 
-    a, is_narrow = sparsa.Pattern.from_layout(layout, 1).sample(drawn(*batch, *shape)), dtype is not torch.float64
+    a = sparsa.Pattern.from_layout(layout, 1).sample(drawn(*batch, *shape))
     with sparsa.backend("triton"):
         assert_matches_dense(torch.matmul, a, drawn(*batch, shape[1], 3)[..., 1:2], gradients=is_narrow)
         if is_narrow and not batch:

@@ -39,7 +39,7 @@ def batch_shape(values: Tensor, pattern: Pattern) -> torch.Size:
 
 def to_blocks(values: Tensor, pattern: Pattern) -> Tensor:
     """The values as `(*batch, nnz, b, b)`, even for block size 1."""
-    return values[..., None, None] if pattern.block_size == 1 else values
+    return values.view(*values.shape, 1, 1) if pattern.block_size == 1 else values
 
 
 def from_blocks(blocks: Tensor, pattern: Pattern) -> Tensor:

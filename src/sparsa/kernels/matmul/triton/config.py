@@ -61,7 +61,8 @@ def choose_row_config(product: Product, maximum: bool = False) -> Config:
     structure, dense = product.structure, product.dense
     batch, _, _, features = dense.shape
     vector = 16 // dense.element_size()
-    width = fixed(smaller(_power_of_two(features), 8 * vector))  # One cache line, so that more rows stay in L2.
+    lines = 2 if vector <= 2 else 1  # of the cache, for each dense row: few, so that more rows stay in L2
+    width = fixed(smaller(_power_of_two(features), 8 * lines * vector))
     threads_per_row = max(1, width // vector)
     offset_count, tiles = structure.stacked_rows + 1, batch * ceil_div(features, width)
     long_rows = structure.nnz > 16 * offset_count

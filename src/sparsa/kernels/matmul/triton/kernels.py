@@ -7,7 +7,7 @@ Results are `(matrices, height, features)`, where a matrix is a batch entry's le
 import triton
 import triton.language as tl
 
-from sparsa.kernels.common.triton import aligned
+from sparsa.kernels.common.triton import aligned, load_parts, widened
 from sparsa.kernels.matmul.triton.epilogue import keep_greater, place_tile, store_finished
 
 _SIZES = ["segment_count", "slots", "leads", "height", "depth", "features"]
@@ -81,19 +81,26 @@ def bsr_spmm(
     store_finished(sums, out, bias, residual, offsets, rows, inside & (rows < height), ACTIVATION, height)
 
 
-@triton.jit(do_not_specialize=[*_SIZES, "values_batch", "dense_batch", "dense_lead", "dense_row", "pitch"])
+@triton.jit
+def _row_of(segments: tl.tensor, fields: tl.tensor, index: tl.tensor, count: tl.tensor) -> tl.tensor:
+    listed = tl.load(segments + index * 4, mask=(index < count) & (fields > 1), other=0)
+    return tl.where((index < count) & (fields == 1), index.to(tl.int32), listed)
+
+
+@triton.jit(do_not_specialize=[*_SIZES, "fields", "values_batch", "dense_batch", "dense_lead", "dense_row", "pitch"])
 def csr_spmm(
     values: tl.tensor, columns: tl.tensor, order: tl.tensor, segments: tl.tensor, dense: tl.tensor, partials: tl.tensor,
     out: tl.tensor, bias: tl.tensor, residual: tl.tensor, partial_winners: tl.tensor, winners: tl.tensor,
     values_batch: tl.tensor, dense_batch: tl.tensor, dense_lead: tl.tensor, dense_row: tl.tensor,
-    dense_feature: tl.tensor, segment_count: tl.tensor, slots: tl.tensor, leads: tl.tensor, height: tl.tensor,
-    features: tl.tensor, pitch: tl.tensor, ROWS: tl.constexpr, INNER: tl.constexpr, UNROLL: tl.constexpr,
-    FEATURES: tl.constexpr, BAND: tl.constexpr, FEATURE_ALIGNMENT: tl.constexpr, COLUMN_MAJOR: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    dense_feature: tl.tensor, segment_count: tl.tensor, fields: tl.tensor, slots: tl.tensor, leads: tl.tensor,
+    height: tl.tensor, features: tl.tensor, pitch: tl.tensor, ROWS: tl.constexpr, INNER: tl.constexpr,
+    UNROLL: tl.constexpr, FEATURES: tl.constexpr, BAND: tl.constexpr, FEATURE_ALIGNMENT: tl.constexpr,
+    COLUMN_MAJOR: tl.constexpr, ACTIVATION: tl.constexpr, COMPLEX: tl.constexpr,
 ) -> None:  # fmt: skip
     """ROWS segments of single entries, side by side. With `winners`, the maximum instead of the sum (INNER is 1).
 
-    INNER threads share a segment, which keeps index loads coalesced when there are few features.
+    INNER threads share a segment, which keeps index loads coalesced when there are few features. With COMPLEX, dense
+    features are real and imaginary parts in turn, and each part of the values has sums of its own.
     """
     features = aligned(features, FEATURE_ALIGNMENT)
     dense_batch, dense_lead = aligned(dense_batch, FEATURE_ALIGNMENT), aligned(dense_lead, FEATURE_ALIGNMENT)
@@ -103,14 +110,16 @@ def csr_spmm(
     batch = batch.to(tl.int64)
     lane = tl.arange(0, ROWS * INNER)
     index = row_tile.to(tl.int64) * ROWS + lane // INNER
-    first = tl.load(segments + index * 4 + 1, mask=index < segment_count, other=0) + lane % INNER
-    remaining = tl.load(segments + index * 4 + 2, mask=index < segment_count, other=0) - first
-    lead = (tl.load(segments + index * 4, mask=index < segment_count, other=0) // height).to(tl.int64)
+    bounds = segments + index * fields + (fields > 1).to(tl.int32)
+    first = tl.load(bounds, mask=index < segment_count, other=0) + lane % INNER
+    remaining = tl.load(bounds + 1, mask=index < segment_count, other=0) - first
+    lead = (_row_of(segments, fields, index, segment_count) // height).to(tl.int64)
     feature = (tile.to(tl.int64) * FEATURES + tl.arange(0, FEATURES))[None, :]
-    values += batch * values_batch
+    values += batch * values_batch * (2 if COMPLEX else 1)
     dense += batch * dense_batch + lead[:, None] * dense_lead + feature * dense_feature
 
-    sums = tl.zeros((ROWS * INNER, FEATURES), tl.float32)
+    sums = widened(tl.zeros((ROWS * INNER, FEATURES), out.dtype.element_ty))
+    turned = sums
     best_entries = tl.full((ROWS * INNER, FEATURES), -1, tl.int32)
     for start in range(0, tl.max(remaining), INNER * UNROLL):
         # With fewer indices than threads, each thread reads its own and none go through shared memory.
@@ -119,21 +128,26 @@ def csr_spmm(
             stored, entries = start + unrolled * INNER < remaining, first + start + unrolled * INNER
             column = tl.load(columns + entries, mask=stored, other=0).to(tl.int64)[:, None]
             blocks = entries if order is None else tl.load(order + entries, mask=stored, other=0)
-            lefts += (tl.load(values + blocks, mask=stored, other=0.0)[:, None],)
+            lefts += (load_parts(values, blocks.to(tl.int64) if COMPLEX else blocks, stored, COMPLEX),)
             rights += (tl.load(dense + column * dense_row, mask=stored[:, None] & (feature < features), other=0.0),)
         for unrolled in tl.static_range(UNROLL):
-            terms = lefts[unrolled].to(tl.float32) * rights[unrolled].to(tl.float32)
+            terms = lefts[unrolled][0][:, None] * widened(rights[unrolled])
+            if COMPLEX:
+                turned += lefts[unrolled][1][:, None] * rights[unrolled]
             if winners is None:
                 sums += terms
             else:
                 step = start + unrolled * INNER
                 entries = tl.where(step < remaining, first + step, -1)
                 sums, best_entries = keep_greater(sums, best_entries, terms, entries[:, None])
+    if COMPLEX:
+        real, imaginary = tl.split(tl.reshape(turned, (ROWS * INNER, FEATURES // 2, 2)))
+        sums += tl.reshape(tl.join(-imaginary, real), (ROWS * INNER, FEATURES))
     if INNER > 1:
         sums = tl.sum(tl.reshape(sums, (ROWS, INNER, FEATURES)), 1)
 
     index = (row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    stacked_rows = tl.load(segments + index * 4, mask=index < segment_count, other=0)
+    stacked_rows = _row_of(segments, fields, index, segment_count)
     inside = (index < segment_count) & (feature < features)
     if partials is not None:
         slot = tl.load(segments + index * 4 + 3, mask=index < segment_count, other=-1)
@@ -166,7 +180,7 @@ def spmm_combine(
     if tl.load(split + 2) == 0:
         return
     element = tile.to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)
-    sums, best_entries = tl.zeros((ELEMENTS,), tl.float32), tl.full((ELEMENTS,), -1, tl.int32)
+    sums, best_entries = tl.zeros((ELEMENTS,), partials.dtype.element_ty), tl.full((ELEMENTS,), -1, tl.int32)
     for slot in tl.range(tl.load(split + 1), tl.load(split + 2), loop_unroll_factor=4):
         position = (batch * slots + slot) * slot_size + element
         partial = tl.load(partials + position, mask=element < slot_size)

@@ -2,14 +2,13 @@
 
 import functools
 
-import torch
 from torch import Tensor
 
-from sparsa.kernels.common.dtypes import KERNEL_DTYPES, dot_precision
+from sparsa.kernels.common.dtypes import KERNEL_DTYPES, dot_precision, wide_dtype
 from sparsa.kernels.common.structure import Structure
 from sparsa.kernels.matmul import dense_route
 from sparsa.kernels.matmul.problem import Epilogue, Product, describe_product
-from sparsa.kernels.matmul.triton import kernels, vector, wide
+from sparsa.kernels.matmul.triton import kernels, vector
 from sparsa.kernels.matmul.triton.config import (
     Config,
     alternatives,
@@ -22,6 +21,7 @@ from sparsa.kernels.matmul.triton.segments import segments_of
 from sparsa.pattern.pattern import offsets_of, rows_of
 from sparsa.pattern.validate import ceil_div
 from sparsa.runtime.gpu_launch import first_that_fits, launch
+from sparsa.runtime.plan import step
 from sparsa.runtime.symbols import fixed
 from sparsa.runtime.tables import derived
 from sparsa.runtime.tuning.trial import Candidate
@@ -55,11 +55,22 @@ _tuned = tuned("matmul", multiply_by_rule, describe_product, candidates, written
 
 def multiply(product: Product, out: Tensor) -> None:
     if out.dtype in KERNEL_DTYPES:
-        _tuned(product, out)
-    elif out.dtype is torch.float64 and product.epilogue.is_empty and vector.serves(product, out):
-        vector.multiply(product, out)
-    else:
-        wide.multiply(product, out)
+        return _tuned(product, out)
+    _multiply_wide(product._replace(epilogue=Epilogue()), out)
+    if not product.epilogue.is_empty:  # The kernels' activations are float32's.
+        step(Epilogue.apply_in_place, product.epilogue, out)
+
+
+def _multiply_wide(product: Product, out: Tensor) -> None:
+    """Single entries in float64 or a complex type, whose features the kernel wants side by side."""
+    if vector.serves(product, out):
+        return vector.multiply(product, out)
+    if out.shape[3] > 1 and product.dense.stride(3) != 1:
+        product = product._replace(dense=product.dense.contiguous())
+    sums = out if _strides(out)[3] <= 1 else out.new_empty(out.shape)
+    _launch(product, sums, choose_row_config(product), None)
+    if sums is not out:
+        out.copy_(sums)
 
 
 def maximum(product: Product, out: Tensor, winners: Tensor) -> None:
@@ -103,34 +114,39 @@ def _alignment(size: int, *strides: int) -> int:
 def _launch(product: Product, out: Tensor, config: Config, winners: Tensor | None) -> None:
     values, structure, dense, epilogue = product
     size, (batch, leads, height, features) = fixed(structure.block_size), out.shape
-    table, splits, count, slots = segments_of(structure, config.limit)
+    table, fields, splits, count, slots = segments_of(structure, config.limit)
+    dense_strides, out_strides, width = _strides(dense), _strides(out)[2:], config.features
+    if out.dtype.is_complex:  # The kernel takes each feature for two real ones.
+        dense_strides, out_strides = ([2 * stride for stride in x[:-1]] + [1] for x in (dense_strides, out_strides))
+        features, width = 2 * features, 2 * width
     partials = partial_winners = None
     if slots:
-        partials = out.new_empty((batch, slots, size, features), dtype=torch.float32)
+        partials = out.new_empty((batch, slots, size, features), dtype=wide_dtype(out.dtype).to_real())
         partial_winners = None if winners is None else winners.new_empty(partials.shape)
 
-    dense_strides, out_strides = _strides(dense), _strides(out)[2:]
     pointers = values, structure.columns, structure.order, table, dense, partials, out, epilogue.bias, epilogue.residual
     strides = (_strides(values)[0], *dense_strides)
     options = {
         "ROWS": config.rows,
         "INNER": config.inner,
-        "FEATURES": config.features,
+        "FEATURES": width,
         "BAND": config.band,
         "ACTIVATION": epilogue.activation_code,
         "num_warps": config.warps,
         "maxnreg": config.registers,
     }
-    tiles = batch * ceil_div(features, config.features)
+    tiles = batch * ceil_div(features, width)
     if size == 1:
         programs, column_major = tiles * ceil_div(count, config.rows), bool(out_strides[1] > 1)
-        feature_steps = features | dense_strides[0] | dense_strides[1] | dense_strides[2]
+        steps = features | dense_strides[0] | dense_strides[1] | dense_strides[2]
+        steps |= 0 if column_major else out_strides[0]
+        alignment = _alignment(steps, dense_strides[3])
+        if alignment == 1 and out.dtype not in KERNEL_DTYPES and steps % 2 == 0:
+            alignment = 2
         launch(
             kernels.csr_spmm, programs, *pointers, partial_winners, winners, *strides,
-            count, slots, leads, height, features, out_strides[column_major],
-            UNROLL=config.stages, COLUMN_MAJOR=column_major,
-            FEATURE_ALIGNMENT=_alignment(feature_steps | (0 if column_major else out_strides[0]), dense_strides[3]),
-            **options,
+            count, fields, slots, leads, height, features, out_strides[column_major], UNROLL=config.stages,
+            COLUMN_MAJOR=column_major, FEATURE_ALIGNMENT=alignment, COMPLEX=out.dtype.is_complex, **options,
         )  # fmt: skip
     else:
         ragged = bool(structure.depth % size)

@@ -29,6 +29,7 @@ _LONG = 4
 
 class Segments(NamedTuple):
     table: Tensor  # int32 (segments, 4): stacked row, first entry, stop entry, and a slot from 1 or -1 for a whole row
+    fields: int  # 4, or 1 if the segments are the rows of single entries, and the table is their offsets
     splits: Tensor  # int32 (split rows, 3): stacked row, first slot, stop slot. Unused if there are no slots
     segment_count: int
     slots: int
@@ -45,6 +46,8 @@ def _segments(structure: Structure, limit: int) -> Segments:
     if not structure.unsorted_products:
         return _sorted(structure, limit)
     structure.unsorted_products = max(0, structure.unsorted_products - (not is_capturing()))
+    if structure.block_size == 1 and limit >= longest_row(structure):
+        return Segments(structure.offsets, 1, structure.offsets, structure.stacked_rows, 0)
     return _unsorted(structure, limit)
 
 
@@ -57,7 +60,7 @@ def _cut(structure: Structure, limit: int) -> Segments:
     else:
         table = splits = offsets.new_empty((rows, 4))
     launch_now(cut_rows, ceil_div(rows, LANES.value), offsets, table, splits, (rows, limit, slots))
-    return Segments(table, splits[1:] if slots else table, slots + rows, slots)
+    return Segments(table, 4, splits[1:] if slots else table, slots + rows, slots)
 
 
 _unsorted = derived(_cut)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sparsa.kernels.common.dtypes import wide_dtype
 from sparsa.kernels.common.structure import Structure
-from sparsa.kernels.common.triton import widened
+from sparsa.kernels.common.triton import add_product, load_parts, widened
 from sparsa.kernels.matmul.problem import Product
 from sparsa.kernels.matmul.triton.epilogue import store_finished
 from sparsa.pattern.validate import ceil_div
@@ -32,12 +32,13 @@ def serves(product: Product, out: Tensor) -> bool:
 def multiply(product: Product, out: Tensor) -> None:
     (values, structure, dense, epilogue), (batch, _, height, _) = product, out.shape
     (starts_row, first_rows), spans = _spans(structure, _SPAN), ceil_div(structure.nnz, _SPAN)
-    parts = out.new_empty((batch, spans, 2), dtype=wide_dtype(out.dtype))
-    shared = structure.offsets, first_rows, parts, out, epilogue.bias, epilogue.residual, (spans, height, out.stride(2))
+    ends = out.new_empty((batch, spans, 2), dtype=wide_dtype(out.dtype))
+    shared = structure.offsets, first_rows, ends, out, epilogue.bias, epilogue.residual, (spans, height, out.stride(2))
     operands = values, structure.columns, structure.order, starts_row, dense, values.stride(0) * (batch > 1)
     sizes = structure.nnz, dense.stride(0), dense.stride(2)
-    launch(csr_spmv, batch * spans, *operands, sizes, *shared, _SPAN, epilogue.activation_code)
-    launch(spmv_join, batch * ceil_div(spans, _JOINED), *shared, _SPAN, _JOINED, epilogue.activation_code)
+    options = {"SPAN": _SPAN, "ACTIVATION": epilogue.activation_code, "PARTS": 1 + out.dtype.is_complex}
+    launch(csr_spmv, batch * spans, *operands, sizes, *shared, **options)
+    launch(spmv_join, batch * ceil_div(spans, _JOINED), *shared, JOINED=_JOINED, **options)
 
 
 @derived
@@ -59,49 +60,56 @@ def _along_rows(before: tl.tensor, any_before: tl.tensor, own: tl.tensor, any_ow
 @triton.jit
 def _terms(
     values: tl.tensor, columns: tl.tensor, order: tl.tensor, dense: tl.tensor, stride: tl.tensor, entries: tl.tensor,
-    exist: tl.tensor,
-) -> tl.tensor:  # fmt: skip
+    exist: tl.tensor, PARTS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     column = tl.load(columns + entries, exist, 0, eviction_policy=_ONCE)
-    if order is None:
-        left = tl.load(values + entries, exist, 0.0, eviction_policy=_ONCE)
+    if PARTS == 2:
+        places = entries if order is None else tl.load(order + entries, exist, 0, eviction_policy=_ONCE)
+        left = load_parts(values, places.to(tl.int64), exist, True)
+        return add_product(0.0, 0.0, left, load_parts(dense, column.to(tl.int64) * stride, exist, True), True)
     else:
-        left = tl.load(values + tl.load(order + entries, exist, 0, eviction_policy=_ONCE), exist, 0.0)
-    return widened(left) * widened(tl.load(dense + column.to(tl.int64) * stride, exist, 0.0))
+        if order is None:
+            left = tl.load(values + entries, exist, 0.0, eviction_policy=_ONCE)
+        else:
+            left = tl.load(values + tl.load(order + entries, exist, 0, eviction_policy=_ONCE), exist, 0.0)
+        return (widened(left) * widened(tl.load(dense + column.to(tl.int64) * stride, exist, 0.0)),)
 
 
 @triton.jit
 def csr_spmv(
     values: tl.tensor, columns: tl.tensor, order: tl.tensor, starts_row: tl.tensor, dense: tl.tensor,
-    values_batch: tl.tensor, operands: tl.tuple, offsets: tl.tensor, first_rows: tl.tensor, parts: tl.tensor,
+    values_batch: tl.tensor, operands: tl.tuple, offsets: tl.tensor, first_rows: tl.tensor, ends: tl.tensor,
     out: tl.tensor, bias: tl.tensor, residual: tl.tensor, sizes: tl.tuple, SPAN: tl.constexpr, ACTIVATION: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`parts` gets the sums of the span's first and last rows."""
+    """`ends` gets the sums of the span's first and last rows. A complex number has two PARTS, and no epilogue."""
     nnz, dense_batch, stride = operands
     spans, height, pitch = sizes
     batch, span, lanes = (tl.program_id(0) // spans).to(tl.int64), tl.program_id(0) % spans, tl.arange(0, SPAN)
     first, top, bottom = span * SPAN, tl.load(first_rows + span), tl.load(first_rows + span + 1)
-    values, dense = values + batch * values_batch, dense + batch * dense_batch
+    values, dense = values + batch * values_batch * PARTS, dense + batch * dense_batch * PARTS
     is_first = tl.load(starts_row + first + lanes, eviction_policy=_ONCE)
     if span < spans - 1:  # With no bound, the loads are wide.
-        terms = _terms(values, columns, order, dense, stride, first + lanes, True)
+        terms = _terms(values, columns, order, dense, stride, first + lanes, True, PARTS)
     else:
-        terms = _terms(values, columns, order, dense, stride, first + lanes, lanes < nnz - first)
-    sums = tl.associative_scan((terms, is_first), 0, _along_rows)[0]
-    parts += 2 * tl.program_id(0).to(tl.int64)
-    tl.store(parts + 1 + 0 * lanes, sums, lanes == SPAN - 1)
-    for row in range(top, bottom, SPAN // 8):
-        rows = row + tl.arange(0, SPAN // 8)
-        start, stop = tl.load(offsets + rows, rows < bottom, 0), tl.load(offsets + rows + 1, rows < bottom, 0)
-        totals = tl.where(stop > start, tl.gather(sums, tl.maximum(stop - 1 - first, 0), 0), 0.0)
-        tl.store(parts + 0 * rows, totals, rows == top)
-        places, is_whole = batch * height + rows.to(tl.int64) * pitch, (rows < bottom) & (start >= first)
-        store_finished(totals, out, bias, residual, places, rows, is_whole, ACTIVATION, height)
+        terms = _terms(values, columns, order, dense, stride, first + lanes, lanes < nnz - first, PARTS)
+    ends += 2 * PARTS * tl.program_id(0).to(tl.int64)
+    for part in tl.static_range(PARTS):
+        sums = tl.associative_scan((terms[part], is_first), 0, _along_rows)[0]
+        tl.store(ends + PARTS + part + 0 * lanes, sums, lanes == SPAN - 1)
+        for row in range(top, bottom, SPAN // 8):
+            rows = row + tl.arange(0, SPAN // 8)
+            start, stop = tl.load(offsets + rows, rows < bottom, 0), tl.load(offsets + rows + 1, rows < bottom, 0)
+            totals = tl.where(stop > start, tl.gather(sums, tl.maximum(stop - 1 - first, 0), 0), 0.0)
+            tl.store(ends + part + 0 * rows, totals, rows == top)
+            places, is_whole = batch * height + rows.to(tl.int64) * pitch, (rows < bottom) & (start >= first)
+            store_finished(totals, out, bias, residual, places * PARTS + part, rows, is_whole, ACTIVATION, height)
 
 
 @triton.jit
 def spmv_join(
-    offsets: tl.tensor, first_rows: tl.tensor, parts: tl.tensor, out: tl.tensor, bias: tl.tensor, residual: tl.tensor,
-    sizes: tl.tuple, SPAN: tl.constexpr, JOINED: tl.constexpr, ACTIVATION: tl.constexpr,
+    offsets: tl.tensor, first_rows: tl.tensor, ends: tl.tensor, out: tl.tensor, bias: tl.tensor, residual: tl.tensor,
+    sizes: tl.tuple, SPAN: tl.constexpr, JOINED: tl.constexpr, ACTIVATION: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
     spans, height, pitch = sizes
     programs = tl.cdiv(spans, JOINED)
@@ -112,10 +120,11 @@ def spmv_join(
     rows = tl.load(first_rows + span, span < spans, 0)
     ends_here = rows < tl.load(first_rows + span + 1, span < spans, 0)
     earlier = tl.where(ends_here, span - tl.load(offsets + rows, ends_here, 0) // SPAN, 0)
-    parts += 2 * (batch * spans + span)
-    totals = tl.load(parts, earlier > 0, 0.0)
-    for done in range(0, tl.max(earlier), 64):
-        back = 1 + done + tl.arange(0, 64)[None, :]
-        totals += tl.sum(tl.load(parts[:, None] + 1 - 2 * back, back <= earlier[:, None], 0.0), 1)
-    places = batch * height + rows.to(tl.int64) * pitch
-    store_finished(totals, out, bias, residual, places, rows, earlier > 0, ACTIVATION, height)
+    places = (batch * height + rows.to(tl.int64) * pitch) * PARTS
+    for part in tl.static_range(PARTS):
+        own = ends + 2 * PARTS * (batch * spans + span) + part
+        totals = tl.load(own, earlier > 0, 0.0)
+        for done in range(0, tl.max(earlier), 64):
+            back = 1 + done + tl.arange(0, 64)[None, :]
+            totals += tl.sum(tl.load(own[:, None] + (1 - 2 * back) * PARTS, back <= earlier[:, None], 0.0), 1)
+        store_finished(totals, out, bias, residual, places + part, rows, earlier > 0, ACTIVATION, height)
