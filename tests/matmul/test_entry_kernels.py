@@ -12,7 +12,7 @@ from tests.support.accuracy import assert_accurate
 from tests.support.targets import TARGETS
 
 WIDE = [torch.float64, torch.complex128, torch.complex64]
-SMALL = "test_long_rows", "test_a_small_chain", "test_a_bias_and_a_residual_are_added"
+SMALL = "test_long_rows", "test_a_small_chain", "test_a_bias_and_a_residual_are_added", "test_both_walks_in_triton"
 
 
 @pytest.fixture(autouse=True, params=[x for x in TARGETS if x.backend in ("cpu", "triton")], ids=str)
@@ -93,6 +93,25 @@ def test_products_of_even_rows_take_every_walk(plans_made, kernels):
     )
     names = [step.name for plan in plans_made for step in plan.steps]
     assert (names.count("by_rows"), names.count("by_dots")) == (1, 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.complex128], ids=str)
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_both_walks_in_triton(plans_made, kernels, request, dtype, deterministic):
+    """Deterministic mode leaves out the one that adds with atomics."""
+    if kernels.backend != "triton":
+        pytest.skip("a property of the Triton kernels")
+    first, second, wanted = stored_entries(2, 5, 6), stored_entries(2, 7, 6), stored_entries(2, 5, 7, density=0.8)
+    x, y = strided((2, 2, 5, 6), dtype), strided((2, 2, 7, 6), dtype)
+    a, b, pattern = on(first, x), on(second, y).mT, sparsa.Pattern.from_layout(wanted, 1)
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(deterministic)
+    found = sparsa.matmul(a, b, pattern=pattern)
+    torch.use_deterministic_algorithms(False)
+    wide = torch.promote_types(dtype, torch.float64)
+    exact, plain = ((x.to(kind) * first) @ (y.to(kind) * second).mT * wanted for kind in (wide, dtype))
+    assert_accurate(found.to_dense(), exact, plain)
+    assert any(step.name == "paired_rows_kernel" for plan in plans_made for step in plan.steps) != deterministic
 
 
 @pytest.mark.parametrize("density", [0.01, 1.0])

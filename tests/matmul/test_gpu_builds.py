@@ -65,8 +65,10 @@ def build_for_new_patterns():
             gpu.from_layout(torch.ones(3, 4, dtype=torch.bool))
             gpu.from_coordinates(lines, lines, 9, 9)
             gpu.union(graph, graph), gpu.transpose(graph), gpu.take_rows(graph, lines)
-            gpu.pair_keys((lines, lines, lines), graph, 0, 2, 3)
-            sparse_matmul(torch.empty(graph.nnz, 1, 1), graph, torch.empty(2000, 1), backend="triton")
+            gpu.pair_keys((lines, lines, lines), graph, (0, 2, 0), lines.int())
+            for dtype in torch.float32, torch.complex128:
+                values, x = torch.empty(graph.nnz, 1, 1, dtype=dtype), torch.empty(2000, 1, dtype=dtype)
+                sparse_matmul(values, graph, x, backend="triton")
         assert len({kernel.name for kernel in kernels if "pattern" in kernel.name or "spmv" in kernel.name}) == 9
 
 

@@ -100,10 +100,10 @@ def union(first: Pattern, second: Pattern) -> Built:
     return _compressed(keys, math.prod(first.shape[:-2]), height, width)  # type: ignore[return-value]
 
 
-def pair_keys(tables: tuple[Tensor, Tensor, Tensor], right: Pattern, first: int, stop: int, count: int) -> Tensor:
-    """Where the `count` pairs of some left blocks land in a product. The tables are those of `pattern_pairs`."""
-    keys, sizes = tables[0].new_empty(count), (count, first, stop - first, right._grid[1])
-    _run("pattern_pairs", count, *tables, right.column_indices, keys, sizes)
+def pair_keys(partners: tuple[Tensor, ...], right: Pattern, span: tuple[int, int, int], keys: Tensor) -> Tensor:
+    """Fills `keys` with where some pairs land in a product. `span` is their first and stop left blocks, and top row."""
+    sizes = len(keys), *span, right._grid[1]
+    _run("pattern_pairs", len(keys), partners, right.column_indices, keys, sizes)
     return keys
 
 

@@ -46,16 +46,28 @@ def _greater(first: tl.tensor, second: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def pattern_pairs(
-    ends: tl.tensor, rows: tl.tensor, starts: tl.tensor, columns: tl.tensor, keys: tl.tensor, sizes: tl.tuple
-) -> None:
-    """For each left block: the pairs before it, its row, and where its partners start among the right `columns`."""
-    count, first, blocks, width = sizes
-    at = lanes()
+def meeting(partners: tl.tuple, first: tl.tensor, stop: tl.tensor, at: tl.tensor, exist: tl.tensor) -> tl.tuple:
+    """The left block, the right block and the row of each pair, counted from the first of a range of left blocks.
+
+    `at` is consecutive, and `partners` is from `products.partners_of`.
+    """
+    ends, rows, starts = partners
     pair = tl.load(ends + first) + at
-    block = first + _all_below(ends + first + 1, blocks, pair + 1)
-    partner = tl.load(starts + block, at < count, 0) + pair - tl.load(ends + block, at < count, 0)
-    tl.store(keys + at, tl.load(rows + block, at < count) * width + tl.load(columns + partner, at < count), at < count)
+    # A program's pairs lie in few blocks. Finding the outer two first leaves each lane a short search.
+    edges = tl.min(pair) + tl.arange(0, 2) * (LANES - 1)
+    outer = first + count_below(ends + first + 1, tl.zeros([2], tl.int32) + (stop - first), edges + 1)
+    least = tl.min(outer)
+    block = least + _all_below(ends + least + 1, (tl.max(outer) - least).to(tl.int32), pair + 1)
+    partner = tl.load(starts + block, exist, 0) + pair - tl.load(ends + block, exist, 0)
+    return block, partner, tl.load(rows + block, exist, 0)
+
+
+@triton.jit
+def pattern_pairs(partners: tl.tuple, columns: tl.tensor, keys: tl.tensor, sizes: tl.tuple) -> None:
+    count, first, stop, top, width = sizes
+    at = lanes()
+    _, partner, row = meeting(partners, first, stop, at, at < count)
+    tl.store(keys + at, (row - top) * width + tl.load(columns + partner, at < count), at < count)
 
 
 @triton.jit

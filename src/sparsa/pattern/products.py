@@ -31,7 +31,7 @@ class Pairs(NamedTuple):
     keys: Tensor
 
 
-def _partners(left: Pattern, right: Pattern) -> tuple[Tensor, Tensor, Tensor]:
+def partners_of(left: Pattern, right: Pattern) -> tuple[Tensor, Tensor, Tensor]:
     """For each block of `left`: the pairs before it (and then their total), its row, and its first partner."""
     lead, _, inner = left._coordinates()
     partner_rows, rows = lead * right._grid[0] + inner, left._rows()
@@ -51,7 +51,7 @@ def _pairs_of(partners: tuple[Tensor, Tensor, Tensor], right: Pattern, first: in
 
 def matching_pairs(left: Pattern, right: Pattern) -> Iterator[Pairs]:
     """All pairs, a few million at a time. The patterns have one block size and the same leading dimensions."""
-    ends = (partners := _partners(left, right))[0]
+    ends = (partners := partners_of(left, right))[0]
     limits = torch.arange(0, int(ends[-1]), _PAIRS_AT_ONCE, device=left.device)
     cuts = dict.fromkeys([*torch.searchsorted(ends, limits).tolist(), left.nnz])
     return (_pairs_of(partners, right, *span) for span in itertools.pairwise(cuts))
@@ -61,7 +61,7 @@ def _check_size(left: Pattern, right: Pattern) -> None:
     """Refuses a product with too many blocks from a sample of its rows, as counting them all takes minutes."""
     if left.nnz * min(right.nnz, right._grid[1]) <= INDEX_LIMIT:
         return
-    ends = (partners := _partners(left, right))[0]
+    ends = (partners := partners_of(left, right))[0]
     if (total := int(ends[-1])) <= INDEX_LIMIT:
         return
     # Rows are drawn in proportion to their pairs, so each stands for an equal share of the total.
@@ -97,30 +97,42 @@ def product(left: Pattern, right: Pattern) -> Pattern:
         if compiled.has_more_pairs(left, right, INDEX_LIMIT):
             _check_size(left, right)
         offsets, columns = compiled.product(left, right)
-        blocks = left._from_csr(offsets, columns, shape, size)
     else:
         _check_size(left, right)
-        keys, width = _reached_keys(left, right), max(1, right._grid[1])
-        blocks = left._from_blocks(keys // width, keys % width, shape, size)
+        offsets, columns = _reached(left, right)
+    blocks = left._from_csr(offsets, columns, shape, size)
     if not (len(left._bitmaps) or len(right._bitmaps)) or not blocks.nnz:
         return blocks
     words = _product_bitmaps(left, right, blocks)
     return left._from_blocks(blocks._rows(), blocks.column_indices.long(), shape, size, lambda part: words[part])
 
 
-def _reached_keys(left: Pattern, right: Pattern) -> Tensor:
-    """A few million pairs at a time, in whole rows, so that the memory follows the result."""
-    partners, offsets = _partners(left, right), left.row_offsets.long()
-    ends, parts = partners[0][offsets], [offsets.new_zeros(0)]
-    limits = torch.arange(0, int(ends[-1]) + _PAIRS_AT_ONCE, _PAIRS_AT_ONCE, device=left.device)
+def _reached(left: Pattern, right: Pattern) -> list[Tensor]:
+    """The offsets and columns. It takes a few million pairs at a time, so that the memory follows the result."""
+    partners, offsets, width = partners_of(left, right), left.row_offsets.long(), right._grid[1]
+    ends, found, columns, count = partners[0][offsets], torch.zeros_like(offsets), [left.column_indices[:0]], 0
+    in_triton = gpu.serves(left.column_indices, right.column_indices)
+    at_once = _PAIRS_AT_ONCE << in_triton  # The kernel lists only the keys.
+    limits = torch.arange(0, int(ends[-1]) + at_once, at_once, device=left.device)
     cuts = torch.searchsorted(ends, limits).clamp_(max=len(ends) - 1)
-    for (first, before), (stop, after) in itertools.pairwise(torch.stack([offsets[cuts], ends[cuts]], 1).tolist()):
-        if after > before and gpu.serves(left.column_indices, right.column_indices):
-            parts.append(gpu.pair_keys(partners, right, first, stop, after - before).unique())
+    bounds = torch.stack([cuts, offsets[cuts], ends[cuts]], 1).tolist()
+    for (top, first, before), (bottom, stop, after) in itertools.pairwise(bounds):
+        if after == before:
+            found[top : bottom + 1] = count
+            continue
+        # Keys count from the first of these rows, because 32 bits sort four times as fast as 64.
+        dtype = torch.int32 if (bottom - top + 1) * width <= INDEX_LIMIT else torch.int64
+        if in_triton:
+            keys = gpu.pair_keys(partners, right, (first, stop, top), offsets.new_empty(after - before, dtype=dtype))
         else:
-            parts.append(_pairs_of(partners, right, first, stop).keys.unique())
-        check_block_count(sum(map(len, parts)))
-    return torch.cat(parts)
+            keys = (_pairs_of(partners, right, first, stop).keys - top * width).to(dtype)
+        keys = keys.unique()
+        stops = torch.arange(width, (bottom - top + 1) * width, width, dtype=dtype, device=keys.device)
+        torch.add(torch.searchsorted(keys, stops), count, out=found[top + 1 : bottom + 1])
+        check_block_count(count := count + len(keys))
+        columns.append(keys.remainder_(width).int())
+    found[bounds[-1][0] :] = count
+    return [found, torch.cat(columns)]
 
 
 def _product_bitmaps(left: Pattern, right: Pattern, result: Pattern) -> Tensor:

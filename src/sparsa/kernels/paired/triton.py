@@ -1,4 +1,8 @@
-"""Sparse @ sparse in Triton: tensor cores over a list of matching blocks, or a search for blocks too small for them."""
+"""Sparse @ sparse in Triton.
+
+Large blocks go to tensor cores, over a list of those that match. Single entries add their terms into the result's rows,
+unless dot products have fewer terms. Those, and small blocks, search a row and a column for what they share.
+"""
 
 import torch
 import triton
@@ -10,12 +14,18 @@ from sparsa.kernels.common.lines import stacked_rows
 from sparsa.kernels.common.triton import add_product, load_parts, store_parts, widened
 from sparsa.kernels.paired.problem import Factor, stored_pairs
 from sparsa.pattern import Pattern
+from sparsa.pattern.gpu_kernels import LANES, count_below, meeting
 from sparsa.pattern.pattern import offsets_of
+from sparsa.pattern.products import partners_of
 from sparsa.pattern.validate import ceil_div, check_block_count
+from sparsa.runtime.env import is_capturing, is_deterministic
 from sparsa.runtime.gpu_launch import launch
 from sparsa.runtime.plan import observed
+from sparsa.runtime.symbols import smaller
 
 _SEARCHED_ELEMENTS = 128  # for each program
+_DOT_COST = 4  # of a step of a dot product, against a term that is added into its row
+_MOST_TERMS = 1 << 39  # that one launch has programs for
 
 
 def multiply(left: Factor, right: Factor, pattern: Pattern, out: Tensor) -> None:
@@ -30,6 +40,8 @@ def multiply(left: Factor, right: Factor, pattern: Pattern, out: Tensor) -> None
             PRECISION=dot_precision(out.dtype, out.device), num_warps=max(1, tile // 16), num_stages=2, **flips,
         )  # fmt: skip
         return
+    if size == 1 and _add_by_rows(left, right, pattern, out):
+        return
     rows, columns, group = left.rows(), right.columns(), max(1, _SEARCHED_ELEMENTS // size**2)
     launch(
         paired_search_kernel, batch * ceil_div(pattern.nnz, group), left.values, right.values, out,
@@ -37,6 +49,42 @@ def multiply(left: Factor, right: Factor, pattern: Pattern, out: Tensor) -> None
         stacked_rows(pattern), pattern.column_indices, *counts, rows.block_rows, columns.block_rows,
         BLOCK=size, GROUP=group, COMPLEX=out.dtype.is_complex, num_warps=1 if size > 1 else 4, **flips,
     )  # fmt: skip
+
+
+def _add_by_rows(left: Factor, right: Factor, pattern: Pattern, out: Tensor) -> bool:
+    """Plans nothing where dot products serve better. A gradient has one factor far larger than itself."""
+    if is_deterministic() or is_capturing():  # Atomics add in no fixed order, and counting the terms is a wait.
+        return False
+    (batch, count), first, second = out.shape[:2], left.stored.nnz, right.stored.nnz
+    rows, depth = pattern.row_offsets.shape[0] - 1, left.stored.shape[-2 if left.transposed else -1]
+    leads = rows // pattern.shape[-2]
+    most = _DOT_COST * count * (1 + smaller(first // rows, second // (leads * pattern.shape[-1])))
+    if first * second // (leads * depth) > most:  # The terms, if rows were all alike.
+        return False
+    partners, terms = _terms(left.stored, right.stored, (left.transposed, right.transposed))
+    if terms > most or batch * terms > _MOST_TERMS:
+        return False
+    sums = out.new_zeros(out.shape, dtype=torch.float32) if out.element_size() == 2 else out.zero_()
+    own, other = left.rows(), right.rows()
+    launch(
+        paired_rows_kernel, batch * ceil_div(terms, LANES.value), left.values, right.values, sums, partners, own.order,
+        other.columns, other.order, pattern.row_offsets, pattern.column_indices, (first, second, count), terms,
+        out.dtype.is_complex,
+    )  # fmt: skip
+    if sums is not out:
+        out.copy_(sums)
+    return True
+
+
+@observed
+def _terms(left: Pattern, right: Pattern, flips: tuple[bool, bool]) -> tuple[tuple[Tensor, ...], int]:
+    """The partners of each left entry, and how many there are in all."""
+
+    def build() -> tuple[tuple[Tensor, ...], int]:
+        partners = partners_of(*(one.mT if flip else one for one, flip in zip((left, right), flips, strict=True)))
+        return partners, int(partners[0][-1])
+
+    return left._cached_with(right, ("terms", flips), build)
 
 
 @observed
@@ -51,6 +99,31 @@ def _pair_list(left: Pattern, right: Pattern, pattern: Pattern, flips: tuple[boo
         return offsets_of(blocks, pattern.nnz), table[order, :2].contiguous()
 
     return pattern._cached_with((left, right), ("pairs", flips), build)
+
+
+@triton.jit(do_not_specialize=["terms"])
+def paired_rows_kernel(
+    left: tl.tensor, right: tl.tensor, sums: tl.tensor, partners: tl.tuple, left_order: tl.tensor,
+    right_columns: tl.tensor, right_order: tl.tensor, offsets: tl.tensor, columns: tl.tensor, counts: tl.tuple,
+    terms: tl.tensor, COMPLEX: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each lane takes one term, however long its row is. Neighbours mostly search the same row of the result."""
+    programs = tl.cdiv(terms.to(tl.int64), LANES)
+    batch, at = tl.program_id(0) // programs, tl.program_id(0) % programs * LANES + tl.arange(0, LANES)
+    exist = at < terms
+    x, y, row = meeting(partners, 0, counts[0], at, exist)
+    wanted, first = tl.load(right_columns + y, exist, 0), tl.load(offsets + row)
+    length = tl.load(offsets + row + 1) - first
+    place = count_below(columns + first, length, wanted)
+    met = exist & (tl.load(columns + first + place, place < length, -1) == wanted)
+    if left_order is not None:
+        x = tl.load(left_order + x, met, 0)
+    if right_order is not None:
+        y = tl.load(right_order + y, met, 0)
+    x, y = load_parts(left, batch * counts[0] + x, met, COMPLEX), load_parts(right, batch * counts[1] + y, met, COMPLEX)
+    term, place = add_product(0.0, 0.0, x, y, COMPLEX), batch * counts[2] + first + place
+    for part in tl.static_range(2 if COMPLEX else 1):
+        tl.atomic_add(sums + (2 * place + part if COMPLEX else place), term[part], met, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["left_nnz", "right_nnz", "nnz"])
