@@ -25,12 +25,35 @@ extern "C" int transpose(const int32_t* offsets, const int32_t* columns, int64_t
   return kDone;
 }
 
+// Counting sorts by column and then by row. No branch depends on a row's length, but the entries must fit in the cache.
+static int by_counting(const int64_t* rows, const int64_t* columns, int64_t count, int64_t height, int64_t width,
+                       int64_t* total, int32_t* out_offsets, int32_t* out_columns, int32_t* places) {
+  const Scratch<int32_t> row_starts(height), column_starts(width), sources(count);
+  if (!row_starts || !column_starts || !sources) return kNoMemory;
+  for (int64_t n = 0; n < count; ++n) ++row_starts[rows[n] + 1], ++column_starts[columns[n] + 1];
+  accumulate(row_starts, height), accumulate(column_starts, width);
+  for (int64_t n = 0; n < count; ++n) places[column_starts[columns[n]]++] = n;
+  for (int64_t at = 0; at < count; ++at) sources[row_starts[rows[places[at]]]++] = places[at];
+  std::fill_n(out_offsets, height + 1, 0);
+  int64_t distinct = 0;
+  for (int64_t at = 0, previous = -1; at < count; ++at) {
+    const int64_t n = sources[at], key = rows[n] * width + columns[n];
+    distinct += key != previous, previous = key;
+    out_columns[distinct - 1] = columns[n], places[n] = distinct - 1, out_offsets[rows[n] + 1] = distinct;
+  }
+  for (int64_t row = 0; row < height; ++row) out_offsets[row + 1] = std::max(out_offsets[row], out_offsets[row + 1]);
+  *total = distinct;
+  return kDone;
+}
+
 // `out_columns` has room for all the entries. Returns in `total` how many are distinct. Refuses any outside the shape.
 extern "C" int from_coordinates(const int64_t* rows, const int64_t* columns, int64_t count, uint64_t height, uint64_t width,
                                 int64_t* total, int32_t* out_offsets, int32_t* out_columns, int32_t* places) {
   int64_t outside = 0;
   for (int64_t n = 0; n < count; ++n) outside += (uint64_t(rows[n]) >= height) | (uint64_t(columns[n]) >= width);
   if (outside) return kRefused;
+  if (count <= 1 << 17 && width <= 4 * uint64_t(count))
+    return by_counting(rows, columns, count, height, width, total, out_offsets, out_columns, places);
   const Scratch<int64_t> keys(count + kSortedAtOnce);
   const Scratch<int32_t> sources(count);
   if (!keys || !sources) return kNoMemory;
@@ -70,6 +93,8 @@ extern "C" int unite(const int32_t* offsets, const int32_t* columns, const int32
     for (; b < b_end; ++b) out_columns[count] = other_columns[b], other_places[b] = count++;
     out_offsets[row + 1] = int32_t(count);
   }
+  // The pattern keeps this memory, and saved files hold all of it.
+  std::fill(out_columns + count, out_columns + offsets[rows] + int64_t(other_offsets[rows]), 0);
   *total = count;
   return kDone;
 }
