@@ -63,14 +63,14 @@ def _signature(function: object, is_method: bool) -> str:
     parameters = [x.replace(annotation=x.empty) for x in inspect.signature(function).parameters.values()]
     if any(x.kind is x.VAR_KEYWORD and x.name == "kwargs" for x in parameters):
         return ""  # It is not built by calling it.
-    return str(inspect.Signature(parameters[is_method and parameters[0].name == "self" :]))
+    return str(inspect.Signature(parameters[is_method and parameters[0].name == "self" :])).replace("<factory>", "...")
 
 
 def _prose(documented: object) -> str:
     """A docstring as Markdown, with its `Args:` and `Attributes:` as lists."""
     text = inspect.cleandoc(documented.__doc__ or "")
     text = re.sub(r"\n {8}", " ", text)
-    text = re.sub(r"\n {4}(\w+): ", r"\n- `\1`: ", text)
+    text = re.sub(r"\n {4}(\*{0,2}\w+): ", r"\n- `\1`: ", text)
     return re.sub(r"(?m)^(Args|Attributes):$", r"\1:\n", re.sub(r"\n {4}", " ", text))
 
 

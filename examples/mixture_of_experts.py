@@ -35,6 +35,8 @@ class MixtureOfExperts(nn.Module):
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The output, shaped like `inputs`, and the routing's imbalance, which is 1 if all experts are equally busy."""
         x, size = inputs.flatten(0, -2), self.block_size
+        if not len(x):
+            return inputs, inputs.new_ones(())
         gates, choices, popularity = self.route(x)
         # Each expert gets whole blocks of consecutive rows, which its choices fill from the end.
         ranks = (choices.flatten() == torch.arange(self.experts, device=x.device)[:, None]).cumsum(1)

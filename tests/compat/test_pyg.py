@@ -126,6 +126,8 @@ def test_a_batch_is_the_block_diagonal(geometric):
     torch.testing.assert_close(layer(batch.x, batch.adj_t), layer(batch.x, batch.edge_index, batch.weights))
     for back, one in zip(batch.to_data_list(), graphs, strict=True):
         assert torch.equal(back.adj_t.to_dense(), one.adj_t.to_dense()) and torch.equal(back.x, one.x)
+    assert batch.num_edges == batch.edge_index.shape[1]
+    assert geometric.data.Data(batch.x, adj_t=batch.adj_t).num_edges == batch.adj_t.nnz > 0
     graphs[0].adj_t = graphs[0].adj_t.to_dense()
     with pytest.raises(TypeError, match=r"'adj_t' must be.*SparseCSRTensor', 'Tensor'"):
         geometric.data.Batch.from_data_list(graphs)
@@ -153,6 +155,7 @@ def test_bad_input(geometric):
         (NotImplementedError, "aggr='median'", lambda: make(geometric, "SAGEConv", aggr="median")(x, adjacency)),
         (NotImplementedError, "flow=", lambda: make(geometric, "GCNConv", flow="target_to_source")(x, adjacency)),
         (NotImplementedError, "Doubling with its own message", lambda: Doubling(5, 4)(x, adjacency)),
+        (NotImplementedError, "SimpleConv", lambda: geometric.nn.SimpleConv()(x[:2], sparsa.eye(2, dtype=torch.int64))),
     ]:
         with pytest.raises(error, match=message):
             call()

@@ -167,6 +167,37 @@ def test_nothing_is_as_large_as_the_dense_matrix():
     torch.testing.assert_close(huge, huge.reblock(4))
 
 
+@pytest.mark.parametrize("block_size", [1, 2])
+def test_numpys_names_for_arguments(block_size):
+    sparse, dense, _ = example(size=(6, 8), block_size=block_size, density=0.9)
+    for call in (
+        lambda x: torch.linalg.norm(x, axis=0),
+        lambda x: torch.linalg.vector_norm(x, 1, axis=-1, keepdims=True),
+        lambda x: x.count_nonzero(axis=1),
+        lambda x: x.any(axis=0, keepdims=True),
+        lambda x: x.max(axis=1).values.clamp(min=0),
+        lambda x: x.sum(axis=1, keepdims=True),
+        lambda x: x.chunk(2, axis=1)[1],
+        lambda x: torch.stack([x, x], axis=0).unsqueeze(axis=1),
+        lambda x: torch.cat([x, x], axis=1),
+    ):
+        torch.testing.assert_close(call(sparse).to_dense(), call(dense))
+
+
+def test_addmm_of_two_sparse_factors():
+    (a, x, _), (c, z, _) = example(size=(7, 10), density=0.1), example(size=(7, 7))
+    for addend, plain in (c, z), (z, z), (z[:1], z[:1]), (z[0, 0], z[0, 0]):
+        found = torch.addmm(addend, a, a.mT, beta=2, alpha=3)
+        assert isinstance(found, sparsa.SparseTensor) == (addend is c)
+        torch.testing.assert_close(found.to_dense(), torch.addmm(plain, x, x.mT, beta=2, alpha=3))
+
+
+def test_one_entry_by_any_kind_of_integer():
+    sparse, dense, _ = example()
+    for i, j in dense.nonzero()[:3]:
+        assert sparse[i, j] == sparse[i.numpy()[()], j.numpy()[()]] == sparse[i, int(j)] == dense[i, j]
+
+
 def test_assert_close():
     sparse, dense, _ = example()
     for first, second in (sparse, dense), (dense, sparse), (sparse, sparse.reblock(1)), (sparse.mT, sparse.mT.clone()):
@@ -190,6 +221,8 @@ def test_bad_input():
         (NotImplementedError, "no product", lambda: torch.einsum("ij,ij->i", s, s)),
         (ValueError, "does not fit", lambda: torch.einsum("ijk,k", s, torch.ones(10))),
         (NotImplementedError, "use topk", s.sort),
+        (NotImplementedError, "use sum", lambda: torch.sparse.sum(s)),
+        (NotImplementedError, r"or values\(\)", lambda: s[s != 0]),
         (NotImplementedError, "matrix norm of order 2", lambda: torch.linalg.norm(s, 2)),
         (ValueError, r"two dimensions, got \(0, 1, 2\)", lambda: torch.linalg.norm(stack, 1)),
     ]:

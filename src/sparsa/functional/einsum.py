@@ -44,7 +44,8 @@ def _einsum(equation: str, *operands: Any) -> Any:
     if not any(isinstance(x, SparseTensor) for x in operands):
         return NotImplemented
     refusal = unsupported(
-        f"einsum {equation!r}, which is no product over one of the sparse operand's last two dimensions,"
+        f"einsum {equation!r}, which is no product over one of the sparse operand's last two dimensions,",
+        nearest="matmul, * and sum",
     )
     if len(operands) != 2:
         raise refusal

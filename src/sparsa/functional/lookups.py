@@ -30,9 +30,8 @@ def entries_at(sparse: SparseTensor, rows: Tensor, columns: Tensor) -> Tensor:
     """`(*leading, *indices' shape)`, for int64 indices that are in range."""
     values, pattern = unwrap(sparse, clean_gradient=True)
     size, (height, width), (rows, columns) = pattern.block_size, pattern._grid, torch.broadcast_tensors(rows, columns)
-    lead = torch.arange(math.prod(pattern.shape[:-2]), device=values.device).view(
-        *pattern.shape[:-2], *[1] * rows.dim()
-    )
+    leading = pattern.shape[:-2]
+    lead = torch.arange(math.prod(leading), device=values.device).view(leading + (1,) * rows.dim())
     blocks = find(pattern._keys(), (lead * height + rows // size) * width + columns // size)
     places = torch.where(blocks < 0, 0, (blocks * size + rows % size) * size + columns % size + 1)
     return F.pad(entries.widened(values).flatten(entries.block_dimension(pattern)), (1, 0))[..., places].to(

@@ -225,10 +225,12 @@ def _addmm(
 ) -> Any:
     if not _is_ours("addmm", out, mat1, mat2):
         return NotImplemented
-    check_dense("the input of addmm", input)
+    if not all(isinstance(x, SparseTensor) for x in (input, mat1, mat2)):
+        check_dense("the input of addmm", input)
     _check_dimensions("addmm", (mat1, mat2), (2, 2))
     product = matmul(mat1, mat2)
     if beta == 0:  # As in PyTorch, even NaN in the input is then ignored.
         return product * alpha
     (input,) = autocast(input)
-    return torch.add((input if beta == 1 else input * beta).expand(product.shape), product, alpha=alpha)
+    addend = (input if beta == 1 else input * beta).expand(product.shape)
+    return torch.add(addend, product if isinstance(input, SparseTensor) else product.to_dense(), alpha=alpha)

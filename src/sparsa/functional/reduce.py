@@ -106,13 +106,11 @@ def _register(name: str, *aliases: Any) -> None:
         keepdim: bool = False,
         *,
         dtype: torch.dtype | None = None,
-        axis: Any = None,
-        keepdims: bool = False,
         out: Tensor | None = None,
     ) -> Any:
         if not isinstance(input, SparseTensor) or out is not None:
             return NotImplemented
-        return _reduce(name, input, axis if dim is None else dim, keepdim or keepdims, dtype)
+        return _reduce(name, input, dim, keepdim, dtype)
 
 
 _register("sum")

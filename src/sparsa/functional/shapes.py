@@ -95,6 +95,10 @@ def _are_paired(*items: Any) -> bool:
     return all(isinstance(x, Tensor) or type(x) is int for x in items) and any(isinstance(x, Tensor) for x in items)
 
 
+def _unsupported_index(kind: str) -> NotImplementedError:
+    return unsupported(f"an index {kind}", nearest="s[..., rows, columns] or values()")
+
+
 @implements(Tensor.__getitem__)
 def _getitem(sparse: Tensor, index: Any) -> Any:
     """A single row or column is no matrix, and so comes back dense."""
@@ -103,13 +107,13 @@ def _getitem(sparse: Tensor, index: Any) -> Any:
     if len(items) >= 2 and all(x is WHOLE for x in items[:-2]) and _are_paired(*items[-2:]):
         return paired(sparse, *items[-2:])
     if len(items) < 2 or any(isinstance(x, Tensor) and x.dim() > 1 for x in items[-2:]):
-        raise unsupported("an index of several dimensions for rows or columns")
+        raise _unsupported_index("of several dimensions for rows or columns")
     lists = [x for x in items if isinstance(x, Tensor) and x.dim()]
     if any(x is None or isinstance(x, bool) for x in items[-2:]):
         raise unsupported("a new dimension among the last two")
     cut = [x for x in items[-2:] if not isinstance(x, slice)]
     if lists and cut and (len(lists) > 1 or any(x is not lists[0] for x in cut)):
-        raise unsupported("an index with several lists or numbers, one of them for rows or columns")
+        raise _unsupported_index("with several lists or numbers, one of them for rows or columns")
     result: Any = sparse[(*items[:-2], WHOLE, WHOLE)] if any(x is not WHOLE for x in items[:-2]) else sparse
     result = _take(_take(result, -2, items[-2]), -1, items[-1])
     single = [dim for dim in (-2, -1) if not isinstance(items[dim], slice) and torch.as_tensor(items[dim]).dim() == 0]
@@ -193,13 +197,13 @@ def _repeat_interleave(input: Tensor, repeats: Any, dim: int | None = None, *, o
 
 
 @implements(torch.cat, torch.concat, torch.concatenate)
-def _cat(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None, out: Tensor | None = None) -> Any:
+def _cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Any:
     if out is not None or not any(isinstance(x, SparseTensor) for x in tensors):
         return NotImplemented
     tensors = [as_ours(x) for x in tensors]
     if not all(isinstance(x, SparseTensor) for x in tensors):
         raise unsupported("concatenating sparse and dense tensors")
-    dim = checked_dimension(dim if axis is None else axis, tensors[0].dim())
+    dim = checked_dimension(dim, tensors[0].dim())
     forms = [(x.dim(), x.device, *x.shape[:dim], *x.shape[x.dim() + dim + 1 :]) for x in tensors]
     if any(form != forms[0] for form in forms):  # A set would refuse symbolic sizes.
         found = ", ".join(f"{tuple(x.shape)} on {x.device}" for x in tensors)

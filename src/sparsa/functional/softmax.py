@@ -37,12 +37,10 @@ def _softmax(sparse: SparseTensor, dim: Any, dtype: torch.dtype | None, log: boo
 
 def _register(name: str, log: bool) -> None:
     @implements(getattr(torch, name), getattr(Tensor, name), getattr(torch.special, name), getattr(torch.sparse, name))
-    def handler(
-        input: Tensor, dim: Any = None, dtype: torch.dtype | None = None, *, axis: Any = None, out: Tensor | None = None
-    ) -> Any:
+    def handler(input: Tensor, dim: Any = None, dtype: torch.dtype | None = None, *, out: Tensor | None = None) -> Any:
         if not isinstance(input, SparseTensor) or out is not None:
             return NotImplemented
-        return _softmax(input, axis if dim is None else dim, dtype, log)
+        return _softmax(input, dim, dtype, log)
 
     @implements(getattr(F, name))
     def functional(input: Tensor, dim: Any = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Any:

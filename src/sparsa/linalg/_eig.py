@@ -14,11 +14,15 @@ _solve_dense = traced(op.eig)  # Dynamo would call the library op, which drops t
 
 
 class EigResult(NamedTuple):
+    """What `eig` returns."""
+
     eigenvalues: Tensor
     eigenvectors: Tensor
 
 
 class EigExResult(NamedTuple):
+    """What `eig_ex` returns."""
+
     eigenvalues: Tensor
     eigenvectors: Tensor
     info: Tensor

@@ -46,11 +46,11 @@ def _from_the_end(dim: int, rank: int) -> int:
 
 
 @implements(torch.cat, torch.concat, torch.concatenate)
-def _cat(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None, out: Tensor | None = None) -> Any:
+def _cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Any:
     if not _are_ours(tensors, out):
         return NotImplemented
     shape = tensors[0].shape
-    dim = _from_the_end(dim if axis is None else axis, len(shape))
+    dim = _from_the_end(dim, len(shape))
     others = [n for n in range(-len(shape), 0) if n != dim]
     if any(x.dim() != len(shape) or any(x.shape[n] != shape[n] for n in others) for x in tensors):
         raise ValueError(

@@ -19,9 +19,13 @@ def enable() -> None:
 
 @functools.cache
 def _patch() -> None:
-    layers, collate, separate = (
-        importlib.import_module(f"torch_geometric.{name}") for name in ("nn", "data.collate", "data.separate")
+    layers, collate, separate, storage = (
+        importlib.import_module(f"torch_geometric.{name}")
+        for name in ("nn", "data.collate", "data.separate", "data.storage")
     )
+    layers.MessagePassing._check_input = _layers.refusing_sparse(layers.MessagePassing._check_input)
+    store = storage.EdgeStorage
+    store.num_edges = property(functools.partial(_batching.count_edges, store.num_edges.fget))
     for name, forward in _layers.FORWARDS.items():
         kind = getattr(layers, name)
         kind.forward = _layers.taking_sparse(kind, forward)

@@ -1,4 +1,4 @@
-"""Adjacency matrices joined into a batch, and taken out again. `stock` is PyTorch Geometric's function for the rest."""
+"""Adjacency matrices counted, joined into a batch, and taken out again. `stock` is PyTorch Geometric's own function."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +11,12 @@ from sparsa.tensor import SparseTensor
 def _is_adjacency(key: Any, value: Any) -> bool:
     """By the names that PyTorch Geometric knows its own by."""
     return isinstance(value, SparseTensor) and ("adj" in str(key) or "edge_index" in str(key))
+
+
+def count_edges(stock: Callable[[Any], int], store: Any) -> int:
+    """A list of edges beside the matrix comes first, as it may repeat some."""
+    found = next((store[key] for key in ("num_edges", "edge_index", "adj", "adj_t") if key in store), None)
+    return found.nnz if isinstance(found, SparseTensor) else stock(store)
 
 
 def collate(stock: Callable[..., Any], key: Any, values: list[Any], graphs: Any, stores: Any, increment: bool) -> Any:

@@ -33,8 +33,28 @@ def taking_sparse(kind: type, forward: Callable[..., Any]) -> Callable[..., Any]
     def either(self: Any, x: Any, edge_index: Any, *args: Any, **kwargs: Any) -> Any:
         return (checked if isinstance(edge_index, sparse_type) else stock)(self, x, edge_index, *args, **kwargs)
 
-    # TorchScript compiles the stock source, but looks its names up in the wrapper's globals.
-    return functools.wraps(stock)(types.FunctionType(either.__code__, stock.__globals__, closure=either.__closure__))
+    return _in_place_of(stock, either)
+
+
+def refusing_sparse(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """The check of every other layer's `edge_index`, which would take two rows of integers for a list of edges."""
+    sparse_type, refusal = SparseTensor, _refusal
+
+    def checked(self: Any, edge_index: Any, size: Any) -> Any:
+        if isinstance(edge_index, sparse_type):
+            raise refusal(type(self).__name__)
+        return stock(self, edge_index, size)
+
+    return _in_place_of(stock, checked)
+
+
+def _in_place_of(stock: Callable[..., Any], wrapper: Any) -> Callable[..., Any]:
+    """TorchScript compiles the stock source, but looks its names up in the wrapper's globals."""
+    return functools.wraps(stock)(types.FunctionType(wrapper.__code__, stock.__globals__, closure=wrapper.__closure__))
+
+
+def _refusal(layer: str) -> NotImplementedError:
+    return NotImplementedError(f"{layer} takes no sparse tensor; pass adjacency.indices().flip(0) as edge_index")
 
 
 def _check_layer(layer: Any, kind: type) -> None:
@@ -48,10 +68,7 @@ def _check_layer(layer: Any, kind: type) -> None:
     if layer.explain:
         refused.append("explain=True")
     if refused:
-        raise NotImplementedError(
-            f"{type(layer).__name__} with {' and '.join(refused)} takes no sparse tensor; "
-            "pass adjacency.indices().flip(0) as edge_index"
-        )
+        raise _refusal(f"{type(layer).__name__} with {' and '.join(refused)}")
 
 
 def _ends(x: Any) -> tuple[Tensor, Tensor | None]:
