@@ -65,6 +65,28 @@ def test_exported(device, tmp_path):
     torch.testing.assert_close(sparsa.load_exported(tmp_path / "model.sparsa")(*inputs), model(*inputs))
 
 
+class Filling(torch.nn.Module):
+    def forward(self, q, slopes):
+        def fn(s, b, h, i, j):
+            return torch.where(i + j == 3, torch.finfo(s.dtype).min, s)
+
+        return sparsa.attention(q, q, q, alibi_slopes=slopes, score_mod=fn)
+
+
+def test_a_function_reads_its_scores_dtype_when_compiled(device):
+    inputs = torch.randn(3, 2, 20, 32, device=device), torch.rand(2, device=device)
+    compiled = torch.compile(Filling(), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(*inputs), Filling()(*inputs))
+
+
+def test_exported_with_unbounded_sizes(device):
+    q, slopes = torch.randn(3, 2, 20, 32, device=device), torch.rand(2, device=device)
+    sizes = {0: torch.export.Dim("batch"), 2: torch.export.Dim("tokens")}
+    exported = torch.export.export(Filling(), (q, slopes), dynamic_shapes=(sizes, {})).module()
+    q = torch.randn(2, 2, 33, 32, device=device)
+    torch.testing.assert_close(exported(q, slopes), Filling()(q, slopes))
+
+
 def test_gradients_of_each_sample(device):
     q, gates = torch.randn(3, 1, 2, 20, 32, device=device), torch.randn(3, 2, 20, device=device)
 

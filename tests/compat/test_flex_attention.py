@@ -138,6 +138,44 @@ def test_a_block_mask_is_converted_once(library, device):
     assert mask_of(block_mask, L, L) is not first
 
 
+@pytest.mark.parametrize("library", [ours, theirs])
+@pytest.mark.parametrize("spelling", ["chained", "searched"])
+def test_a_block_mask_follows_tensors_however_it_reads_them(library, spelling, device):
+    inputs, ids, reach = _inputs(device, 1), torch.arange(L, device=device)[None] // 7, [9]
+
+    def mask_mod(b, h, i, j):
+        x, y = (ids[b][n] if spelling == "chained" else torch.searchsorted(ids[0], n) for n in (i, j))
+        return (x == y) & (i - j < reach[0])
+
+    block_mask = library.create_block_mask(mask_mod, 1, 1, L, L, device)
+    for change in lambda: None, lambda: ids.mul_(3), lambda: ids.floor_divide_(6), lambda: reach.insert(0, 2):
+        change()
+        expected = dense_attention(*inputs, flex_dense(mask_mod, (1, 1, L, L), device).to(device))[0]
+        _close(ours.flex_attention(*inputs, None, block_mask), expected)
+        assert mask_of(block_mask, L, L) is mask_of(block_mask, L, L)
+
+
+@pytest.mark.parametrize("library", [ours, theirs])
+def test_a_shared_block_mask_that_reads_its_head_warns(library, device):
+    block_mask = library.create_block_mask(lambda b, h, i, j: i + h >= j, None, None, L, L, device)
+    with pytest.warns(UserWarning, match=f"reads h.*H={H}") as caught:
+        ours.flex_attention(*_inputs(device), None, block_mask)
+    assert caught[0].filename == __file__
+
+
+def test_new_lengths_of_a_block_mask(device):
+    inputs, block_mask = _inputs(device), ours.create_block_mask(_causal, None, None, 64, 64, device)
+    block_mask.seq_lengths = L, L
+    _close(ours.flex_attention(*inputs, None, block_mask), F.scaled_dot_product_attention(*inputs, is_causal=True))
+
+
+def test_the_greatest_of_huge_scores(device):
+    request = ours.AuxRequest(max_scores=True)
+    aux = ours.flex_attention(*_inputs(device), lambda s, b, h, i, j: s - 1e30, return_aux=request)[1]
+    assert aux.lse is None
+    torch.testing.assert_close(aux.max_scores, torch.full((B, H, L), -1e30, device=device))
+
+
 def test_a_block_mask_serves_as_pytorchs(device):
     mine, other = (x.create_block_mask(_causal, None, None, 64, 64, device, 16) for x in (ours, theirs))
     assert isinstance(mine, ours.BlockMask) and "kv_indices" not in vars(mine)

@@ -33,6 +33,12 @@ SPELLINGS = [
     "s + (i - j) // -2 + (i - j) % -3 + (i - j) // (h + 1) + ((i ^ j) >> 1) + (i - j) * 2**31 / 2**33",
     "torch.where(i >= j, s, torch.tensor(-3.0)).masked_fill(j == 2, 1.0) + torch.full_like(s, 2) + s.new_ones(())",
     "s * t[0, 0] / (t[1, 1] * t[1, 1] + 1) * t[0, 0] + torch.exp2(-(h + 1) * 8.0 / 4) * (j - i)",
+    "s + t[h, 0].abs() ** (i - j).abs().double() + (-1) ** (i + j) + (-1.5) ** (i - j).double()",
+    "s + torch.pow(t[b, i], exponent=(i + j) % 2 + 0.0)",
+    "s + (t[:, i] - t[:, j]).norm() + (s.erfc() + (s.abs() + 2).erfc()).log() + (s.abs() * 5).erfc().log()",
+    "torch.logaddexp(*[torch.where(i < j, -torch.inf, x) for x in (s, t[h, j])]).detach().clamp(min=-3) * s",
+    "s + (i - j) % 0.1 + (i - j) // 0.1 + torch.fmod(i * j, 0.3) + (i * j).div(0.2, rounding_mode='floor')",
+    "F.relu(s * 2, inplace=True) + F.silu(t[h, j] * 2, inplace=True)",
     "t[h, j]",
     "s",
 ]
@@ -99,6 +105,31 @@ def test_random_expressions(target, seed):
     check(q, k, v, "causal", score_mod=(make, [torch.randn(2, length).to(target.device) * 0.5]))
 
 
+def test_functions_with_hard_places(target):
+    """Quotients that are nearly whole, a norm of 0 on the diagonal, and a tail that `1 - erf` would lose."""
+    length = 20 if target.interpreted else 70
+
+    def make(places, decay):
+        return lambda s, b, h, i, j: (
+            s
+            + (i - j) % 0.1 * 9
+            - (places[i] - places[j]).norm()
+            + (s.tanh() + 4).erfc().log() * 0.1
+            + decay[h] ** (i - j).abs()
+        )
+
+    q, k, v = torch.randn(3, 1, 2, length, 64).to(target.device, target.dtypes[0])
+    learned = [torch.randn(length, 2).to(target.device), torch.tensor([0.5, 0.9]).to(target.device)]
+    check(q, k, v, "causal", score_mod=(make, learned))
+
+
+def test_a_table_that_is_too_short_for_a_jagged_batch():
+    q = sparsa.jagged.from_lengths(torch.ones(9, 1, 4), [3, 6]).transpose(1, 2)
+    for table in torch.ones(1, 6, 6), torch.ones(2, 5, 6), torch.ones(2, 6, 5):
+        with pytest.raises(IndexError, match="out of bounds"):
+            sparsa.attention(q, q, q, score_mod=lambda s, b, h, i, j, table=table: s + table[b, i, j])
+
+
 def test_captured_tensors_of_every_dtype(target):
     length = 20 if target.interpreted else 70
     dtypes = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.float64
@@ -130,11 +161,24 @@ def _branches(s, b, h, i, j):
     return s if i > j else -s
 
 
+def _writes_in_place(s, b, h, i, j):
+    F.relu(s, inplace=True)
+    return s
+
+
+def _writes_through_an_alias(s, b, h, i, j):
+    alias = s.contiguous()
+    alias += 1
+    return s
+
+
 @pytest.mark.parametrize(
     ("fn", "error", "message"),
     [
         (lambda s, b, h, i, j: torch.lgamma(s), NotImplementedError, r"lgamma.*test_score_language.py:\d+: .*lgamma"),
         (_branches, NotImplementedError, r"`if`.*return s if i > j"),
+        (_writes_in_place, NotImplementedError, "written through another name"),
+        (_writes_through_an_alias, NotImplementedError, "written through another name"),
         (lambda s, b, h, i, j: s * math.exp(h), NotImplementedError, "Python number"),
         (lambda s, b, h, i, j: None, TypeError, "one element, got NoneType"),
         (lambda s, b, h, i, j: s * torch.ones(2), TypeError, r"got shape \(2,\)"),

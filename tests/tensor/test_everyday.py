@@ -184,6 +184,13 @@ def test_numpys_names_for_arguments(block_size):
         torch.testing.assert_close(call(sparse).to_dense(), call(dense))
 
 
+def test_torch_sparse_sum():
+    sparse, dense, _ = example()
+    for dims in (), (0,), ([0, 1],):
+        torch.testing.assert_close(torch.sparse.sum(sparse, *dims), dense.sum(*dims))
+    assert torch.sparse.sum(sparse, 1, torch.float16).dtype == torch.float16
+
+
 def test_addmm_of_two_sparse_factors():
     (a, x, _), (c, z, _) = example(size=(7, 10), density=0.1), example(size=(7, 7))
     for addend, plain in (c, z), (z, z), (z[:1], z[:1]), (z[0, 0], z[0, 0]):
@@ -221,7 +228,6 @@ def test_bad_input():
         (NotImplementedError, "no product", lambda: torch.einsum("ij,ij->i", s, s)),
         (ValueError, "does not fit", lambda: torch.einsum("ijk,k", s, torch.ones(10))),
         (NotImplementedError, "use topk", s.sort),
-        (NotImplementedError, "use sum", lambda: torch.sparse.sum(s)),
         (NotImplementedError, r"or values\(\)", lambda: s[s != 0]),
         (NotImplementedError, "matrix norm of order 2", lambda: torch.linalg.norm(s, 2)),
         (ValueError, r"two dimensions, got \(0, 1, 2\)", lambda: torch.linalg.norm(stack, 1)),

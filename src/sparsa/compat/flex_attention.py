@@ -77,13 +77,17 @@ def flex_attention(
             key, value = key.expand(query.shape[0], -1, -1, -1), value.expand(query.shape[0], -1, -1, -1)
     if key.element_size() == value.element_size() == 1 and key.is_floating_point():
         key, value = key.to(query.dtype), value.to(query.dtype)
-    mask = None if block_mask is None else mask_of(block_mask, query.shape[-2], key.shape[-2])
-    wants_lse = return_lse or (return_aux is not None and bool(return_aux.lse))
+    mask = None if block_mask is None else mask_of(block_mask, query.shape[-2], key.shape[-2], query.shape[:2])
+    wants_lse = return_lse or (return_aux is not None and bool(return_aux.lse or return_aux.max_scores))
     results = attention(query, key, value, mask, scale=scale, return_lse=wants_lse, score_mod=score_mod)
     if return_aux is None:
         return results
     out, lse = results if wants_lse else (results, None)
-    return out, AuxOutput(lse, _highest(query, key, value, mask, scale, score_mod) if return_aux.max_scores else None)
+    highest = None
+    if return_aux.max_scores:
+        highest = _highest(query, key, value, mask, scale, score_mod)
+        highest = torch.where(highest.isfinite(), highest, results[1].detach())  # A huge score is its own lse.
+    return out, AuxOutput(lse if return_aux.lse else None, highest)
 
 
 def _highest(q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float | None, score_mod: ScoreMod | None) -> Tensor:

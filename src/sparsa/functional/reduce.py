@@ -113,7 +113,7 @@ def _register(name: str, *aliases: Any) -> None:
         return _reduce(name, input, dim, keepdim, dtype)
 
 
-_register("sum")
+_register("sum", torch._sparse_sum)  # which torch.sparse.sum calls
 _register("mean")
 _register("amax")
 _register("logsumexp", torch.special.logsumexp)

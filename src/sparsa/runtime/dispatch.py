@@ -21,7 +21,6 @@ _NEAREST = {
         "dot tensordot inner baddbmm addmv linalg_multi_dot linalg_matrix_power matrix_power": "matmul or einsum",
         "flip roll pad column_stack diff": "index_select or cat",
         "tile": "repeat",
-        "_sparse_sum": "sum",
         "_nnz": "nnz",
         "triu_ tril_": "triu or tril",
         "nansum nanmean": "nan_to_num and sum",

@@ -37,7 +37,7 @@ def _kind(x: Any) -> tuple[torch.dtype, int]:
     return _PYTHON_DTYPES[type(x)], _NUMBER
 
 
-def _common(a: Any, b: Any) -> torch.dtype:
+def common_dtype(a: Any, b: Any) -> torch.dtype:
     return _promoted((_kind(a), _kind(b)), torch.get_default_dtype())
 
 
@@ -76,7 +76,7 @@ def _elementwise(op: str, dtype: torch.dtype, operands: Any, *scalars: Any) -> V
 
 
 def _binary(op: str, input: Any, other: Any) -> Value:
-    dtype = _floating(_common(input, other)) if op == "div" else _common(input, other)
+    dtype = _floating(common_dtype(input, other)) if op == "div" else common_dtype(input, other)
     # PyTorch scales half precision by a number that it has not rounded.
     second = FLOAT32 if dtype in HALVES and op in ("mul", "div") and type(other) is not Value else dtype
     a, b = _as(input, dtype), _as(other, second)
@@ -104,7 +104,7 @@ def _to(input: Value, *args: Any, dtype: Any = None, device: Any = None, non_blo
 def _where(condition: Value, input: Any, other: Any) -> Value:
     if condition.dtype is not BOOL:
         raise Untraceable(f"where with a condition of {condition.dtype}")
-    dtype = _common(input, other)
+    dtype = common_dtype(input, other)
     scalars = _as(condition, BOOL), _as(input, dtype), _as(other, dtype)
     return _elementwise("where", dtype, (condition, input, other), *scalars)
 
@@ -127,7 +127,7 @@ def _in_one_rounding(function: Callable[[Any], Any]) -> Callable[[Value], Value]
 
 
 def _power(input: Any, exponent: Any) -> Value:
-    dtype = _common(input, exponent)
+    dtype = common_dtype(input, exponent)
     if type(input) is not Value and input == 2:
         power: Any = _to(exponent, dtype)
         return power.exp2() if dtype.is_floating_point else 1 << power
@@ -173,12 +173,14 @@ def _mean(input: Value, dim: Any = None, keepdim: bool = False) -> Value:
     return _binary("div", total, input.numel() // total.numel())
 
 
-def _norm(input: Any, p: Any = None, dim: Any = None, keepdim: bool = False, **others: Any) -> Value:
+def norm(
+    root: Callable[..., Value], input: Any, p: Any = None, dim: Any = None, keepdim: bool = False, **others: Any
+) -> Value:
     p = next((x for x in (p, others.pop("ord", None)) if x not in (None, "fro")), 2)
     if p not in (1, 2, math.inf) or input.ndim > 1 or any(x is not None for x in others.values()):
         raise Untraceable("norm, other than the 1, 2 or infinity norm of a vector")
     if p == 2:
-        return _unary("sqrt", _reduce("add", input * input, dim, keepdim))
+        return root(_reduce("add", input * input, dim, keepdim))
     return _reduce("add" if p == 1 else "maximum", input.abs(), dim, keepdim)
 
 
@@ -216,7 +218,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{op: functools.partial(_binary if x.arity == 2 else _unary, op) for op, x in OPERATIONS.items()},
     **{f"logical_{op}": functools.partial(_logical, op) for op in ("and", "or", "xor")},
     **{name: functools.partial(_to, dtype=dtype) for name, dtype in CASTS.items()},
-    **dict.fromkeys(("clone", "detach", "contiguous", "pos"), lambda input: _to(input)),
+    **dict.fromkeys(("clone", "detach", "pos"), lambda input: _to(input)),
     "logical_not": lambda input: _unary("invert", _to(input, BOOL)),
     "gt": lambda input, other: _binary("lt", other, input),
     "ge": lambda input, other: _binary("le", other, input),
@@ -249,12 +251,13 @@ _SYNONYMS = {
 }
 ELEMENTWISE |= {name: ELEMENTWISE[other] for name, other in _SYNONYMS.items()}
 
+NORMS = "norm", "linalg_norm", "linalg_vector_norm"
 _REDUCTIONS = {"sum": "add", "prod": "mul", "all": "and", "any": "or", "amin": "minimum", "amax": "maximum"}
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **ELEMENTWISE,
     **{name: functools.partial(_reduce, op) for name, op in _REDUCTIONS.items()},
     **dict.fromkeys(("to", "type", "type_as"), _to),
-    **dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm"), _norm),
+    **dict.fromkeys(NORMS, functools.partial(norm, ELEMENTWISE["sqrt"])),
     **dict.fromkeys(("dot", "matmul"), _dot),
     "min": functools.partial(_extreme, "minimum"),
     "max": functools.partial(_extreme, "maximum"),

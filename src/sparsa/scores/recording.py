@@ -22,17 +22,19 @@ _READS = "__bool__", "__int__", "__float__", "__index__", "__iter__", "__len__",
 class _Tape:
     """Each call is `[name, args, keywords, their values]`. Its result is numbered after the function's arguments."""
 
-    def __init__(self, device: torch.device, arity: int) -> None:
-        self.device, self.arity, self.calls, self.tensors = device, arity, [], []  # type: ignore[var-annotated]
+    def __init__(self, device: torch.device, dtypes: list[torch.dtype]) -> None:
+        self.device, self.dtypes, self.calls, self.tensors = device, dtypes, [], []  # type: ignore[var-annotated]
 
     def note(self, name: str, args: Any, kwargs: Any) -> Any:
         if name == "torch.Tensor.device.__get__":
             return self.device
+        if name == "torch.Tensor.dtype.__get__" and hasattr(args[0], "number") and args[0].number < len(self.dtypes):
+            return self.dtypes[args[0].number]
         if name.rpartition(".")[2] in _READS:
             raise TypeError("in a compiled graph, a traced function cannot branch on its indices or loop over them")
         args, values = [self.listed(x) for x in args], [self.listed(x) for x in kwargs.values()]
         self.calls.append([name, args, list(kwargs.keys()), values])
-        return _noted(self, len(self.calls) + self.arity - 1)
+        return _noted(self, len(self.calls) + len(self.dtypes) - 1)
 
     def listed(self, x: Any) -> Any:
         if isinstance(x, _Noted) and hasattr(x, "number"):
@@ -93,10 +95,10 @@ def _name_of(function: Callable[..., Any]) -> str:
     return torch.overrides.resolve_name(function) or f"{function.__module__}.{function.__name__}"
 
 
-def recorded(fn: Callable[..., Any], device: torch.device, arity: int = 4) -> tuple[list[Any], list[Tensor]]:
-    """Nested lists of strings and numbers, and the tensors that they name."""
-    tape = _Tape(device, arity)
-    indices = [_noted(tape, number) for number in range(arity)]
+def recorded(fn: Callable[..., Any], device: torch.device, *scores: torch.dtype) -> tuple[list[Any], list[Tensor]]:
+    """Nested lists of strings and numbers, and the tensors that they name. Any `scores` come before the indices."""
+    tape = _Tape(device, [*scores, *[torch.int64] * 4])
+    indices = [_noted(tape, number) for number in range(len(tape.dtypes))]
     with _Noting(tape):
         result = fn(*indices)
     return [tape.calls, tape.listed(result)], tape.tensors

@@ -49,6 +49,8 @@ class Value:
             return args[1][0].trace.apply("getitem", func, args, kwargs)
         if name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")) or kwargs.get("out") is not None:
             raise Untraceable(f"{name}, which writes to a tensor")
+        if kwargs.get("inplace"):
+            return args[0]._replaced_by(func(*args, **{**kwargs, "inplace": False}))
         return values_in((*args, *kwargs.values()))[0].trace.apply(name.strip("_"), func, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -76,6 +78,9 @@ class Value:
     device = property(lambda self: self.trace.device)
     is_cuda = property(lambda self: self.device.type == "cuda")
     ndim = property(lambda self: len(self.shape))
+
+    def contiguous(self) -> Value:
+        return self
 
     def dim(self) -> int:
         return len(self.shape)

@@ -119,7 +119,7 @@ def per_head(name: str, x: Tensor, q: Tensor, shape: tuple[int, ...]) -> Tensor:
     """`x` as a contiguous tensor of `shape`, whose last dimension it must have, typed like lse."""
     check_dense(name, x)
     check_float_beside(name, x, q)
-    if x.shape not in (shape, shape[-1:]):
+    if x.shape != (shape[-1:] if x.dim() == 1 else shape):
         choices = " or ".join(dict.fromkeys([str(shape[-1:]), str(shape)]))
         raise ValueError(f"{name} must have shape {choices}, got {tuple(x.shape)}")
     return x.to(wide_dtype(q.dtype)).expand(shape).contiguous()

@@ -24,7 +24,7 @@ def check_callable(score_mod: ScoreMod) -> None:
 def passable(score_mod: ScoreMod, q: Tensor) -> Any:
     """The function, or under Dynamo its record, which a graph can hold."""
     check_callable(score_mod)
-    return recorded(score_mod, q.device, 5) if torch.compiler.is_dynamo_compiling() else score_mod
+    return recorded(score_mod, q.device, wide_dtype(q.dtype)) if torch.compiler.is_dynamo_compiling() else score_mod
 
 
 def traced_function(score_mod: Any, q: Tensor, sizes: Sizes, offsets: list[Tensor] | None = None) -> ScoreFunction:

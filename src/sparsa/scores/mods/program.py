@@ -42,7 +42,8 @@ class Program:
         self.lookups = [node for node in self.nodes if node.op == "lookup"]
         self.numbers = [dtype for _, dtype in sorted({x.slot: x.dtype for x in self.nodes if x.op == "number"}.items())]
         self.table_count = len({node.slot[0] for node in self.lookups})
-        self.reads_positions = any(node.op in INDICES for node in self.nodes)
+        self.operations = frozenset(node.op for node in self.nodes)
+        self.reads_positions = not self.operations.isdisjoint(INDICES)
         self.has_joint_lookups = ("lookup", BOTH) in zip((x.op for x in self.nodes), self.sides, strict=True)
         self.may_shift = any(node.op not in ("score", "number", "mul", "div", "tanh") for node in self.nodes)
 

@@ -25,7 +25,7 @@ from sparsa.scores.mods.program import INDICES, MOST_DIMENSIONS, MOST_NODES, Sco
 from sparsa.scores.operations import DTYPES
 from sparsa.scores.scalars import INT32, INT64, Scalar, Untraceable, number, widened
 from sparsa.scores.tracer import Trace
-from sparsa.scores.values import Value
+from sparsa.scores.values import Value, replaced
 
 # Ranges come from one of these, and not from the lengths, so that a new length finds the old program.
 USUAL_LENGTH = 2**22
@@ -51,9 +51,10 @@ class ScoreTrace(Trace):
         self._looked_up: dict[Value, tuple[Tensor, list[Any]]] = {}
         self._span = _USUAL
         for count in counts:
-            if count > USUAL_LENGTH:
+            if _may_be_long(count):
                 self._span = _LONGEST
         self._tables: dict[int, tuple[int, Tensor]] = {}
+        self._extents: dict[Value, int] = {}  # of positions, where they are known
         self._computations = 0
         score, b, h, i, j = _arguments(dtype, self._span, torch.get_default_dtype())
         self.score = Value(self, dtype, (), BOTH, score)
@@ -78,6 +79,8 @@ class ScoreTrace(Trace):
         """An index that an int32 vector gives for each query or key. It lies in the range of the raw indices."""
         value = self.indexed(table, (self.indices[axis],))
         value.dtype, value.scalars = INT64, self._lookup(table, (self.indices[axis].scalars,), self._span)
+        if table.is_cpu and may_skip_dispatcher((table,)) and len(table):
+            self._extents[value] = int(table.max()) + 1
         return value
 
     def run(self, fn: Callable[..., Any], *indices: Value) -> ScoreFunction:
@@ -148,8 +151,10 @@ class ScoreTrace(Trace):
         return Trace._operands(self, list(map(held, args)), {key: held(x) for key, x in kwargs.items()})
 
     def _as_nodes(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if name not in COMPOSED or not _joins(args):
+        if name not in COMPOSED or not _joins((*args, *kwargs.values())):
             return Trace._as_nodes(self, name, function, args, kwargs)
+        # PyTorch could not compute the steps on one side alone, which have no recipe.
+        args, kwargs = replaced((args, kwargs), lambda x: Value(self, x.dtype, x.shape, BOTH, self.leaves_of(x)))
         try:
             return COMPOSED[name](*args, **kwargs)
         except TypeError:
@@ -204,7 +209,7 @@ class ScoreTrace(Trace):
             if type(x) is int:
                 least = x + 1 if x >= 0 else -x
             else:
-                side, least = side | x.side, 1 if x.axis is None else self.counts[x.axis]
+                side, least = side | x.side, self._extents.get(x, 1) if x.axis is None else self.counts[x.axis]
             if size < least:
                 raise IndexError(
                     f"index {x if type(x) is int else size} is out of bounds for a dimension with size {size}"
@@ -281,6 +286,15 @@ def _arguments(dtype: torch.dtype, span: tuple[int, int], default: torch.dtype) 
 def _lookup(slot: int, dtype: torch.dtype, args: tuple[Any, ...], span: Any) -> Scalar:
     indices = tuple(number(x, INT32) if type(x) is int else x for x in args)
     return widened(Scalar("lookup", dtype, indices, slot, span))
+
+
+def _may_be_long(count: int) -> bool:
+    """A compiled graph may guard on a length, but an exported one must serve all that its range has."""
+    if type(count) is int or not torch.compiler.is_exporting():
+        return count > USUAL_LENGTH
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # It is slow to import.
+
+    return not statically_known_true(count <= USUAL_LENGTH)
 
 
 def _joins(args: Sequence[Any]) -> bool:
