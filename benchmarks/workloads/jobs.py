@@ -127,7 +127,8 @@ def padding(setting: Setting, source: str, batch: int = 32, heads: int = 12) -> 
         return Step(tensors, builders[source], lambda: lambda b, h, i, j: j < on_device[b], peers)
 
     while True:
-        yield step(torch.randint(1 + tokens // 8, tokens + 1, (batch,)).tolist())
+        # With one key, dq is 0 and has no relative error to check.
+        yield step(torch.randint(max(2, 1 + tokens // 8), tokens + 1, (batch,)).tolist())
 
 
 def _function_step(tensors: Pass, keeps: Predicate) -> Step:

@@ -96,7 +96,7 @@ def _are_paired(*items: Any) -> bool:
 
 
 def _unsupported_index(kind: str) -> NotImplementedError:
-    return unsupported(f"an index {kind}", nearest="s[..., rows, columns] or values()")
+    return unsupported(f"an index {kind}", nearest="s[..., rows, columns]")
 
 
 @implements(Tensor.__getitem__)

@@ -22,6 +22,7 @@ _NEAREST = {
         "flip roll pad column_stack diff": "index_select or cat",
         "tile": "repeat",
         "_nnz": "nnz",
+        "__getitem__": "s[..., rows, columns] or values()",
         "triu_ tril_": "triu or tril",
         "nansum nanmean": "nan_to_num and sum",
         "dist mse_loss l1_loss": "the norm of the difference",
