@@ -66,7 +66,12 @@ def test_random_bands(gpu_setup):
         mask = masks.Mask._of(Support((q_len, kv_len), Band(lo, hi)), gpu_setup.device)
         inputs = gpu_setup.inputs(q_len, kv_len, heads=2, key_heads=1 + case % 2)
         check_counts(*inputs, mask)
-        check(*inputs, mask)
+        if mask.to_dense().sum(-1).max() < 2:
+            # The scores' gradient is exactly 0: a difference of two sums, which agree in any order for whole numbers.
+            q, k, v = inputs
+            check(q, k, v.round(), mask, grad_out=torch.randn_like(q).round())
+        else:
+            check(*inputs, mask)
 
 
 @pytest.mark.parametrize(("q_len", "kv_len"), [(20, 1100), (1100, 20), (700, 700)])

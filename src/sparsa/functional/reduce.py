@@ -14,6 +14,7 @@ from sparsa.pattern import Pattern
 from sparsa.runtime.backend import forced_backend
 from sparsa.runtime.dispatch import implements
 from sparsa.runtime.torch_private.interception import may_need_gradient
+from sparsa.runtime.torch_private.subclass import SPARSE_SUM
 from sparsa.tensor import SparseTensor, entries, unwrap_stored
 
 __all__: list[str] = []
@@ -113,7 +114,7 @@ def _register(name: str, *aliases: Any) -> None:
         return _reduce(name, input, dim, keepdim, dtype)
 
 
-_register("sum", torch._sparse_sum)  # which torch.sparse.sum calls
+_register("sum", SPARSE_SUM)
 _register("mean")
 _register("amax")
 _register("logsumexp", torch.special.logsumexp)

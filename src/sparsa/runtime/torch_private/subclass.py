@@ -116,4 +116,5 @@ FUSED_UPDATES = (
     torch._amp_foreach_non_finite_check_and_unscale_,
 )
 COPY_OPERATOR = torch.ops.aten._to_copy
+SPARSE_SUM = torch._sparse_sum  # what `torch.sparse.sum` calls
 INNER_PAD = torch._C._nn.pad  # what Dynamo records for `F.pad`
