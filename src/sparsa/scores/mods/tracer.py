@@ -31,11 +31,11 @@ from sparsa.scores.values import Value, replaced
 USUAL_LENGTH = 2**22
 _USUAL, _LONGEST = (0, USUAL_LENGTH), (0, 2**31 - 1)
 _CONSTANTS, _DTYPES = frozenset((int, float, bool, torch.dtype, type(None))), frozenset(DTYPES)
-# Nodes hold no tensor, so each operation's result is remembered, and a new closure of an old function costs little.
 _OWN_GRADIENT = (
     "sparsa: score_mod uses a torch.autograd.Function or torch.no_grad(), and both are ignored: the operations inside "
     "are differentiated. To stop a gradient, use detach()"
 )
+# Nodes hold no tensor, so each operation's result is remembered, and a new closure of an old function costs little.
 _MOST_REMEMBERED = 4096
 _remembered: dict[tuple[Any, ...], tuple[torch.dtype, int, Scalar]] = {}
 _LIBRARIES = str(Path(__file__).parents[2]), str(Path(torch.__file__).parent)
@@ -51,7 +51,7 @@ class ScoreTrace(Trace):
         self._looked_up: dict[Value, tuple[Tensor, list[Any]]] = {}
         self._span = _USUAL
         for count in counts:
-            if _may_be_long(count):
+            if count > USUAL_LENGTH if type(count) is int else _may_be_long(count):
                 self._span = _LONGEST
         self._tables: dict[int, tuple[int, Tensor]] = {}
         self._extents: dict[Value, int] = {}  # of positions, where they are known
@@ -204,7 +204,7 @@ class ScoreTrace(Trace):
         return self._element(table, indices, getattr(container, "side", 0))
 
     def _element(self, table: Tensor, indices: list[Any], side: int) -> Value:
-        sizes = table.shape
+        sizes = tuple(table.shape)
         for x, size in zip(indices, sizes, strict=False):
             if type(x) is int:
                 least = x + 1 if x >= 0 else -x
@@ -214,7 +214,7 @@ class ScoreTrace(Trace):
                 raise IndexError(
                     f"index {x if type(x) is int else size} is out of bounds for a dimension with size {size}"
                 )
-        value = Value(self, table.dtype, tuple(sizes[len(indices) :]), side, None)
+        value = Value(self, table.dtype, sizes[len(indices) :], side, None)
         self._looked_up[value] = table, indices
         if side == BOTH:
             self.leaves_of(value)
@@ -256,7 +256,7 @@ class ScoreTrace(Trace):
 
     def leaves_of(self, value: Value) -> Any:
         if value.scalars is None:
-            if math.prod(value.shape) > MOST_NODES // 4:
+            if value.shape and math.prod(value.shape) > MOST_NODES // 4:
                 raise Untraceable(f"a tensor of {math.prod(value.shape)} elements for each score")
             table, indices = self._source_of(value)
             if table.ndim > MOST_DIMENSIONS:
@@ -288,9 +288,9 @@ def _lookup(slot: int, dtype: torch.dtype, args: tuple[Any, ...], span: Any) -> 
     return widened(Scalar("lookup", dtype, indices, slot, span))
 
 
-def _may_be_long(count: int) -> bool:
+def _may_be_long(count: Any) -> Any:
     """A compiled graph may guard on a length, but an exported one must serve all that its range has."""
-    if type(count) is int or not torch.compiler.is_exporting():
+    if not torch.compiler.is_exporting():
         return count > USUAL_LENGTH
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # It is slow to import.
 
