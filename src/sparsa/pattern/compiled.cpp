@@ -93,8 +93,6 @@ extern "C" int unite(const int32_t* offsets, const int32_t* columns, const int32
     for (; b < b_end; ++b) out_columns[count] = other_columns[b], other_places[b] = count++;
     out_offsets[row + 1] = int32_t(count);
   }
-  // The pattern keeps this memory, and saved files hold all of it.
-  std::fill(out_columns + count, out_columns + offsets[rows] + int64_t(other_offsets[rows]), 0);
   *total = count;
   return kDone;
 }
