@@ -81,6 +81,14 @@ def test_dense_bias(setup, dims):
         assert not grad[..., ~mask.to_dense()].any()
 
 
+@pytest.mark.parametrize(("first", "pitch"), [(0, 512), (0, 510), (1, 512), (2, 511)])
+def test_a_bias_cut_from_wider_rows(setup, first, pitch):
+    """Whole tiles read neighbouring columns in one load, if the rows' starts allow it."""
+    q, k, v, _ = _case(setup, batch=1)
+    bias = q.new_full((*q.shape[1:3], pitch), torch.nan)[..., first : first + k.shape[2]]
+    check(q, k, v, "causal", bias=bias.normal_())
+
+
 def test_a_bias_per_query_moves_only_lse(setup):
     q, k, v, mask = _case(setup)
     check(q, k, v, mask, bias=setup.randn(q.shape[2], 1), return_lse=True)

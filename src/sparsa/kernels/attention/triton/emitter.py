@@ -48,19 +48,18 @@ class _Source:
         if rank and self.tables[node.slot[0]].is_packed:
             strides[-1] = "1"
         ops = [self.nodes[arg].op for arg in node.args]
-        if self.sides[n] == BOTH or ops[-1:] not in (["i"], ["j"]):
-            return [f"v{n} = tl.load({' + '.join([f'{table}[0]', *self._offsets(node, strides)])})"]
+        bounded = " + ".join([f"{table}[0]", *self._offsets(node, strides)])
+        if ops[-1:] not in (["i"], ["j"]):
+            return [f"v{n} = tl.load({bounded})"]
         # With no bound on the index, a thread's loads differ only in constants.
         if self.tables[node.slot[0]].is_paired:  # A thread has two neighbouring columns, which one load can bring.
             strides[:-1] = [f"({stride} // 2 * 2)" for stride in strides[:-1]]
         start = " + ".join([f"{table}[0]", *self._offsets(node._replace(args=node.args[:-1]), strides)])
         address = f"{start} + {self._scaled(f'v{node.args[-1]}', strides[-1], node)}"
-        return [
-            "if inside:",
-            f"    v{n} = tl.load({address})",
-            "else:",
-            f"    v{n} = tl.load({address}, exists(v{node.args[-1]}, {table}[{rank}]), 0)",
-        ]
+        at_edge = f"{address}, exists(v{node.args[-1]}, {table}[{rank}]), 0"
+        if self.sides[n] == BOTH:
+            self.shared["inside"], at_edge = "tl.cast(inside, tl.int1)", bounded
+        return ["if inside:", f"    v{n} = tl.load({address})", "else:", f"    v{n} = tl.load({at_edge})"]
 
     def _index(self, node: Node, dim: int) -> str:
         function = "wrapped" if node.slot[1] >> dim & 1 else "limited"

@@ -106,9 +106,11 @@ def _strides(tensor: Tensor) -> list[int]:
     return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
-def _alignment(size: int, *strides: int) -> int:
+def _alignment(size: int, *strides: int, is_wide: bool = False) -> int:
     """What a kernel should know to divide `size`. It matters only along a contiguous dimension."""
-    return 1 if 1 not in strides or size % 4 else 4 if size % 8 else 8
+    if 1 in strides and size % 4 == 0:
+        return 4 if size % 8 else 8
+    return 2 if is_wide and size % 2 == 0 else 1  # Two wide numbers fill a load.
 
 
 def _launch(product: Product, out: Tensor, config: Config, winners: Tensor | None) -> None:
@@ -140,9 +142,7 @@ def _launch(product: Product, out: Tensor, config: Config, winners: Tensor | Non
         programs, column_major = tiles * ceil_div(count, config.rows), bool(out_strides[1] > 1)
         steps = features | dense_strides[0] | dense_strides[1] | dense_strides[2]
         steps |= 0 if column_major else out_strides[0]
-        alignment = _alignment(steps, dense_strides[3])
-        if alignment == 1 and out.dtype not in KERNEL_DTYPES and steps % 2 == 0:
-            alignment = 2
+        alignment = _alignment(steps, dense_strides[3], is_wide=out.dtype not in KERNEL_DTYPES)
         launch(
             kernels.csr_spmm, programs, *pointers, partial_winners, winners, *strides,
             count, fields, slots, leads, height, features, out_strides[column_major], UNROLL=config.stages,
