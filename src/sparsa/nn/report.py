@@ -13,7 +13,7 @@ from sparsa.pattern.algebra import count_entries
 
 # The densities above which a dense layer is quicker, by block size: see "Break-even density" in the manual.
 _BREAK_EVEN = {
-    "a GPU in half precision": {1: 0.007, 2: 0.003, 4: 0.003, 8: 0.015, 16: 0.11, 32: 0.33, 64: 0.76, 128: 0.91},
+    "a GPU in half precision": {1: 0.006, 2: 0.003, 4: 0.003, 8: 0.015, 16: 0.11, 32: 0.33, 64: 0.76, 128: 0.91},
     "a GPU": {1: 0.13, 2: 0.06, 4: 0.06, 8: 0.13, 16: 0.14, 32: 0.13, 64: 0.25, 128: 0.27},
     "a CPU": {1: 0.33, 2: 0.33, 4: 0.83, 8: 0.76, 16: 0.76, 32: 0.91, 64: 0.91, 128: 0.91},
 }
