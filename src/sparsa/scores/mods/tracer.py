@@ -51,7 +51,7 @@ class ScoreTrace(Trace):
         self._looked_up: dict[Value, tuple[Tensor, list[Any]]] = {}
         self._span = _USUAL
         for count in counts:
-            if count > USUAL_LENGTH if type(count) is int else _may_be_long(count):
+            if _may_be_long(count):
                 self._span = _LONGEST
         self._tables: dict[int, tuple[int, Tensor]] = {}
         self._extents: dict[Value, int] = {}  # of positions, where they are known
@@ -256,7 +256,7 @@ class ScoreTrace(Trace):
 
     def leaves_of(self, value: Value) -> Any:
         if value.scalars is None:
-            if value.shape and math.prod(value.shape) > MOST_NODES // 4:
+            if math.prod(value.shape) > MOST_NODES // 4:
                 raise Untraceable(f"a tensor of {math.prod(value.shape)} elements for each score")
             table, indices = self._source_of(value)
             if table.ndim > MOST_DIMENSIONS:
@@ -288,9 +288,9 @@ def _lookup(slot: int, dtype: torch.dtype, args: tuple[Any, ...], span: Any) -> 
     return widened(Scalar("lookup", dtype, indices, slot, span))
 
 
-def _may_be_long(count: Any) -> Any:
+def _may_be_long(count: int) -> bool:
     """A compiled graph may guard on a length, but an exported one must serve all that its range has."""
-    if not torch.compiler.is_exporting():
+    if type(count) is int or not torch.compiler.is_exporting():
         return count > USUAL_LENGTH
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # It is slow to import.
 

@@ -56,9 +56,11 @@ class _Source:
             strides[:-1] = [f"({stride} // 2 * 2)" for stride in strides[:-1]]
         start = " + ".join([f"{table}[0]", *self._offsets(node._replace(args=node.args[:-1]), strides)])
         address = f"{start} + {self._scaled(f'v{node.args[-1]}', strides[-1], node)}"
-        at_edge = f"{address}, exists(v{node.args[-1]}, {table}[{rank}]), 0"
-        if self.sides[n] == BOTH:
-            self.shared["inside"], at_edge = "tl.cast(inside, tl.int1)", bounded
+        if self.sides[n] == BOTH:  # It is read outside `terms`, which must pass `inside` on.
+            self.shared["inside"] = "tl.cast(inside, tl.int1)"
+            at_edge = bounded
+        else:
+            at_edge = f"{address}, exists(v{node.args[-1]}, {table}[{rank}]), 0"
         return ["if inside:", f"    v{n} = tl.load({address})", "else:", f"    v{n} = tl.load({at_edge})"]
 
     def _index(self, node: Node, dim: int) -> str:
